@@ -1,0 +1,86 @@
+"""A streaming runtime for agent graphs, on asyncio and trio."""
+
+from anabranch._emitting.reply import Reply, stream_message
+from anabranch._emitting.writer import StreamWriter, get_stream_writer
+from anabranch._engine.add_messages import MessagesState, add_messages
+from anabranch._engine.commands import END, START, Command, RunConfig, Send
+from anabranch._engine.retry import RetryPolicy
+from anabranch._graph.graph import CompiledGraph, StateGraph
+from anabranch._graph.session import RunContext, project
+from anabranch._protocol.errors import (
+    AnabranchError,
+    GraphRecursionError,
+    InvalidGraphError,
+    InvalidUpdateError,
+    OpenedTooLate,
+    ReaderLagged,
+    RunAborted,
+    SourceError,
+)
+from anabranch._protocol.events import LifecyclePayload, ProtocolEvent, StreamMode, StreamPart
+from anabranch._protocol.messages import Message, RemoveMessage, ToolCall, Usage
+from anabranch._stream.channel import Projection, StreamChannel
+from anabranch._stream.limits import Limits
+from anabranch._stream.promise import Promise, ReplayChannel
+from anabranch._stream.reader import Reader
+from anabranch._stream.transformer import Emitter, StreamTransformer
+from anabranch._sync.handles import SyncChatModelStream, SyncRun
+from anabranch._transformers.messages import ChatModelStream
+from anabranch._transformers.modes import (
+    CustomTransformer,
+    TasksTransformer,
+    UpdatesTransformer,
+)
+from anabranch._transformers.run import Run
+from anabranch._transformers.tokens import Token
+
+__all__ = [
+    "END",
+    "START",
+    "AnabranchError",
+    "ChatModelStream",
+    "Command",
+    "CompiledGraph",
+    "CustomTransformer",
+    "Emitter",
+    "GraphRecursionError",
+    "InvalidGraphError",
+    "InvalidUpdateError",
+    "LifecyclePayload",
+    "Limits",
+    "Message",
+    "MessagesState",
+    "OpenedTooLate",
+    "Projection",
+    "Promise",
+    "ProtocolEvent",
+    "Reader",
+    "ReaderLagged",
+    "RemoveMessage",
+    "ReplayChannel",
+    "Reply",
+    "RetryPolicy",
+    "Run",
+    "RunAborted",
+    "RunConfig",
+    "RunContext",
+    "Send",
+    "SourceError",
+    "StateGraph",
+    "StreamChannel",
+    "StreamMode",
+    "StreamPart",
+    "StreamTransformer",
+    "StreamWriter",
+    "SyncChatModelStream",
+    "SyncRun",
+    "TasksTransformer",
+    "Token",
+    "ToolCall",
+    "UpdatesTransformer",
+    "Usage",
+    "add_messages",
+    "get_stream_writer",
+    "project",
+    "stream_message",
+]

@@ -1,0 +1,1 @@
+"""What node code calls to stream something out."""

@@ -1,0 +1,1 @@
+"""Builds graphs and runs them in supersteps. Emits to a sink; knows no projection."""

@@ -1,0 +1,54 @@
+"""The reducer for a list of messages."""
+
+from typing import Annotated, Any, TypedDict
+
+from anabranch._protocol.errors import InvalidUpdateError
+from anabranch._protocol.messages import Message, RemoveMessage, to_message
+
+
+def read_messages(update: Any) -> list[Message | RemoveMessage]:
+    items = update if isinstance(update, list) else [update]
+    return [item if isinstance(item, RemoveMessage) else to_message(item) for item in items]
+
+
+class MessageMerger:
+    """`add_messages` for one key of one run. It keeps its index between steps."""
+
+    def __init__(self) -> None:
+        self._messages: list[Message] = []
+        self._positions: dict[str, int] = {}
+
+    def __call__(self, left: Any, right: Any) -> list[Message]:
+        # Lists compare by identity first, so this is as quick as a copy unless a node edited it.
+        if left != self._messages:
+            self._index([to_message(m) for m in (left if isinstance(left, list) else [left])])
+        messages, positions = self._messages, self._positions
+        removed = set()
+        for message in read_messages(right):
+            position = positions.get(message.id)
+            if isinstance(message, RemoveMessage):
+                if position is None:
+                    raise InvalidUpdateError(f"There is no message {message.id!r} to remove.")
+                removed.add(message.id)
+            elif position is None:
+                positions[message.id] = len(messages)
+                messages.append(message)
+            else:
+                removed.discard(message.id)
+                messages[position] = message
+        if removed:
+            self._index([message for message in messages if message.id not in removed])
+        return self._messages.copy()
+
+    def _index(self, messages: list[Message]) -> None:
+        self._messages = messages
+        self._positions = {message.id: position for position, message in enumerate(messages)}
+
+
+def add_messages(left: Any, right: Any) -> list[Message]:
+    """Append messages. One whose id is already there replaces the earlier one."""
+    return MessageMerger()(left, right)
+
+
+class MessagesState(TypedDict):
+    messages: Annotated[list[Message], add_messages]

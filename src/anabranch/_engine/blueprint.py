@@ -1,0 +1,97 @@
+"""A checked graph, and the rules that turn results into writes and next steps. No I/O."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from anabranch._engine.add_messages import add_messages
+from anabranch._engine.commands import END, Send
+from anabranch._engine.nodes import Node, Router
+from anabranch._engine.schema import Reducer, Schema, fields_of
+from anabranch._protocol.errors import InvalidGraphError, InvalidUpdateError
+from anabranch._protocol.snapshot import detach
+
+
+class Join(NamedTuple):
+    sources: frozenset[str]
+    target: str
+
+
+class Blueprint:
+    def __init__(
+        self,
+        entry: Node,
+        nodes: dict[str, Node],
+        joins: list[Join],
+        keys: dict[str, Reducer | None],
+        input_schema: Schema,
+        output_schema: Schema,
+    ) -> None:
+        self.entry = entry
+        self.nodes = nodes
+        self.keys = keys
+        self.reducers = {key: reducer for key, reducer in keys.items() if reducer}
+        self.message_keys = [k for k, r in self.reducers.items() if r.combine is add_messages]
+        self.input_keys = input_schema.keys.keys()
+        self.output_keys = output_schema.keys.keys()
+        self.joins_after: dict[str, list[Join]] = {}
+        for join in joins:
+            for source in join.sources:
+                self.joins_after.setdefault(source, []).append(join)
+
+    def read_input(self, given: Any) -> dict[str, Any]:
+        fields = fields_of(given)
+        if fields is None:
+            raise InvalidUpdateError(
+                f"A graph's input is a dict with keys from: {', '.join(self.input_keys)}. "
+                f"This one is {given!r:.80}."
+            )
+        return {key: detach(value) for key, value in fields.items() if key in self.input_keys}
+
+    def read_update(self, node: Node, update: Any) -> Mapping[str, Any]:
+        fields = update if type(update) is dict else {} if update is None else fields_of(update)
+        if fields is None:
+            raise InvalidUpdateError(
+                f"Node {node.name!r} returned {type(update).__name__} ({update!r:.80}). "
+                "Return a dict of the keys to update, a Command, or None."
+            )
+        if fields.keys() <= self.keys.keys():
+            return fields
+        if node.is_graph:  # the rest is the subgraph's private state
+            return {key: value for key, value in fields.items() if key in self.keys}
+        unknown = next(key for key in fields if key not in self.keys)
+        raise InvalidUpdateError(
+            f"Node {node.name!r} returned the key {unknown!r}, which the state does not have. "
+            f"Add it to the schema, or use one of: {', '.join(self.keys)}."
+        )
+
+    def read_route(self, node: Node, route: Any, router: Router | None) -> list[str | Send]:
+        """The destinations in a router's answer, or in the `goto` of a Command."""
+        paths = router.paths if router else None
+        destinations: list[str | Send] = []
+        for choice in route if isinstance(route, list | tuple) else (route,):
+            if isinstance(choice, Send):
+                name = choice.node
+            elif paths is None:
+                name = choice
+            else:
+                name = choice = _look_up(paths, choice, node)
+            if isinstance(name, str) and name in self.nodes:
+                destinations.append(choice)
+            elif choice != END:
+                raise InvalidGraphError(
+                    f"{'The router' if router else 'The Command'} of {node.name!r} chose "
+                    f"{name!r}, which is not a node. Use END or one of: {', '.join(self.nodes)}."
+                )
+        return destinations
+
+
+def _look_up(paths: Mapping[Any, str], choice: Any, node: Node) -> str:
+    try:
+        return paths[choice]
+    except (KeyError, TypeError):
+        if choice == END:
+            return END
+        raise InvalidGraphError(
+            f"The router of {node.name!r} chose {choice!r}, which is not in its path map: "
+            f"{', '.join(map(repr, paths))}."
+        ) from None

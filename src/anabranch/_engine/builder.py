@@ -1,0 +1,156 @@
+"""Collects nodes and edges, and checks them."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+from anabranch._engine.blueprint import Blueprint, Join
+from anabranch._engine.commands import END, START
+from anabranch._engine.execution import Graph
+from anabranch._engine.nodes import Action, Node, Router, annotated_schema, read_action
+from anabranch._engine.retry import RetryPolicy
+from anabranch._engine.schema import Reducer, Schema, read_schema
+from anabranch._protocol.errors import InvalidGraphError
+
+
+class GraphBuilder:
+    def __init__(
+        self, schema: type, input_schema: type | None = None, output_schema: type | None = None
+    ) -> None:
+        self._keys: dict[str, Reducer | None] = {}
+        self._schema = self._add_schema(schema)
+        self._input = self._add_schema(input_schema or schema)
+        self._output = self._add_schema(output_schema or schema)
+        self._nodes: dict[str, Node] = {}
+        self._edges: dict[str, dict[str, None]] = {}
+        self._joins: dict[Join, None] = {}
+        self._routers: dict[str, list[Router]] = {}
+
+    def add_node(
+        self,
+        node: str | Callable[..., Any] | Graph,
+        action: Callable[..., Any] | Graph | None = None,
+        *,
+        input_schema: type | None = None,
+        retry_policy: RetryPolicy | Sequence[RetryPolicy] | None = None,
+    ) -> Self:
+        """Add an async function, a plain one or a compiled graph. A name is optional."""
+        name = node if isinstance(node, str) else _name_of(node)
+        work = action if isinstance(node, str) else node
+        if not name or name in (START, END, "__interrupt__") or ":" in name or "|" in name:
+            raise InvalidGraphError(
+                f"{name!r} cannot name a node: START, END, ':' and '|' are reserved. Rename it."
+            )
+        if name in self._nodes:
+            raise InvalidGraphError(f"There is already a node {name!r}. Give this one a new name.")
+        if isinstance(work, Graph):
+            call = Action(work.ainvoke, True, (), None)
+        elif callable(work):
+            call = self._action(work, input_schema)
+        else:
+            hint = " Call .compile() on it first." if isinstance(work, GraphBuilder) else ""
+            raise InvalidGraphError(
+                f"Node {name!r} needs a function or a compiled graph, "
+                f"not {type(work).__name__}.{hint}"
+            )
+        retries = [retry_policy] if isinstance(retry_policy, RetryPolicy) else retry_policy
+        self._nodes[name] = Node(name, call, retries or (), isinstance(work, Graph))
+        return self
+
+    def add_edge(self, start_key: str | Sequence[str], end_key: str) -> Self:
+        """Run `end_key` after `start_key`. A list is a join: it waits for all of them."""
+        if not isinstance(end_key, str):
+            raise InvalidGraphError(
+                f"An edge leads to one node's name, not {end_key!r}. Add one edge for each."
+            )
+        if isinstance(start_key, str):
+            self._edges.setdefault(start_key, {})[end_key] = None
+        elif isinstance(start_key, list | tuple) and start_key:
+            self._joins[Join(frozenset(start_key), end_key)] = None
+        else:
+            raise InvalidGraphError(
+                f"The edge to {end_key!r} starts at a name or a list of names, not {start_key!r}."
+            )
+        return self
+
+    def add_conditional_edges(
+        self,
+        source: str,
+        path: Callable[..., Any],
+        path_map: Mapping[Any, str] | Sequence[str] | None = None,
+    ) -> Self:
+        """After `source`, go where `path(state)` says: a name, a `Send`, or a list of them.
+
+        A plain `path` is called on the event loop, so make it async if it does I/O.
+        """
+        if not callable(path):
+            raise InvalidGraphError(f"The router of {source!r} is a function, not {path!r}.")
+        paths: dict[Hashable, str] | None = None
+        if path_map is not None:
+            is_map = isinstance(path_map, Mapping)
+            paths = dict(path_map) if is_map else {name: name for name in path_map}  # type: ignore[arg-type]
+        self._routers.setdefault(source, []).append(Router(self._action(path, None), paths))
+        return self
+
+    def set_entry_point(self, key: str) -> Self:
+        return self.add_edge(START, key)
+
+    def set_finish_point(self, key: str) -> Self:
+        return self.add_edge(key, END)
+
+    def _action(self, function: Callable[..., Any], input_schema: type | None) -> Action:
+        cls = input_schema or annotated_schema(function)
+        return read_action(function, self._add_schema(cls) if cls else self._schema)
+
+    def _add_schema(self, cls: type) -> Schema:
+        schema = read_schema(cls)
+        for key, reducer in schema.keys.items():
+            known = self._keys.get(key)
+            if known and reducer and known.combine != reducer.combine:
+                raise InvalidGraphError(
+                    f"{cls.__name__} gives {key!r} a second reducer. Use the same one throughout."
+                )
+            self._keys[key] = known or reducer
+        return schema
+
+    def _blueprint(self) -> Blueprint:
+        self._check()
+        entry = Node(START, Action(dict, False, (), None))
+        nodes = {
+            name: replace(
+                node,
+                targets=[target for target in self._edges.get(name, ()) if target != END],
+                routers=tuple(self._routers.get(name, ())),
+            )
+            for name, node in {START: entry, **self._nodes}.items()
+        }
+        joins = [join for join in self._joins if join.target != END]
+        return Blueprint(
+            nodes.pop(START), nodes, joins, dict(self._keys), self._input, self._output
+        )
+
+    def _check(self) -> None:
+        sources = [*self._edges, *self._routers, *(s for j in self._joins for s in j.sources)]
+        targets = [target for ends in self._edges.values() for target in ends]
+        targets += [join.target for join in self._joins]
+        for routers in self._routers.values():
+            targets += [name for router in routers for name in (router.paths or {}).values()]
+        for names, special, verb in ((sources, START, "starts at"), (targets, END, "leads to")):
+            for name in names:
+                if name != special and name not in self._nodes:
+                    raise InvalidGraphError(
+                        f"An edge {verb} {name!r}, which is not a node. Add it with add_node(), "
+                        f"or use one of: {', '.join(self._nodes)}."
+                    )
+        if START not in sources:
+            first = next(iter(self._nodes), "first_node")
+            raise InvalidGraphError(
+                f"The graph has no entry. Add an edge from START: add_edge(START, {first!r})."
+            )
+
+
+def _name_of(action: object) -> str:
+    name = getattr(action, "name", None) or getattr(action, "__name__", None)
+    if not isinstance(name, str) or name == "<lambda>":
+        raise InvalidGraphError(f"{action!r} has no name of its own: use add_node('name', ...).")
+    return name

@@ -1,0 +1,56 @@
+"""What nodes and routers return to steer a run, and what configures one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Final, Generic, TypedDict, TypeVar
+
+START: Final = "__start__"
+END: Final = "__end__"
+
+NodeNameT = TypeVar("NodeNameT")
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    """Run `node` in the next step with `arg` in place of the state."""
+
+    node: str
+    arg: Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command(Generic[NodeNameT]):
+    """A node's update together with where to go next."""
+
+    update: Any = None
+    goto: str | Send | Sequence[str | Send] = ()
+
+
+class RunConfig(TypedDict, total=False):
+    recursion_limit: int
+    """The most supersteps that one graph may take. The default is 10,000."""
+    max_concurrency: int | None
+    """The most tasks of one superstep that run at once."""
+    configurable: dict[str, Any]
+    """Yours. A node gets it by taking a `config` parameter."""
+    tags: list[str]
+    metadata: dict[str, Any]
+
+
+def merge_config(inherited: RunConfig | None, given: RunConfig | None) -> RunConfig:
+    if given is None:
+        return inherited or {"configurable": {}}
+    if not isinstance(given, dict):
+        raise TypeError(f"config is a dict, not {type(given).__name__}.")
+    for key, value in given.items():
+        if key not in RunConfig.__annotations__:
+            raise ValueError(
+                f"config has no key {key!r}. It takes {', '.join(RunConfig.__annotations__)}; "
+                f"put your own under 'configurable': {{'configurable': {{{key!r}: ...}}}}."
+            )
+        is_count = key == "recursion_limit" or (key == "max_concurrency" and value is not None)
+        if is_count and not (isinstance(value, int) and value >= 1):
+            raise ValueError(f"config[{key!r}] is a whole number, 1 or more, not {value!r}.")
+    base: RunConfig = inherited or {}
+    configurable = {**base.get("configurable", {}), **(given.get("configurable") or {})}
+    return {**base, **given, "configurable": configurable}

@@ -1,0 +1,66 @@
+"""Nodes and routers: users' callables, with what the engine needs to know to call them."""
+
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, get_type_hints
+
+from anabranch._engine.retry import RetryPolicy
+from anabranch._engine.schema import Schema, is_schema
+
+
+@dataclass(slots=True)
+class Action:
+    function: Callable[..., Any]
+    is_async: bool
+    extras: tuple[str, ...]
+    """Which of `config` and `writer` it takes."""
+    schema: Schema | None
+    """The keys that it reads. None gives a subgraph all that there are."""
+
+
+@dataclass(slots=True)
+class Router:
+    action: Action
+    paths: Mapping[Hashable, str] | None
+
+
+@dataclass(slots=True)
+class Node:
+    name: str
+    action: Action
+    retries: Sequence[RetryPolicy] = ()
+    is_graph: bool = False
+    targets: Sequence[str] = ()
+    routers: Sequence[Router] = ()
+
+
+def read_action(function: Callable[..., Any], schema: Schema) -> Action:
+    target = function
+    while isinstance(target, partial):
+        target = target.func
+    is_async = any(map(inspect.iscoroutinefunction, (target, type(target).__call__)))
+    later = list(_parameters(function))[1:]
+    return Action(function, is_async, tuple(n for n in later if n in ("config", "writer")), schema)
+
+
+def annotated_schema(function: Callable[..., Any]) -> type | None:
+    """The schema class that the first parameter is annotated with, if there is one."""
+    first = next(iter(_parameters(function).values()), None)
+    if first is None:
+        return None
+    annotation = first.annotation
+    if isinstance(annotation, str):
+        try:
+            annotation = get_type_hints(function).get(first.name)
+        except (NameError, TypeError):
+            return None
+    return annotation if annotation is not first.empty and is_schema(annotation) else None
+
+
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except ValueError:  # some built-in callables have no signature
+        return {}

@@ -1,0 +1,55 @@
+"""When, and how soon, a failed node runs again."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from anabranch._protocol.errors import AnabranchError
+
+_MISTAKES = (
+    AnabranchError,
+    ArithmeticError,
+    ImportError,
+    LookupError,
+    NameError,
+    OSError,
+    ReferenceError,
+    RuntimeError,
+    StopAsyncIteration,
+    StopIteration,
+    SyntaxError,
+    TypeError,
+    ValueError,
+)
+
+
+def may_pass(error: Exception) -> bool:
+    """The default `retry_on`: all but programming mistakes and refused HTTP requests."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(status, int):
+        return status >= 500 or status in (408, 429)
+    return isinstance(error, ConnectionError | TimeoutError) or not isinstance(error, _MISTAKES)
+
+
+@dataclass(frozen=True, slots=True)
+class RetryPolicy:
+    initial_interval: float = 0.5
+    backoff_factor: float = 2.0
+    max_interval: float = 128.0
+    max_attempts: int = 3
+    """The first attempt included."""
+    jitter: bool = True
+    """Wait up to twice as long, at random."""
+    retry_on: type[Exception] | Sequence[type[Exception]] | Callable[[Exception], bool] = may_pass
+
+    def covers(self, error: Exception) -> bool:
+        retry_on = self.retry_on
+        if isinstance(retry_on, type):
+            return isinstance(error, retry_on)
+        return retry_on(error) if callable(retry_on) else isinstance(error, tuple(retry_on))
+
+    def delay_after(self, attempt: int) -> float:
+        from random import random  # slow to import, and seldom needed
+
+        growth = self.backoff_factor ** min(attempt - 1, 64)
+        delay = min(self.max_interval, self.initial_interval * growth)
+        return delay * (1 + random()) if self.jitter else delay

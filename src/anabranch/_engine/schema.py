@@ -1,0 +1,101 @@
+"""Reads a `TypedDict`, dataclass or pydantic model: its keys, and their reducers."""
+
+import dataclasses
+from collections import abc
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Annotated, Any, NamedTuple, NotRequired, Required, get_args, get_origin
+
+from typing_extensions import ReadOnly, get_type_hints, is_typeddict
+
+from anabranch._protocol.errors import InvalidGraphError
+
+_CONCRETE: dict[Any, type] = {
+    abc.Sequence: list,
+    abc.MutableSequence: list,
+    abc.Set: set,
+    abc.MutableSet: set,
+    abc.Mapping: dict,
+    abc.MutableMapping: dict,
+}
+
+
+class Reducer(NamedTuple):
+    combine: Callable[[Any, Any], Any]
+    empty: Callable[[], Any] | None
+    """Makes the value before any write. Without one, the first write is taken as it is."""
+
+
+class Schema(NamedTuple):
+    keys: dict[str, Reducer | None]
+    build: Callable[..., Any] | None
+    """Makes what a node is given from keyword arguments. None for a plain dict."""
+
+
+def is_schema(candidate: Any) -> bool:
+    return isinstance(candidate, type) and (
+        is_typeddict(candidate) or dataclasses.is_dataclass(candidate) or _is_model(candidate)
+    )
+
+
+def _is_model(cls: type) -> bool:
+    return hasattr(cls, "model_fields") and hasattr(cls, "model_validate")
+
+
+@lru_cache(maxsize=256)
+def _read(cls: Any) -> Schema:
+    if _is_model(cls):
+        hints = {name: field.rebuild_annotation() for name, field in cls.model_fields.items()}
+        return Schema(_reducers(hints), lambda **values: cls.model_validate(values, by_name=True))
+    try:
+        hints = get_type_hints(cls, include_extras=True)
+    except NameError as error:
+        raise InvalidGraphError(
+            f"Cannot read the annotations of {cls.__name__}: {error}. "
+            "Define or import that name at the top level of the schema's module."
+        ) from error
+    if is_typeddict(cls):
+        return Schema(_reducers(hints), None)
+    return Schema(
+        _reducers({f.name: hints[f.name] for f in dataclasses.fields(cls) if f.init}), cls
+    )
+
+
+def read_schema(cls: Any) -> Schema:
+    if not is_schema(cls):
+        raise InvalidGraphError(
+            f"A state schema is a TypedDict, dataclass or pydantic model class, not {cls!r}."
+        )
+    return _read(cls)
+
+
+def _reducers(hints: Mapping[str, Any]) -> dict[str, Reducer | None]:
+    return {key: _reducer(hint) for key, hint in hints.items()}
+
+
+def _reducer(hint: Any) -> Reducer | None:
+    combine = None
+    while get_origin(hint) in (Annotated, Required, NotRequired, ReadOnly):
+        hint, *extras = get_args(hint)
+        combine = combine or next((extra for extra in reversed(extras) if callable(extra)), None)
+    if combine is None:
+        return None
+    kind = get_origin(hint) or hint
+    kind = _CONCRETE.get(kind, kind)
+    try:
+        kind()
+    except Exception:
+        return Reducer(combine, None)
+    return Reducer(combine, kind)
+
+
+def fields_of(value: Any) -> Mapping[str, Any] | None:
+    """The writes in a mapping, or in an instance of a schema class. None for anything else."""
+    if isinstance(value, Mapping):
+        return value
+    if _is_model(type(value)):
+        given = value.model_fields_set
+        return {key: item for key, item in value if item is not None or key in given}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
+    return None

@@ -1,0 +1,132 @@
+"""The context manager around a run. It serves `async with` and `with`."""
+
+from collections.abc import AsyncIterable, Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from types import TracebackType
+from typing import Any, Generic, NoReturn, TypeVar
+
+from anabranch._protocol.events import StreamPart
+from anabranch._protocol.sink import ScopeInfo, Source
+from anabranch._stream.limits import DEFAULT_LIMITS, Limits
+from anabranch._stream.mux import Mux, Plan
+from anabranch._stream.parts import feed_parts
+from anabranch._stream.reader import Reader
+from anabranch._stream.scope import Scope
+from anabranch._stream.transformer import TransformerFactory, check_factories
+from anabranch._sync.handles import SyncRun, wrap
+from anabranch._sync.session import sync_session
+from anabranch._transformers.chunks import ChunkFormat
+from anabranch._transformers.run import BUILTIN_MODES, BUILTINS, Run
+
+AsyncT = TypeVar("AsyncT")
+SyncT = TypeVar("SyncT")
+
+
+class RunContext(Generic[AsyncT, SyncT]):
+    """Nothing runs before the first read, and nothing outlives the block."""
+
+    _mux: Mux
+    _session: AbstractContextManager[Scope]
+
+    def __init__(self, plan: Plan, view: Callable[[Scope], Any], usage: str) -> None:
+        self._plan = plan
+        self._view = view
+        self._usage = usage
+        self._entered = False
+
+    def _enter_once(self) -> None:
+        if self._entered:
+            raise RuntimeError(f"A run is entered once. For another, write `{self._usage}` again.")
+        self._entered = True
+
+    async def __aenter__(self) -> AsyncT:
+        self._enter_once()
+        self._mux = Mux(self._plan)
+        view: AsyncT = self._view(await self._mux.start())
+        return view
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._mux.leave()
+        self._mux.raise_unseen(error)
+
+    def __enter__(self) -> SyncT:
+        self._enter_once()
+        self._session = sync_session(self._plan)
+        view: SyncT = wrap(self._view(self._session.__enter__()))
+        return view
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._session.__exit__(kind, error, traceback)
+
+    def _misuse(self, keyword: str) -> NoReturn:
+        raise TypeError(
+            f"Enter this first, so that the run ends with the block: `{keyword} {self._usage}:`, "
+            "and read inside it."
+        )
+
+    def __aiter__(self) -> NoReturn:
+        self._misuse("async with")
+
+    def __await__(self) -> NoReturn:
+        self._misuse("async with")
+
+    def __iter__(self) -> NoReturn:
+        self._misuse("with")
+
+
+def _check_limits(limits: Limits | None) -> Limits:
+    if limits is not None and not isinstance(limits, Limits):
+        raise TypeError(f"limits= takes a Limits(...), not {type(limits).__name__}.")
+    return limits or DEFAULT_LIMITS
+
+
+def open_run(
+    source: Source,
+    info: ScopeInfo,
+    transformers: Sequence[TransformerFactory] | None,
+    limits: Limits | None,
+    usage: str,
+) -> RunContext[Run[Any], SyncRun[Any]]:
+    if transformers is not None:
+        given = check_factories(transformers, "transformers")
+        info = info._replace(transformers=tuple(dict.fromkeys(info.transformers + given)))
+    plan = Plan(source, info, BUILTINS, BUILTIN_MODES, _check_limits(limits))
+    return RunContext(plan, Run, usage)
+
+
+def open_chunks(
+    source: Source, info: ScopeInfo, chunks: ChunkFormat, limits: Limits | None
+) -> RunContext[Reader[Any], Reader[Any]]:
+    plan = Plan(source, info, (chunks,), frozenset(chunks.modes), _check_limits(limits), full=False)
+    return RunContext(
+        plan, lambda scope: aiter(scope.extensions["chunks"]), "graph.stream(...) as chunks"
+    )
+
+
+def project(
+    source: AsyncIterable[StreamPart],
+    transformers: Sequence[TransformerFactory] | None = None,
+    limits: Limits | None = None,
+) -> RunContext[Run[Any], SyncRun[Any]]:
+    """A run over any async iterable of v2 stream parts. Leaving the block closes the source."""
+    if isinstance(source, RunContext):
+        raise TypeError(
+            "Enter the stream first: `async with ... as parts, project(parts) as run:`."
+        )
+    if not isinstance(source, AsyncIterable):
+        raise TypeError(
+            f"project() takes an async iterable of stream parts, not {type(source).__name__}."
+        )
+    usage = "project(source) as run"
+    return open_run(partial(feed_parts, source), ScopeInfo(), transformers, limits, usage)

@@ -1,0 +1,106 @@
+"""Builds a message from its events in linear time, for the node and for the reader."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from anabranch._protocol.errors import SourceError
+from anabranch._protocol.messages import Message, Role
+
+DELTA_FIELDS = {
+    "text-delta": "text",
+    "reasoning-delta": "reasoning",
+    "tool-call-delta": "args",
+    "data-delta": "data",
+}
+"""The kinds of delta that append, and the field of the block that each appends to."""
+
+_BLOCK_TYPES = {
+    "text": "text",
+    "reasoning": "reasoning",
+    "args": "tool_call_chunk",
+    "data": "data",
+}
+
+
+class Block:
+    """One content block, as far as it has come."""
+
+    __slots__ = ("fields", "growing", "pieces")
+
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        self.fields = dict(fields)
+        self.growing: str | None = None
+        self.pieces: list[str] = []
+
+    def grow(self, field: str, piece: str) -> None:
+        if self.growing is None:
+            self.growing = field
+            self.fields.setdefault("type", _BLOCK_TYPES[field])
+        self.pieces.append(piece)
+
+    def whole(self) -> dict[str, Any]:
+        content = dict(self.fields)
+        # Deltas outrank the finish event, so the whole is what readers were shown.
+        # A call that its source has already parsed keeps those arguments.
+        if self.growing and content["type"] not in ("tool_call", "invalid_tool_call"):
+            content[self.growing] = "".join(self.pieces)
+        return _parse_call(content) if content.get("type") == "tool_call_chunk" else content
+
+
+def _parse_call(chunk: dict[str, Any]) -> dict[str, Any]:
+    text = chunk.get("args") or ""
+    try:
+        args = json.loads(text) if text.strip() else {}
+    except (ValueError, RecursionError) as error:
+        problem = f"The arguments are not valid JSON: {error}"
+    else:
+        if isinstance(args, dict):
+            return {**chunk, "type": "tool_call", "args": args}
+        problem = "The arguments are not a JSON object."
+    return {**chunk, "type": "invalid_tool_call", "args": text, "error": problem}
+
+
+class MessageAssembler:
+    def __init__(self, message_id: str, role: Role = "ai") -> None:
+        self.message_id = message_id
+        self.role = role
+        self.blocks: dict[int, Block] = {}
+        self.finish: Mapping[str, Any] = {}
+
+    def feed(self, payload: Mapping[str, Any]) -> None:
+        """Take one event that follows `message-start`."""
+        kind = payload["event"]
+        if kind == "content-block-delta":
+            delta = payload["delta"]
+            block = self.blocks.get(payload["index"]) or self._block(payload["index"])
+            if field := DELTA_FIELDS.get(delta["type"]):
+                block.grow(field, delta[field])
+            elif delta["type"] == "block-delta":
+                block.fields.update(delta["fields"])
+            else:
+                raise SourceError(f"A message has a delta of unknown type {delta['type']!r}.")
+        elif kind in ("content-block-start", "content-block-finish"):
+            self._block(payload["index"]).fields.update(payload["content"])
+        elif kind == "message-finish":
+            self.finish = payload
+
+    def _block(self, index: int) -> Block:
+        return self.blocks.setdefault(index, Block({}))
+
+    def message(self) -> Message:
+        by_type: dict[str | None, list[Any]] = {}
+        for block in self.blocks.values():
+            content = block.whole()
+            by_type.setdefault(content.get("type"), []).append(content)
+        return Message(
+            self.role,
+            "".join(block["text"] for block in by_type.get("text", ())),
+            id=self.message_id,
+            reasoning_blocks=by_type.get("reasoning", []),
+            tool_calls=by_type.get("tool_call", []),
+            invalid_tool_calls=by_type.get("invalid_tool_call", []),
+            usage=self.finish.get("usage"),
+            finish_reason=self.finish.get("finish_reason"),
+            normalized_finish_reason=self.finish.get("normalized_finish_reason"),
+        )

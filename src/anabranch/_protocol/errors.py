@@ -1,0 +1,72 @@
+"""The exceptions that anabranch raises. A node's own exceptions arrive as themselves.
+
+AnabranchError
+├── RunAborted
+├── ReaderLagged
+├── OpenedTooLate
+├── SourceError
+├── InvalidGraphError (a ValueError)
+├── InvalidUpdateError (a ValueError)
+└── GraphRecursionError (a RecursionError)
+"""
+
+from collections.abc import Iterable
+from typing import Self
+
+
+class AnabranchError(Exception):
+    """The base of every error below."""
+
+
+class RunAborted(AnabranchError):
+    """The run, or the part of it being read, was stopped before its end."""
+
+
+class ReaderLagged(AnabranchError):
+    """A reader was cut off: it was too far behind and had stopped taking items."""
+
+
+class OpenedTooLate(AnabranchError):
+    """A projection was opened after it had let its first items go."""
+
+
+class SourceError(AnabranchError):
+    """A source broke the protocol, stopped short, or reported a failure as text."""
+
+
+class InvalidGraphError(AnabranchError, ValueError):
+    """A graph is wired wrongly, or routes to a node that it does not have."""
+
+
+class InvalidUpdateError(AnabranchError, ValueError):
+    """An input or a node's result cannot be applied to the state."""
+
+
+class GraphRecursionError(AnabranchError, RecursionError):
+    """A run took more supersteps than `recursion_limit` allows."""
+
+
+class ErrorText(str):
+    """An error as events carry it: text on any wire, the exception itself in process."""
+
+    __slots__ = ("exception",)
+    exception: BaseException
+
+    @classmethod
+    def of(cls, exception: BaseException, text: str | None = None) -> Self:
+        self = cls(text or str(exception) or type(exception).__name__)
+        self.exception = exception
+        return self
+
+
+def exception_behind(error: object) -> BaseException:
+    """The exception to raise for the error field of an event."""
+    if isinstance(error, ErrorText):
+        return error.exception
+    return error if isinstance(error, BaseException) else SourceError(str(error))
+
+
+def as_one(errors: Iterable[BaseException]) -> BaseException:
+    """A lone error as itself, and several as a group."""
+    distinct = list({id(error): error for error in errors}.values())
+    return distinct[0] if len(distinct) == 1 else BaseExceptionGroup("several failures", distinct)

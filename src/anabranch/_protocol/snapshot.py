@@ -1,0 +1,24 @@
+"""The copy that keeps watchers and the graph from editing each other's state."""
+
+from copy import copy
+from typing import Any
+
+_CONTAINERS = (list, dict, set)
+
+
+def detach(value: Any) -> Any:
+    """A shallow copy of a list, dict or set. Anything else is shared."""
+    if type(value) in _CONTAINERS:
+        return value.copy()
+    return copy(value) if isinstance(value, _CONTAINERS) else value
+
+
+def snapshot(state: Any) -> Any:
+    """A copy of a state dict and of the lists, dicts and sets directly in it."""
+    if not isinstance(state, dict):
+        return state
+    result = state.copy()
+    for key, value in state.items():
+        if isinstance(value, _CONTAINERS):
+            result[key] = detach(value)
+    return result

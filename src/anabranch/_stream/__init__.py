@@ -1,0 +1,1 @@
+"""Channels, flow control, the mux and the run. Knows no graph."""

@@ -1,0 +1,229 @@
+"""Where a projection's items wait for its readers.
+
+Items go into a batch: a list that all readers share. Each reader has a memory object
+stream of batches and an index into the one that it is on. The newest batch is sent while
+still empty and then grows, so no item waits for a batch to fill, and a push costs the same
+for one reader as for a hundred. Nobody blocks in the stream's `receive()`, which can lose
+an item to a native cancellation: readers wait on a signal, then take without waiting.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from anyio import (
+    ClosedResourceError,
+    Event,
+    create_memory_object_stream,
+    current_time,
+    move_on_after,
+)
+from anyio.lowlevel import checkpoint_if_cancelled
+
+from anabranch._protocol.errors import ReaderLagged
+from anabranch._stream.flow import Flow
+
+
+class Buffer:
+    __slots__ = (
+        "batch",
+        "batch_size",
+        "cursors",
+        "ended",
+        "error",
+        "flow",
+        "parked",
+        "sealed",
+        "signal",
+    )
+
+    def __init__(self, flow: Flow, batch: list[Any], *, replay: bool) -> None:
+        self.flow = flow
+        self.batch = batch
+        self.batch_size = math.inf if replay else flow.batch_size
+        self.sealed = 0
+        self.cursors: list[Cursor] = []
+        self.parked = 0
+        self.signal: Event | None = None
+        self.ended = False
+        self.error: BaseException | None = None
+
+    def seal(self) -> None:
+        self.sealed += len(self.batch)
+        self.batch = []
+        for cursor in self.cursors.copy():
+            cursor.offer(self.batch)
+
+    def wake(self) -> None:
+        if self.signal is not None:
+            self.flow.waiting -= self.parked
+            self.parked = 0
+            self.signal.set()
+            self.signal = None
+
+    async def park(self) -> None:
+        """Wait for a push or the end. Whoever waits here is demand."""
+        flow = self.flow
+        signal = self.signal
+        if signal is None:
+            signal = self.signal = flow.new_signal()
+        self.parked += 1
+        flow.waiting += 1
+        if self.parked == len(self.cursors) and self.batch_size != math.inf:
+            self._forget_what_all_have_read()
+        if flow.gate is not None:
+            flow.open_gate()
+        try:
+            await signal.wait()
+        except BaseException:
+            if self.signal is signal:
+                self.parked -= 1
+                flow.waiting -= 1
+            raise
+
+    def _forget_what_all_have_read(self) -> None:
+        batch = self.batch
+        size = len(batch)
+        for cursor in self.cursors:
+            if cursor.index != size or cursor.batch is not batch:
+                return
+        batch.clear()
+        for cursor in self.cursors:
+            cursor.index = 0
+
+    def end(self, error: BaseException | None) -> None:
+        self.ended = True
+        self.error = error
+        for cursor in self.cursors.copy():
+            cursor.detach()
+        self.wake()
+
+    async def raise_error(self) -> None:
+        if self.error is not None:
+            # A reader that is being cancelled along with the run should just be cancelled.
+            await checkpoint_if_cancelled()
+            self.flow.errors_seen.append(self.error)
+            raise self.error
+
+
+class Cursor:
+    """One reader's place in a buffer."""
+
+    __slots__ = (
+        "_caught_up",
+        "_leftover",
+        "_passed",
+        "_receive",
+        "_send",
+        "batch",
+        "buffer",
+        "index",
+        "reader",
+        "refusal",
+    )
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer = buffer
+        self.batch = buffer.batch
+        self.index = 0
+        self.reader: Callable[[], object] = lambda: True
+        """A weak reference, once there is a reader: `break` drops one without closing it."""
+        self.refusal: Exception | None = None
+        self._passed = buffer.sealed
+        self._leftover: deque[list[Any]] | None = None
+        self._caught_up: Event | None = None
+        if not buffer.ended:
+            self._send, self._receive = create_memory_object_stream[list[Any]](math.inf)
+            buffer.cursors.append(self)
+
+    async def fill(self) -> bool:
+        """Wait until there is an item at `index`. False at the end."""
+        buffer = self.buffer
+        while self.index >= len(self.batch):
+            if self.refusal is not None:
+                raise self.refusal
+            if self.next_batch():
+                await buffer.flow.checkpoint()
+            elif buffer.ended:
+                await buffer.raise_error()
+                return False
+            else:
+                await buffer.park()
+        return True
+
+    def next_batch(self) -> bool:
+        if self.batch is self.buffer.batch or self.refusal is not None:
+            return False
+        self._passed += len(self.batch)
+        self.batch = self._leftover.popleft() if self._leftover else self._receive.receive_nowait()
+        self.index = 0
+        if self._caught_up is not None and not self._too_far_behind():
+            self._caught_up.set()
+        return True
+
+    def offer(self, batch: list[Any]) -> None:
+        if self.reader() is None:
+            self.close()
+            return
+        self._send.send_nowait(batch)
+        if self._caught_up is None and self._too_far_behind():
+            flow = self.buffer.flow
+            self._caught_up = flow.new_signal()
+            flow.hold()
+            flow.credit = 0
+            flow.group.start_soon(self._hold_source)
+
+    def _too_far_behind(self) -> bool:
+        buffer = self.buffer
+        backlog = buffer.sealed + len(buffer.batch) - self._passed - self.index
+        return backlog > buffer.flow.limits.max_backlog
+
+    async def _hold_source(self) -> None:
+        """Keep the gate shut while this reader catches up, unless it has stopped reading."""
+        buffer, flow = self.buffer, self.buffer.flow
+        timeout = flow.limits.stall_timeout
+        taken, sealed, since = self._passed + self.index, buffer.sealed, current_time()
+        try:
+            while self in buffer.cursors and self._too_far_behind():
+                self._caught_up = flow.new_signal()
+                with move_on_after(min(timeout / 8, 0.25)):
+                    await self._caught_up.wait()
+                # A pause harms nobody unless another reader waits or the backlog grows.
+                harmless = not flow.waiting and buffer.sealed == sealed
+                if self.reader() is None:
+                    self.close()
+                elif harmless or self._passed + self.index != taken:
+                    taken, sealed, since = self._passed + self.index, buffer.sealed, current_time()
+                elif current_time() - since >= timeout and self in buffer.cursors:
+                    self.close(_lagged(flow))
+        finally:
+            self._caught_up = None
+            flow.release()
+
+    def detach(self) -> None:
+        """Close both ends of the stream. What was in it stays readable."""
+        self.buffer.cursors.remove(self)
+        with self._send, self._receive as receive:
+            if self.batch is not self.buffer.batch:
+                count = receive.statistics().current_buffer_used
+                self._leftover = deque(receive.receive_nowait() for _ in range(count))
+        if self._caught_up is not None:
+            self._caught_up.set()
+
+    def close(self, refusal: Exception | None = None) -> None:
+        if self in self.buffer.cursors:
+            self.detach()
+        self.refusal = self.refusal or refusal or ClosedResourceError("This reader is closed.")
+        self.batch = []
+        self._leftover = None
+        self.buffer.wake()
+
+
+def _lagged(flow: Flow) -> ReaderLagged:
+    limits = flow.limits
+    return ReaderLagged(
+        f"This reader fell more than {limits.max_backlog} items behind and took none for "
+        f"{limits.stall_timeout} s, so it was cut off to let the run go on. Read it in a task "
+        "of its own, close it when you are done with it, or raise Limits(max_backlog=...)."
+    )

@@ -1,0 +1,224 @@
+"""Projections: the reading side, and `StreamChannel`, which adds the writing side."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, Generic, Protocol, TypeVar
+
+from anyio.abc import ObjectReceiveStream
+
+from anabranch._protocol.errors import OpenedTooLate
+from anabranch._stream.buffer import Buffer, Cursor
+from anabranch._stream.flow import Blocking, Flow
+from anabranch._stream.limits import Limits
+from anabranch._stream.reader import Reader
+from anabranch._stream.weight import weigh
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Owner(Protocol):
+    def adopt(self, channel: "StreamChannel[Any]") -> object: ...
+
+
+current_owner: ContextVar[Owner | None] = ContextVar("anabranch_channel_owner", default=None)
+"""The transformer whose code is running. A channel made meanwhile belongs to it."""
+
+
+class Projection(ObjectReceiveStream[T_co], Generic[T_co]):
+    """One typed stream of a run. It has one reader; `tee` gives more."""
+
+    # Most projections of most runs are never opened, so all but the items are defaults here.
+    _replay = False
+    _label = "this projection"
+    _flow: Flow | None = None
+    _sync_refusal: str | None = None
+    _buffer: Buffer | None = None
+    _own_reader: Reader[Any] | None = None
+    _opened = False
+    _lapsed: str | None = None
+    _ended = False
+    _error: BaseException | None = None
+
+    def __init__(self) -> None:
+        self._kept: list[Any] = []
+        self._arrivals: list[int] = []
+
+    @property
+    def blocks(self) -> bool:
+        """Whether this belongs to a sync run, and so is read with `for`."""
+        return self._flow is not None and self._flow.blocking is not None
+
+    def __aiter__(self) -> Reader[T_co]:
+        if self._own_reader is not None:
+            reader, self._own_reader = self._own_reader, None
+            return reader
+        return self.tee(1)[0]
+
+    def __iter__(self) -> Reader[T_co]:
+        self._blocking()
+        return self.__aiter__()
+
+    def tee(self, n: int = 2) -> tuple[Reader[T_co], ...]:
+        """Open `n` independent readers. Each gets every item, then the end or the error."""
+        if not isinstance(n, int) or n < 1:
+            raise ValueError(f"tee() takes a number of readers, 1 or more, not {n!r}.")
+        return self._bound_flow().on_loop(self._open, n)
+
+    atee = tee
+
+    def batches(self) -> Reader[list[T_co]]:
+        """Open the reader, to take lists of all that is ready."""
+        return self.__aiter__().batches()
+
+    async def receive(self) -> T_co:
+        if self._own_reader is None:
+            self._own_reader = self.__aiter__()
+        item: T_co = await self._own_reader.receive()
+        return item
+
+    async def aclose(self) -> None:
+        """Give up reading, and release all that is held for readers."""
+        if not self._opened and not self._lapsed:
+            self._own_reader = self.__aiter__()
+        if self._own_reader is not None:
+            self._own_reader.close()
+        for cursor in self._buffered().cursors.copy():
+            cursor.close()
+
+    def _open(self, n: int) -> tuple[Reader[T_co], ...]:
+        self._check_unopened()
+        buffer = self._buffered()
+        readers: list[Reader[T_co]] = [Reader(Cursor(buffer), self._blocking) for _ in range(n)]
+        if not self._replay:
+            self._opened = True
+            self._kept, self._arrivals = [], []
+        return tuple(readers)
+
+    def _check_unopened(self) -> None:
+        if self._lapsed:
+            raise OpenedTooLate(
+                f"Nobody had opened {self._label} when it passed {self._lapsed}, so it let its "
+                "items go. Open it before you read anything else, with `reader = aiter(...)` "
+                "(`iter` in sync code), or keep more, with "
+                "`limits=Limits(keep=..., keep_bytes=...)`."
+            )
+        if self._opened:
+            raise RuntimeError(
+                f"A projection has one reader, and {self._label} is already open. "
+                "For more, call `.tee(n)` on it first and read the branches."
+            )
+
+    def _buffered(self) -> Buffer:
+        if self._buffer is None:
+            self._buffer = Buffer(self._bound_flow(), self._kept, replay=self._replay)
+            if self._ended:
+                self._buffer.end(self._error)
+        return self._buffer
+
+    def _bound_flow(self) -> Flow:
+        if self._flow is None:
+            raise RuntimeError(
+                "This channel belongs to no run. Return it from a transformer's init(), "
+                "or make it inside one of that transformer's hooks."
+            )
+        return self._flow
+
+    def _blocking(self) -> Blocking:
+        blocking = self._bound_flow().blocking
+        if blocking is None:
+            raise TypeError("This run is async: read it with `async for` and `await`.")
+        if self._sync_refusal is not None:
+            raise RuntimeError(self._sync_refusal)
+        return blocking
+
+
+class StreamChannel(Projection[T], Generic[T]):
+    """A projection that a transformer pushes to. The mux ends it along with its scope.
+
+    With a `name`, each push also enters the raw log as `custom:<name>`.
+    """
+
+    _kept_bytes = 0
+    _siblings: dict["StreamChannel[Any]", None] | None = None
+    _to_log: Callable[[Any], None] | None = None
+    _merge: "tuple[Callable[[Any], None], Callable[[BaseException | None], None]] | None" = None
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__()
+        self.name = name
+        if (owner := current_owner.get()) is not None:
+            owner.adopt(self)
+
+    @property
+    def wanted(self) -> bool:
+        """False once no reader can get further items, so that making them can be skipped."""
+        if self._ended or self._lapsed:
+            return False
+        return not self._opened or self._buffer is None or bool(self._buffer.cursors)
+
+    def push(self, item: T) -> None:
+        """Add an item. This never waits: flow control acts on the source."""
+        buffer = self._buffer
+        if buffer is not None and buffer.cursors:
+            batch = buffer.batch
+            batch.append(item)
+            if buffer.parked:
+                buffer.wake()
+            if len(batch) >= buffer.batch_size:
+                buffer.seal()
+        elif self._ended:
+            raise RuntimeError(f"Cannot push to {self._label}: it has ended.")
+        elif self._merge is not None:
+            self._merge[0](item)
+        elif not self._opened and not self._lapsed:
+            self._keep(item)
+        if self._to_log is not None:
+            self._to_log(item)
+
+    def close(self) -> None:
+        """End the channel. Readers still get what was pushed."""
+        self._end(None)
+
+    def fail(self, err: BaseException) -> None:
+        """End the channel. Readers get what was pushed, then `err`."""
+        self._end(err)
+
+    def _end(self, error: BaseException | None) -> None:
+        if self._ended:
+            return
+        self._ended = True
+        self._error = error
+        self._to_log = None
+        if self._siblings is not None:
+            del self._siblings[self]
+        if self._buffer is not None:
+            self._buffer.end(error)
+        if self._merge is not None:
+            self._merge[1](error)
+
+    def _keep(self, item: T) -> None:
+        self._kept.append(item)
+        if self._replay:
+            return
+        flow = self._flow
+        if flow is None:
+            self._arrivals.append(0)
+            return
+        flow.arrivals += 1
+        self._arrivals.append(flow.arrivals)
+        self._kept_bytes += self._weigh(item)
+        if len(self._kept) > self._most_kept(flow.limits):
+            self._lapse(f"{self._most_kept(flow.limits)} items")
+        elif self._kept_bytes > flow.limits.keep_bytes:
+            self._lapse(f"{flow.limits.keep_bytes} bytes")
+
+    def _lapse(self, limit: str) -> None:
+        self._lapsed = limit
+        self._kept, self._arrivals = [], []
+
+    def _weigh(self, item: T) -> int:
+        return weigh(item)
+
+    def _most_kept(self, limits: Limits) -> int:
+        return limits.keep

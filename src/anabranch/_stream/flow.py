@@ -1,0 +1,83 @@
+"""Demand: the one gate between a run's producers and its readers.
+
+The gate opens when some reader is waiting and nothing holds it shut. A reader that is
+far behind holds it, and so does an `aprocess` queue that is not yet empty.
+"""
+
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol, TypeVar
+
+from anyio import Event
+from anyio.abc import TaskGroup
+from anyio.lowlevel import current_token
+
+from anabranch._stream.limits import Limits
+
+T = TypeVar("T")
+
+
+class Blocking(Protocol):
+    """How the readers of a sync run reach the event loop from their own threads."""
+
+    def call(self, function: Callable[..., T], *args: Any) -> T: ...
+
+    def wait(self, function: Callable[[], Awaitable[T]]) -> T: ...
+
+    def wrap(self, item: Any) -> Any:
+        """The item as sync code should see it."""
+
+
+class Flow:
+    def __init__(self, limits: Limits, group: TaskGroup, blocking: Blocking | None) -> None:
+        self.limits = limits
+        self.group = group
+        self.blocking = blocking
+        # Asking anyio which backend runs costs as much as an event does, so ask once.
+        backend = current_token().backend_class
+        self.new_signal = backend.create_event
+        self.checkpoint = backend.checkpoint
+        self.batch_size = max(1, min(256, limits.max_backlog // 4))
+        self.credit = limits.read_ahead
+        self.waiting = 0
+        self.gate: Event | None = None
+        self.stop_reason: BaseException | None = None
+        self.arrivals = 0
+        """Orders the items that unopened projections keep, for `interleave`."""
+        self.errors_seen: deque[BaseException] = deque(maxlen=64)
+        self._holds = 0
+
+    async def ready(self) -> None:
+        # A reader that was just woken usually runs in this turn and is waiting again by
+        # the end of it, which saves a round trip through the gate.
+        await self.checkpoint()
+        if self.stop_reason is not None:
+            return
+        if self._holds or not self.waiting:
+            if self.gate is None:
+                self.gate = self.new_signal()
+            await self.gate.wait()
+        if not self._holds and self.stop_reason is None:
+            self.credit = self.limits.read_ahead
+
+    def open_gate(self) -> None:
+        demanded = self.waiting and not self._holds
+        if self.gate is not None and (demanded or self.stop_reason is not None):
+            self.gate.set()
+            self.gate = None
+
+    def hold(self) -> None:
+        self._holds += 1
+
+    def release(self) -> None:
+        self._holds -= 1
+        self.open_gate()
+
+    def stop(self, reason: BaseException) -> None:
+        """Send every producer to a checkpoint, and free the threads that wait here."""
+        self.stop_reason = reason
+        self.credit = 0
+        self.open_gate()
+
+    def on_loop(self, function: Callable[..., T], *args: Any) -> T:
+        return function(*args) if self.blocking is None else self.blocking.call(function, *args)

@@ -1,0 +1,32 @@
+"""The numbers of flow control."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    read_ahead: int = 1024
+    """Events that producers may emit before they wait for a reader again."""
+    max_backlog: int = 100_000
+    """Items that a reader may fall behind before the source waits for it."""
+    stall_timeout: float = 5.0
+    """Seconds that such a reader may take nothing before it is cut off."""
+    keep: int = 10_000
+    """Items that an unopened projection keeps for a late reader."""
+    keep_bytes: int = 32 * 1024 * 1024
+    """About how many bytes those items may take."""
+
+    def __post_init__(self) -> None:
+        least = {"read_ahead": 1, "max_backlog": 1, "stall_timeout": 0, "keep": 0, "keep_bytes": 0}
+        for name, minimum in least.items():
+            value = getattr(self, name)
+            if not isinstance(value, int | float) or not value >= minimum:
+                raise ValueError(f"Limits.{name} is a number, {minimum} or more, not {value!r}.")
+
+    @property
+    def keep_events(self) -> int:
+        """Events that an unopened raw log keeps: a tenth of `keep`, as it has every token."""
+        return min(self.keep, max(1000, self.keep // 10))
+
+
+DEFAULT_LIMITS = Limits()

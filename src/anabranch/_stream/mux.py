@@ -1,0 +1,132 @@
+"""The mux: owns the task group in which the source and all scheduled work run."""
+
+from contextvars import copy_context
+from typing import NamedTuple
+
+from anyio import CancelScope, create_task_group, get_cancelled_exc_class
+
+from anabranch._protocol.errors import RunAborted, as_one
+from anabranch._protocol.events import Namespace
+from anabranch._protocol.sink import Outcome, ScopeInfo, Source
+from anabranch._stream.channel import current_owner
+from anabranch._stream.ending import announce_start
+from anabranch._stream.flow import Blocking, Flow
+from anabranch._stream.lane import Lane
+from anabranch._stream.limits import Limits
+from anabranch._stream.registration import register_all
+from anabranch._stream.scope import Scope
+from anabranch._stream.transformer import TransformerFactory
+
+
+class Plan(NamedTuple):
+    """All that a run is made from."""
+
+    source: Source
+    info: ScopeInfo
+    builtins: tuple[TransformerFactory, ...]
+    modes: frozenset[str]
+    limits: Limits
+    full: bool = True
+    """False for a bare stream: no raw log, and of users' transformers only the filters."""
+
+
+class Mux:
+    """`start()` and `leave()` are the two halves of the user's block, in the user's task."""
+
+    def __init__(self, plan: Plan, blocking: Blocking | None = None) -> None:
+        self.plan = plan
+        self.flow = Flow(plan.limits, create_task_group(), blocking)
+        self.context = copy_context()
+        self.scopes: dict[Namespace, Scope] = {}
+        self.lane: Lane | None = None
+        self.seq = 0
+        self.failure: BaseException | None = None
+        self._failures: list[BaseException] = []
+        self._source_scope = CancelScope()
+
+    async def start(self) -> Scope:
+        await self.flow.group.__aenter__()
+        # A run that starts inside a transformer's hook is no part of that transformer.
+        token = current_owner.set(None)
+        try:
+            self.root = Scope(self, None, self.plan.info)
+            try:
+                register_all(self.root)
+            except BaseException as error:
+                self.fail(error)
+                self.root.close(Outcome("failed", error=error))
+                await self.leave()
+                raise
+            self.flow.group.create_task(self._drive(), name="anabranch source")
+        finally:
+            current_owner.reset(token)
+        return self.root
+
+    async def leave(self) -> None:
+        """Stop what still runs, and join it."""
+        self.abort()
+        group = self.flow.group
+        # No task of the group raises, and the block's own exception stays out of it, so
+        # nothing is wrapped. The shield keeps an outer cancellation from replacing an error.
+        group.cancel_scope.shield = True
+        await group.__aexit__(None, None, None)
+
+    def raise_unseen(self, raised: BaseException | None) -> None:
+        """On leaving the block, raise a failure that no reader saw. `raised` is the block's."""
+        failure = self.failure
+        if failure is None or any(failure is seen for seen in (raised, *self.flow.errors_seen)):
+            return
+        parts = failure.exceptions if isinstance(failure, BaseExceptionGroup) else ()
+        if raised is None or raised in parts or not _is_real(raised):
+            raise failure
+        raise as_one([raised, failure]) from None
+
+    def abort(self) -> None:
+        if self.flow.stop_reason is None and self.root.status == "started":
+            self._stop(RunAborted("The run was stopped before its end, so this is not final."))
+
+    def fail(self, error: BaseException) -> None:
+        self._record(error)
+        if self.flow.stop_reason is None:
+            self._stop(error)
+
+    def _record(self, error: BaseException) -> None:
+        if not any(error is known for known in self._failures):
+            self._failures.append(error)
+            self.failure = as_one(self._failures)
+
+    def _stop(self, reason: BaseException) -> None:
+        self._source_scope.cancel()
+        self.flow.stop(reason)
+        self.root.cancel_work(reason)
+        if self.lane is not None:
+            self.lane.cancel()
+
+    async def _drive(self) -> None:
+        outcome = None
+        try:
+            with self._source_scope:
+                await self.flow.ready()
+                if self.flow.stop_reason is None:
+                    announce_start(self.root)
+                    outcome = await self.plan.source(self.root)
+        except get_cancelled_exc_class():
+            self.abort()  # from outside the block; this task has nothing more to wait for
+        except BaseException as error:
+            outcome = Outcome("failed", error=error)
+        outcome = outcome or Outcome("cancelled", error=self.flow.stop_reason)
+        if outcome.status == "failed" and outcome.error is not None:
+            self._record(outcome.error)
+        self.root.close(outcome)
+
+
+def _is_real(error: BaseException) -> bool:
+    """False for what only says that something was stopped."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(_is_real(part) for part in error.exceptions)
+    stops = (RunAborted, GeneratorExit)
+    return not isinstance(error, stops) and type(error).__name__ not in _CANCELLATIONS
+
+
+# By name, as a sync caller has no event loop to ask.
+_CANCELLATIONS = ("Cancelled", "CancelledError")

@@ -1,0 +1,176 @@
+"""A source made of stream parts, for `project()`.
+
+Parts of type `lifecycle` announce subgraphs and their outcomes. Without them, a subgraph
+starts with its first part and ends with the task that its namespace names.
+"""
+
+from collections.abc import AsyncIterable, Mapping
+from typing import Any
+
+from anyio import CancelScope, get_cancelled_exc_class
+
+from anabranch._protocol.errors import RunAborted, SourceError, exception_behind
+from anabranch._protocol.events import Namespace
+from anabranch._protocol.sink import Outcome, ScopeInfo, Sink
+from anabranch._protocol.snapshot import snapshot
+
+MAX_DEPTH = 100
+
+
+class _Graph:
+    """A graph that has started and not yet ended."""
+
+    def __init__(self, sink: Sink, namespace: Namespace, parent: "_Graph | None") -> None:
+        self.sink = sink
+        self.namespace = namespace
+        self.parent = parent
+        self.announced = False
+        self.task_id = ""
+        self.children: dict[str, dict[_Graph, None]] = {}
+        """By the id of the task that runs them."""
+        self.state: Any = None
+        self.interrupted = False
+
+    def success(self) -> Outcome:
+        return Outcome("interrupted" if self.interrupted else "completed", self.state)
+
+
+class PartFeeder:
+    """Checks parts and passes each to the sink of its graph."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._root = _Graph(sink, (), None)
+        self._open: dict[Namespace, _Graph] = {(): self._root}
+        self._reported: Outcome | None = None
+
+    def feed(self, part: Any) -> bool:
+        """True asks the caller to wait for demand."""
+        try:
+            method, namespace, data = part["type"], tuple(part["ns"]), part["data"]
+            graph = self._open.get(namespace)
+            well_formed = type(method) is str and not isinstance(part["ns"], str)
+        except (TypeError, LookupError):
+            well_formed = False
+        if not well_formed:
+            raise SourceError(
+                f"A stream part is a dict with 'type', 'ns' and 'data', not {part!r:.120}. "
+                "Ask the source for version='v2'."
+            )
+        if method == "lifecycle":
+            self._lifecycle(namespace, graph, data)
+            return False
+        graph = graph or self._start(namespace, {})
+        if method == "values":
+            interrupts = tuple(part.get("interrupts") or ())
+            graph.state = snapshot(data)
+            graph.interrupted |= bool(interrupts)
+            return graph.sink.emit(method, snapshot(data), interrupts)
+        if method == "messages":
+            _check_message(data)
+        elif method == "updates" and isinstance(data, Mapping):
+            graph.interrupted |= "__interrupt__" in data
+        elif method == "tasks" and isinstance(data, Mapping) and "result" in data:
+            self._task_ended(graph, data)
+        return graph.sink.emit(method, data)
+
+    def finish(self) -> Outcome:
+        """The parts have run out."""
+        if self._root.announced and self._reported is None:
+            raise SourceError("The source ended before the run that it announced did.")
+        outcome = self._reported or self._root.success()
+        self.stop(outcome.error)
+        return outcome
+
+    def stop(self, reason: BaseException | None) -> None:
+        """End the subgraphs that are still open."""
+        self._end_children(self._root, reason)
+
+    def _start(self, namespace: Namespace, data: Mapping[str, Any]) -> _Graph:
+        if len(namespace) > MAX_DEPTH or not all(type(segment) is str for segment in namespace):
+            raise SourceError(f"A namespace is up to {MAX_DEPTH} strings, not {namespace!r:.120}.")
+        # LangGraph marks the second call from one task with a bare counter: ("node:ID", "1").
+        own = 2 if len(namespace) > 1 and namespace[-1].isdigit() else 1
+        parent = self._open.get(namespace[:-own]) or self._start(namespace[:-own], {})
+        node, _, task_id = namespace[-own].partition(":")
+        info = ScopeInfo(namespace, data.get("graph_name") or node, data.get("cause"))
+        graph = self._open[namespace] = _Graph(parent.sink.open(info), namespace, parent)
+        graph.task_id = task_id.partition(":")[0]
+        parent.children.setdefault(graph.task_id, {})[graph] = None
+        return graph
+
+    def _lifecycle(self, namespace: Namespace, graph: _Graph | None, data: Any) -> None:
+        status = data.get("event") if isinstance(data, Mapping) else None
+        if status == "started":
+            (graph or self._start(namespace, data)).announced = True
+            return
+        graph = graph or self._start(namespace, {})
+        if status in ("completed", "interrupted"):
+            outcome = Outcome(status, graph.state)
+        elif status == "failed":
+            outcome = Outcome(status, error=exception_behind(data.get("error") or "It failed."))
+        elif status == "cancelled":
+            outcome = Outcome(status, error=RunAborted("The source says that it was cancelled."))
+        else:
+            raise SourceError(f"A lifecycle part needs a status as its 'event': {data!r:.120}.")
+        if graph is self._root:
+            self._reported = outcome
+        else:
+            self._end(graph, outcome)
+
+    def _task_ended(self, graph: _Graph, task: Mapping[str, Any]) -> None:
+        for child in list(graph.children.get(str(task.get("id")), ())):
+            if task.get("error") is not None:
+                self._end(child, Outcome("failed", error=exception_behind(task["error"])))
+            else:
+                child.interrupted |= bool(task.get("interrupts"))
+                self._end(child, child.success())
+
+    def _end(self, graph: _Graph, outcome: Outcome) -> None:
+        self._end_children(graph, outcome.error)
+        del self._open[graph.namespace]
+        if (parent := graph.parent) is not None:
+            siblings = parent.children[graph.task_id]
+            del siblings[graph]
+            if not siblings:
+                del parent.children[graph.task_id]
+        graph.sink.close(outcome)
+
+    def _end_children(self, graph: _Graph, reason: BaseException | None) -> None:
+        for child in [child for task in graph.children.values() for child in task]:
+            if reason is not None:
+                self._end(child, Outcome("cancelled", error=reason))
+            elif child.announced:
+                error = SourceError("The source ended before this subgraph did.")
+                self._end(child, Outcome("failed", error=error))
+            else:
+                self._end(child, child.success())
+
+
+def _check_message(data: Any) -> None:
+    match data:
+        case ({"event": str()}, {}):
+            return
+    raise SourceError(
+        "The data of a messages part is (payload, metadata), and the payload is a dict with "
+        f"an 'event'. This one is {data!r:.120}."
+    )
+
+
+async def feed_parts(parts: AsyncIterable[Any], sink: Sink) -> Outcome:
+    feeder = PartFeeder(sink)
+    iterator = aiter(parts)
+    try:
+        async for part in iterator:
+            if feeder.feed(part):
+                await sink.ready()
+        return feeder.finish()
+    except get_cancelled_exc_class():
+        feeder.stop(sink.stop_reason or RunAborted("The run was cancelled."))
+        raise
+    except BaseException as error:
+        feeder.stop(error)
+        raise
+    finally:
+        if (aclose := getattr(iterator, "aclose", None)) is not None:
+            with CancelScope(shield=True):
+                await aclose()

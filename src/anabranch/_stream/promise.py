@@ -1,0 +1,55 @@
+"""Results that are known when a channel ends."""
+
+from collections.abc import Callable, Generator
+from typing import Any, Generic, TypeVar
+
+from anabranch._stream.channel import StreamChannel
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Promise(Generic[T_co]):
+    """Waits for `channel` to end, then gives `result()` or raises the channel's error.
+
+    It can be awaited any number of times, and waiting counts as demand. A `quiet` one
+    gives its result after an error too.
+    """
+
+    __slots__ = ("_channel", "_quiet", "_result")
+
+    def __init__(
+        self, channel: StreamChannel[Any], result: Callable[[], T_co], *, quiet: bool = False
+    ) -> None:
+        self._quiet = quiet
+        self._channel = channel
+        self._result = result
+
+    def __await__(self) -> Generator[Any, None, T_co]:
+        return self._wait().__await__()
+
+    async def __call__(self) -> T_co:
+        return await self._wait()
+
+    def get(self) -> T_co:
+        """Block until the result is known. For sync runs."""
+        return self._channel._blocking().wait(self._wait)
+
+    async def _wait(self) -> T_co:
+        buffer = self._channel._buffered()
+        while not buffer.ended:
+            await buffer.park()
+        if not self._quiet:
+            await buffer.raise_error()
+        return self._result()
+
+
+class ReplayChannel(StreamChannel[T]):
+    """A channel that keeps every item, so that any number of readers can start from the first."""
+
+    _replay = True
+
+    @property
+    def so_far(self) -> list[T]:
+        """What has been pushed until now, without waiting, and even after a failure."""
+        return self._kept.copy()

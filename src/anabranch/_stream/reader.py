@@ -1,0 +1,94 @@
+"""Readers. They are classes, as an async generator would die of one cancelled read."""
+
+from collections.abc import Callable
+from typing import Any, Generic, Self, TypeVar
+from weakref import ref
+
+from anyio import EndOfStream
+from anyio.abc import ObjectReceiveStream
+
+from anabranch._stream.buffer import Cursor
+from anabranch._stream.flow import Blocking
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Reader(ObjectReceiveStream[T_co], Generic[T_co]):
+    """Every item of one projection, then its end or its error.
+
+    Cancelling a read loses nothing. Closing the reader releases its backlog.
+    """
+
+    def __init__(self, cursor: Cursor, blocking: Callable[[], Blocking]) -> None:
+        self._cursor = cursor
+        self._blocking = blocking
+        cursor.reader = ref(self)
+
+    async def __anext__(self) -> T_co:
+        cursor = self._cursor
+        if cursor.index >= len(cursor.batch) and not await cursor.fill():
+            raise StopAsyncIteration
+        index = cursor.index
+        cursor.index = index + 1
+        return cursor.batch[index]  # type: ignore[no-any-return]
+
+    async def receive(self) -> T_co:
+        try:
+            return await self.__anext__()
+        except StopAsyncIteration:
+            raise EndOfStream from None
+
+    def batches(self) -> "Reader[list[T_co]]":
+        """Read on in lists, each with all that is ready."""
+        return _BatchReader(self)
+
+    def close(self) -> None:
+        self._cursor.buffer.flow.on_loop(self._cursor.close)
+
+    async def aclose(self) -> None:
+        self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T_co:
+        # A thread reads the shared batch in place, and crosses to the loop only for the next.
+        blocking, cursor = self._blocking(), self._cursor
+        while (index := cursor.index) >= len(batch := cursor.batch):
+            if not blocking.wait(cursor.fill):
+                raise StopIteration
+        cursor.index = index + 1
+        return blocking.wrap(batch[index])  # type: ignore[no-any-return]
+
+
+class _BatchReader(Reader[list[Any]]):
+    def __init__(self, items: Reader[Any]) -> None:
+        self._items = items  # the cursor lives as long as this reader of items does
+        self._cursor = items._cursor
+        self._blocking = items._blocking
+
+    async def _take_all(self) -> list[Any]:
+        cursor = self._cursor
+        items: list[Any] = []
+        if await cursor.fill():
+            while not items or cursor.next_batch():
+                items += cursor.batch[cursor.index :]
+                cursor.index = len(cursor.batch)
+        return items
+
+    async def __anext__(self) -> list[Any]:
+        if items := await self._take_all():
+            return items
+        raise StopAsyncIteration
+
+    def __next__(self) -> list[Any]:
+        blocking = self._blocking()
+        if items := blocking.wait(self._take_all):
+            return [blocking.wrap(item) for item in items]
+        raise StopIteration

@@ -1,0 +1,109 @@
+"""The run: what a user holds of a scope."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from anabranch._protocol.events import Cause, Namespace, ProtocolEvent, Status
+from anabranch._protocol.messages import Usage
+from anabranch._stream.channel import StreamChannel
+from anabranch._stream.interleave import interleave
+from anabranch._stream.promise import Promise
+from anabranch._stream.reader import Reader
+from anabranch._stream.scope import Scope
+
+StateT = TypeVar("StateT")
+
+
+class BaseRun(Generic[StateT]):
+    """The part of a run's interface that needs no transformer."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    @property
+    def extensions(self) -> Mapping[str, Any]:
+        """Every transformer's projections, by key."""
+        return MappingProxyType(self._scope.extensions)
+
+    @property
+    def output(self) -> Promise[StateT]:
+        """The final state. Raises the run's error, or `RunAborted` after an early exit."""
+        results = self._scope.results
+        return Promise(results.ended, results.output)
+
+    @property
+    def interrupted(self) -> Promise[bool]:
+        return Promise(self._scope.results.ended, lambda: self.status == "interrupted")
+
+    @property
+    def interrupts(self) -> Promise[list[Any]]:
+        results = self._scope.results
+        return Promise(results.ended, lambda: list(results.interrupts.values()))
+
+    @property
+    def usage(self) -> Promise[Usage]:
+        """The tokens of every model call here and below, hidden ones included."""
+        results = self._scope.results
+        return Promise(results.ended, lambda: deepcopy(results.usage))
+
+    @property
+    def status(self) -> Status:
+        """`started`, until the end."""
+        return self._scope.status
+
+    @property
+    def error(self) -> str | None:
+        """The text of the error, once `status` is `failed`."""
+        return self._scope.error_text
+
+    @property
+    def path(self) -> Namespace:
+        return self._scope.namespace
+
+    @property
+    def graph_name(self) -> str | None:
+        """The name given to `compile`. Failing that, a subgraph has the name of its node."""
+        return self._scope.info.graph_name
+
+    @property
+    def cause(self) -> Cause | None:
+        """The tool call that started this subgraph, if one did."""
+        return self._scope.info.cause
+
+    def __aiter__(self) -> Reader[ProtocolEvent]:
+        return aiter(self._scope.raw_log)
+
+    def interleave(self, *names: str) -> Reader[tuple[str, Any]]:
+        """Open several projections as one reader of `(name, item)`, in arrival order."""
+        projections = self._scope.extensions.items()
+        channels = {key: value for key, value in projections if isinstance(value, StreamChannel)}
+        for name in names or [""]:
+            if name not in channels:
+                raise ValueError(
+                    f"interleave() takes names of projections, and {name!r} is none of: "
+                    f"{', '.join(channels)}."
+                )
+        flow = self._scope.flow
+        return flow.on_loop(interleave, flow, {name: channels[name] for name in names})
+
+    def abort(self) -> "Promise[None]":
+        """Stop the whole run now. Awaiting the result is optional, and waits until it has."""
+        mux = self._scope.mux
+        mux.flow.on_loop(mux.abort)
+        return Promise(mux.root.results.ended, lambda: None, quiet=True)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {'|'.join(self.path) or 'root'} {self.status}>"
+
+    if not TYPE_CHECKING:  # so that a misspelt projection fails the type checker
+
+        def __getattr__(self, name):
+            natives = self._scope.natives if name != "_scope" else {}
+            if name in natives:
+                return natives[name]
+            raise AttributeError(
+                f"The run has no projection {name!r}. It has: {', '.join(natives)}. Others come "
+                "from `transformers=[...]`, and are in `run.extensions` unless they are native."
+            )

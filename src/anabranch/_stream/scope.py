@@ -1,0 +1,185 @@
+"""The mini-mux of one graph: the run itself, or a subgraph. It is that graph's `Sink`.
+
+An event passes three tiers of stages, then enters the raw logs of its scope and above:
+
+1. the `before_builtins` transformers of its own scope;
+2. the built-ins, from its own scope up to the run's;
+3. users' transformers, in the same order.
+
+The route is worked out once per method, so an event never scans the open subgraphs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Coroutine, Iterable
+from time import time_ns
+from typing import TYPE_CHECKING, Any
+
+from anabranch._protocol.errors import RunAborted
+from anabranch._protocol.events import ProtocolEvent, Status
+from anabranch._protocol.sink import Outcome, ScopeInfo
+from anabranch._stream.channel import StreamChannel
+from anabranch._stream.ending import announce_start, ending_steps
+from anabranch._stream.lane import Delivery
+from anabranch._stream.log import RawLog
+from anabranch._stream.registration import register_all
+from anabranch._stream.results import Results
+from anabranch._stream.stage import Stage, Tier
+from anabranch._stream.transformer import TransformerFactory
+from anabranch._stream.work import Work
+
+if TYPE_CHECKING:
+    from anabranch._stream.mux import Mux
+
+
+class Scope:
+    def __init__(self, mux: Mux, parent: Scope | None, info: ScopeInfo) -> None:
+        self.mux = mux
+        self.flow = mux.flow
+        self.info = info
+        self.namespace = info.namespace
+        self.parent = parent
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.children: dict[Scope, None] = {}
+        self.modes: frozenset[str] = parent.modes if parent else mux.plan.modes
+        inherited = parent.factories if parent else ()
+        self.factories: tuple[TransformerFactory, ...] = inherited + tuple(
+            f for f in info.transformers if f not in inherited
+        )
+        self.stages: list[Stage] = []
+        self.channels: dict[StreamChannel[Any], None] = {}
+        self.extensions: dict[str, Any] = {}
+        self.natives: dict[str, Any] = {}
+        self.work = Work()
+        self.results = Results(info)
+        self.raw_log = RawLog()
+        self.logs: list[tuple[Scope, RawLog]] = parent.logs.copy() if parent else []
+        self.status: Status = "started"
+        self.error_text: str | None = None
+        self.announced = self.closed = False
+        self._routes: dict[str, tuple[Stage, ...]] = {}
+        mux.scopes[self.namespace] = self
+
+    @property
+    def stop_reason(self) -> BaseException | None:
+        return self.flow.stop_reason
+
+    @property
+    def credit(self) -> int:
+        return self.flow.credit
+
+    def emit(self, method: str, data: Any, interrupts: tuple[Any, ...] | None = None) -> bool:
+        if self.closed:
+            raise RunAborted(f"A {method} event came after its graph had ended.")
+        event = self.event(method, data)
+        if interrupts is not None:
+            event["params"]["interrupts"] = interrupts
+        self.dispatch(event, self._routes.get(method) or self.route(method), [])
+        flow = self.flow
+        flow.credit -= 1
+        return flow.credit <= 0
+
+    def ready(self) -> Awaitable[None]:
+        return self.flow.ready()
+
+    def spawn(self, chore: Coroutine[Any, Any, None]) -> None:
+        self.flow.group.create_task(chore)
+
+    def open(self, info: ScopeInfo) -> Scope:
+        if self.closed:
+            raise RunAborted("A subgraph started after its parent had ended.")
+        child = Scope(self.mux, self, info)
+        self.children[child] = None
+        self.work.pending += 1
+        try:
+            register_all(child)
+        except Exception as error:
+            self.mux.fail(error)
+            child.close(Outcome("failed", error=error))
+            raise
+        announce_start(child)
+        return child
+
+    def close(self, outcome: Outcome) -> None:
+        self.closed = True
+        if outcome.error is not None:
+            self.cancel_work(outcome.error)
+        self.work.run_when_idle(ending_steps(self, outcome))
+
+    def cancel_work(self, reason: BaseException) -> None:
+        self.work.cancel(reason)
+        for child in self.children:
+            child.cancel_work(reason)
+
+    def event(self, method: str, data: Any) -> ProtocolEvent:
+        return {
+            "type": "event",
+            "method": method,
+            "params": {
+                "namespace": [*self.namespace],
+                "timestamp": time_ns() // 1_000_000,
+                "data": data,
+            },
+        }
+
+    def route(self, method: str) -> tuple[Stage, ...]:
+        if (route := self._routes.get(method)) is not None:
+            return route
+        tiers: tuple[list[Stage], ...] = ([], [], [])
+        scope: Scope | None = self
+        while scope is not None:
+            distance = self.depth - scope.depth
+            for stage in scope.stages:
+                if (stage.methods is None or method in stage.methods) and (
+                    stage.reach is None or distance <= stage.reach
+                ):
+                    tiers[stage.tier].append(stage)
+            scope = scope.parent
+        route = self._routes[method] = (*tiers[0], *tiers[1], *tiers[2])
+        return route
+
+    def forget_routes(self) -> None:
+        self._routes.clear()
+
+    def dispatch(
+        self,
+        event: ProtocolEvent,
+        stages: tuple[Stage, ...],
+        hidden: list[Scope],
+        log: bool = True,
+        sender: Stage | Scope | None = None,
+    ) -> None:
+        """Pass an event through `stages`. `hidden` gathers the scopes that keep it unlogged."""
+        if (lane := self.mux.lane) is not None:
+            lane.submit(Delivery(self, event, stages, hidden, log), sender)
+            return
+        for stage in stages:
+            try:
+                verdict = stage.process(event)
+            except Exception as error:
+                verdict = stage.broke(error)
+            if verdict is False:
+                if stage.tier is Tier.FRONT:
+                    return
+                hidden.append(stage.scope)
+        if log and self.logs:
+            self.log(event, hidden)
+
+    def inject(self, sender: Stage, event: ProtocolEvent) -> None:
+        # An event that outlives its subgraph goes by the way of the transformer's own scope.
+        scope = self.mux.scopes.get(tuple(event["params"]["namespace"]), self)
+        later = [stage for stage in scope.route(event["method"]) if stage.rank > sender.rank]
+        scope.dispatch(event, tuple(later), [], sender=sender)
+
+    def log(self, event: ProtocolEvent, hidden: Iterable[Scope]) -> None:
+        mux = self.mux
+        event["seq"] = mux.seq = mux.seq + 1
+        for scope, raw_log in self.logs:
+            if not raw_log.wanted:
+                self.logs = [entry for entry in self.logs if entry[1].wanted]
+            elif scope not in hidden:
+                raw_log.push(event)
+
+    def log_push(self, method: str, item: Any) -> None:
+        if self.logs:
+            self.log(self.event(method, item), ())

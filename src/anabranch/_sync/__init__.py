@@ -1,0 +1,1 @@
+"""Thin blocking wrappers over the async implementation, on `anyio.from_thread`."""

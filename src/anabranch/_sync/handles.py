@@ -1,0 +1,86 @@
+"""Runs and their handles as sync code sees them: each promise is a plain property."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Generic
+
+from anabranch._protocol.events import Cause, LifecyclePayload, Namespace, ProtocolEvent, Status
+from anabranch._protocol.messages import Message, ToolCall, Usage
+from anabranch._stream.channel import Projection
+from anabranch._stream.promise import Promise
+from anabranch._stream.reader import Reader
+from anabranch._stream.run import StateT
+from anabranch._transformers.messages import ChatModelStream, Deltas, TextDeltas
+from anabranch._transformers.run import Run
+from anabranch._transformers.tokens import Token
+
+
+class _SyncHandle:
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+
+    def __repr__(self) -> str:
+        return repr(self._handle)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if name == "_handle":
+                raise AttributeError(name)
+            value = getattr(self._handle, name)
+            return value.get() if isinstance(value, Promise) else value
+
+
+class SyncChatModelStream(_SyncHandle):
+    message_id: str
+    node: str | None
+    namespace: list[str]
+    status: Status
+    text: TextDeltas
+    reasoning: TextDeltas
+    tool_calls: Deltas[dict[str, Any], list[ToolCall]]
+    output: Message
+    usage: Usage | None
+
+
+class SyncRun(_SyncHandle, Generic[StateT]):
+    values: Projection[StateT]
+    updates: Projection[dict[str, Any]]
+    custom: Projection[Any]
+    messages: Projection[SyncChatModelStream]
+    tokens: Projection[Token]
+    subgraphs: "Projection[SyncRun[Any]]"
+    lifecycle: Projection[LifecyclePayload]
+    tasks: Projection[dict[str, Any]]
+    extensions: Mapping[str, Any]
+    output: StateT
+    interrupted: bool
+    interrupts: list[Any]
+    usage: Usage
+    status: Status
+    error: str | None
+    path: Namespace
+    graph_name: str | None
+    cause: Cause | None
+
+    def __iter__(self) -> Reader[ProtocolEvent]:
+        run: Run[StateT] = self._handle
+        return aiter(run)
+
+    def interleave(self, *names: str) -> Reader[tuple[str, Any]]:
+        run: Run[StateT] = self._handle
+        return run.interleave(*names)
+
+    def abort(self) -> None:
+        self._handle.abort()
+
+
+_WRAPPERS: dict[type, type[_SyncHandle]] = {Run: SyncRun, ChatModelStream: SyncChatModelStream}
+
+
+def wrap(item: Any) -> Any:
+    kind = type(item)
+    if kind in _WRAPPERS:
+        return _WRAPPERS[kind](item)
+    if kind is tuple and len(item) == 2 and type(item[1]) in _WRAPPERS:  # from `interleave`
+        return item[0], wrap(item[1])
+    return item

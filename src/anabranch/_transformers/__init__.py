@@ -1,0 +1,1 @@
+"""The built-in projections, written on the public transformer API alone."""

@@ -1,0 +1,25 @@
+"""`run.lifecycle`: the start and the final status of this scope and of all below it."""
+
+from typing import Any
+
+from anabranch._protocol.errors import RunAborted
+from anabranch._protocol.events import LifecyclePayload, ProtocolEvent
+from anabranch._stream.channel import StreamChannel
+from anabranch._transformers.modes import NativeTransformer
+
+
+class LifecycleTransformer(NativeTransformer):
+    routed_methods = ("lifecycle",)
+
+    def init(self) -> dict[str, Any]:
+        self._channel: StreamChannel[LifecyclePayload] = StreamChannel()
+        return {"lifecycle": self._channel}
+
+    def process(self, event: ProtocolEvent) -> bool:
+        self._channel.push(event["params"]["data"])
+        return True
+
+    def fail(self, err: BaseException) -> None:
+        # An abort cuts nothing from this projection: its last item says `cancelled`.
+        if isinstance(err, RunAborted):
+            self._channel.close()

@@ -1,0 +1,154 @@
+"""`run.messages`: one handle per model reply of this scope."""
+
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, Generic, TypeVar
+
+from anabranch._protocol.assembler import MessageAssembler
+from anabranch._protocol.errors import SourceError, exception_behind
+from anabranch._protocol.events import ProtocolEvent, Status
+from anabranch._protocol.messages import Message, ToolCall, Usage
+from anabranch._stream.channel import StreamChannel
+from anabranch._stream.promise import Promise, ReplayChannel
+from anabranch._stream.transformer import Emitter
+from anabranch._transformers.modes import NativeTransformer
+
+DeltaT = TypeVar("DeltaT")
+WholeT = TypeVar("WholeT")
+
+
+class Deltas(ReplayChannel[DeltaT], Generic[DeltaT, WholeT]):
+    """Iterate for the pieces, any number of times. Await, or `get()`, for the whole."""
+
+    def __init__(self, whole: Promise[WholeT]) -> None:
+        super().__init__()
+        self._whole = whole
+
+    def __await__(self) -> Generator[Any, None, WholeT]:
+        return self._whole.__await__()
+
+    def get(self) -> WholeT:
+        """Block until the whole is known. For sync runs."""
+        return self._whole.get()
+
+
+class TextDeltas(Deltas[str, str]):
+    def __str__(self) -> str:
+        """The whole text on a sync run. On an async one, which cannot block, the text so far."""
+        return self.get() if self.blocks else "".join(self.so_far)
+
+
+class ChatModelStream:
+    """One model reply, readable while it streams and at any time after."""
+
+    def __init__(self, emitter: Emitter, event: ProtocolEvent) -> None:
+        payload, metadata = event["params"]["data"]
+        self.message_id: str = payload.get("id") or metadata.get("run_id")
+        self.node: str | None = metadata.get("langgraph_node")
+        self.namespace = event["params"]["namespace"]
+        self.status: Status = "started"
+        self._reply = reply = _Reply(MessageAssembler(self.message_id, payload.get("role", "ai")))
+        self._ended: StreamChannel[None] = emitter.adopt(StreamChannel())
+        self.text = emitter.adopt(TextDeltas(self._then(lambda: reply.message().text)))
+        self.reasoning = emitter.adopt(TextDeltas(self._then(lambda: reply.message().reasoning)))
+        self.tool_calls: Deltas[dict[str, Any], list[ToolCall]] = emitter.adopt(
+            Deltas(self._then(lambda: reply.message().tool_calls))
+        )
+
+    @property
+    def output(self) -> Promise[Message]:
+        return self._then(self._reply.message)
+
+    @property
+    def usage(self) -> Promise[Usage | None]:
+        return self._then(lambda: self._reply.message().usage)
+
+    def __await__(self) -> Generator[Any, None, Message]:
+        return self.output.__await__()
+
+    def __repr__(self) -> str:
+        return f"<ChatModelStream {self.message_id} from {self.node} {self.status}>"
+
+    def _then(self, result: Callable[[], WholeT]) -> Promise[WholeT]:
+        return Promise(self._ended, result)
+
+    def _feed(self, payload: Mapping[str, Any]) -> None:
+        assembler = self._reply.assembler
+        assembler.feed(payload)
+        if payload["event"] == "content-block-delta":
+            delta = payload["delta"]
+            if delta["type"] == "text-delta":
+                self.text.push(delta["text"])
+            elif delta["type"] == "reasoning-delta":
+                self.reasoning.push(delta["reasoning"])
+            elif delta["type"] == "tool-call-delta":
+                fields = assembler.blocks[payload["index"]].fields
+                self.tool_calls.push(
+                    {
+                        "type": "tool_call_chunk",
+                        "index": payload["index"],
+                        "id": fields.get("id"),
+                        "name": fields.get("name"),
+                        "args": delta["args"],
+                    }
+                )
+
+    def _end(self, status: Status, error: BaseException | None = None) -> None:
+        self.status = status
+        for channel in (self.text, self.reasoning, self.tool_calls, self._ended):
+            channel.close() if error is None else channel.fail(error)
+
+
+class _Reply:
+    """The finished message, assembled when it is first asked for."""
+
+    def __init__(self, assembler: MessageAssembler) -> None:
+        self.assembler = assembler
+        self._message: Message | None = None
+
+    def message(self) -> Message:
+        if self._message is None:
+            self._message = self.assembler.message()
+        return self._message
+
+
+class MessagesTransformer(NativeTransformer):
+    required_stream_modes = routed_methods = ("messages",)
+    routed_depth = 0
+
+    def init(self) -> dict[str, Any]:
+        self._channel: StreamChannel[ChatModelStream] = StreamChannel()
+        self._open: dict[str | None, ChatModelStream] = {}
+        return {"messages": self._channel}
+
+    def on_register(self, emitter: Emitter) -> None:
+        self._emitter = emitter
+
+    def process(self, event: ProtocolEvent) -> bool:
+        payload, metadata = event["params"]["data"]
+        kind, key = payload["event"], metadata.get("run_id")
+        if kind == "message-start":
+            if key in self._open:
+                self._open.pop(key)._end("failed", _cut_short())
+            if self._channel.wanted and not metadata.get("hidden"):
+                self._open[key] = ChatModelStream(self._emitter, event)
+                self._channel.push(self._open[key])
+        elif (message := self._open.get(key)) is not None:
+            message._feed(payload)
+            if kind == "message-finish":
+                self._open.pop(key)._end("completed")
+            elif kind == "error":
+                status: Status = "cancelled" if payload.get("code") == "cancelled" else "failed"
+                self._open.pop(key)._end(status, exception_behind(payload.get("message")))
+        return True
+
+    def finalize(self) -> None:
+        for message in self._open.values():
+            message._end("failed", _cut_short())
+
+    def fail(self, err: BaseException) -> None:
+        for message in self._open.values():
+            message._end("cancelled", err)
+
+
+def _cut_short() -> SourceError:
+    return SourceError("The source never finished this message.")

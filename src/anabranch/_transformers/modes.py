@@ -1,0 +1,44 @@
+"""Projections that are just the payloads of one stream mode, from their own scope."""
+
+from typing import Any
+
+from anabranch._protocol.events import ProtocolEvent
+from anabranch._stream.channel import StreamChannel
+from anabranch._stream.transformer import StreamTransformer
+
+
+class NativeTransformer(StreamTransformer):
+    """What the built-ins have in common."""
+
+    _native = True
+    supports_sync = True
+
+
+class _ModeTransformer(NativeTransformer):
+    routed_depth = 0
+
+    def init(self) -> dict[str, Any]:
+        self._channel: StreamChannel[Any] = StreamChannel()
+        return {self.required_stream_modes[0]: self._channel}
+
+    def process(self, event: ProtocolEvent) -> bool:
+        self._channel.push(event["params"]["data"])
+        return True
+
+
+class ValuesTransformer(_ModeTransformer):
+    required_stream_modes = routed_methods = ("values",)
+
+
+class UpdatesTransformer(_ModeTransformer):
+    required_stream_modes = routed_methods = ("updates",)
+
+
+class CustomTransformer(_ModeTransformer):
+    required_stream_modes = routed_methods = ("custom",)
+
+
+class TasksTransformer(_ModeTransformer):
+    """Adds `run.tasks`: the start and the result of each task."""
+
+    required_stream_modes = routed_methods = ("tasks",)

@@ -1,0 +1,61 @@
+"""The typed run, and `run.subgraphs`, whose items are runs in their turn."""
+
+from typing import Any
+
+from anabranch._protocol.events import STREAM_MODES, LifecyclePayload, ProtocolEvent
+from anabranch._stream.channel import Projection, StreamChannel
+from anabranch._stream.run import BaseRun, StateT
+from anabranch._stream.transformer import Emitter, TransformerFactory
+from anabranch._transformers.lifecycle import LifecycleTransformer
+from anabranch._transformers.messages import ChatModelStream, MessagesTransformer
+from anabranch._transformers.modes import (
+    CustomTransformer,
+    NativeTransformer,
+    UpdatesTransformer,
+    ValuesTransformer,
+)
+from anabranch._transformers.tokens import Token, TokensTransformer
+
+
+class Run(BaseRun[StateT]):
+    """One run of a graph, or of a subgraph in it. Iterate it for the raw log."""
+
+    values: Projection[StateT]
+    updates: Projection[dict[str, Any]]
+    custom: Projection[Any]
+    messages: Projection[ChatModelStream]
+    tokens: Projection[Token]
+    subgraphs: "Projection[Run[Any]]"
+    lifecycle: Projection[LifecyclePayload]
+    tasks: Projection[dict[str, Any]]
+    """Needs `TasksTransformer`."""
+
+
+class SubgraphTransformer(NativeTransformer):
+    routed_methods = ("lifecycle",)
+    routed_depth = 1
+
+    def init(self) -> dict[str, Any]:
+        self._channel: StreamChannel[Run[Any]] = StreamChannel()
+        return {"subgraphs": self._channel}
+
+    def on_register(self, emitter: Emitter) -> None:
+        self._emitter = emitter
+
+    def process(self, event: ProtocolEvent) -> bool:
+        params = event["params"]
+        if params["data"]["event"] == "started" and len(params["namespace"]) > len(self.scope):
+            self._channel.push(self._emitter.subgraph(tuple(params["namespace"]), Run))
+        return True
+
+
+BUILTINS: tuple[TransformerFactory, ...] = (
+    ValuesTransformer,
+    UpdatesTransformer,
+    CustomTransformer,
+    MessagesTransformer,
+    TokensTransformer,
+    SubgraphTransformer,
+    LifecycleTransformer,
+)
+BUILTIN_MODES = frozenset(STREAM_MODES[:6])

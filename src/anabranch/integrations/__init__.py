@@ -1,0 +1,1 @@
+"""One module per outside system. Each needs the extra of the same name."""
