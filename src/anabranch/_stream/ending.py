@@ -57,16 +57,20 @@ def ending_steps(scope: Scope, reported: Outcome) -> Iterator[bool]:
             # The filters have ended, so the text of a late error is not for events.
             text = type(outcome.error).__name__ if outcome.status == "failed" else None
         stages = tuple(s for s in stages if s.tier is Tier.BUILTIN or s.scope is not scope)
+    scope.status, scope.error_text = outcome.status, text
     scope.dispatch(_lifecycle(scope, outcome.status, text), stages, hidden, sender=scope)
     yield True
-    _finish(scope, outcome, text)
+    _finish(scope, outcome)
 
 
 def _settle(scope: Scope, reported: Outcome) -> Outcome:
     if scope.parent is None and (failure := scope.mux.failure) is not None:
         return Outcome("failed", error=failure)
-    if reported.error is None and scope.work.cancelled is not None:
-        return Outcome("cancelled", error=scope.work.cancelled)
+    # A subgraph that finished before its parent failed stays finished, unless it lost work.
+    work = scope.work
+    cut = work.cut or scope.stop_reason is not None
+    if reported.error is None and work.cancelled is not None and cut:
+        return Outcome("cancelled", error=work.cancelled)
     return reported
 
 
@@ -78,9 +82,8 @@ def _filtered_text(scope: Scope, event: ProtocolEvent) -> str:
     return rewritten if intact and isinstance(rewritten, str) else "The error text is withheld."
 
 
-def _finish(scope: Scope, outcome: Outcome, text: str | None) -> None:
-    scope.status, scope.error_text = outcome.status, text
-    if not scope.results.filtered:
+def _finish(scope: Scope, outcome: Outcome) -> None:
+    if not (scope.results.filtered and scope.results.snapshotted):
         scope.results.state = outcome.output
     for stage in scope.stages:
         if stage.tier is Tier.BUILTIN:

@@ -84,7 +84,7 @@ class Lane:
             # Safe to absorb: from here on this task never suspends.
             self._mux.abort()
             verdict = stage.broke(None)
-        except Exception as error:
+        except BaseException as error:
             verdict = stage.broke(error)
         self._stage = None
         injected, self._from_stage = self._from_stage, []

@@ -37,6 +37,8 @@ class Mux:
         self.plan = plan
         self.flow = Flow(plan.limits, create_task_group(), blocking)
         self.context = copy_context()
+        # A run that starts inside a transformer's hook is no part of that transformer.
+        self.context.run(current_owner.set, None)
         self.scopes: dict[Namespace, Scope] = {}
         self.lane: Lane | None = None
         self.seq = 0
@@ -46,7 +48,6 @@ class Mux:
 
     async def start(self) -> Scope:
         await self.flow.group.__aenter__()
-        # A run that starts inside a transformer's hook is no part of that transformer.
         token = current_owner.set(None)
         try:
             self.root = Scope(self, None, self.plan.info)
@@ -92,7 +93,9 @@ class Mux:
 
     def _record(self, error: BaseException) -> None:
         if not any(error is known for known in self._failures):
-            self._failures.append(error)
+            # A step can report, in its group, an error that the mux has had already.
+            parts = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+            self._failures = [known for known in self._failures if known not in parts] + [error]
             self.failure = as_one(self._failures)
 
     def _stop(self, reason: BaseException) -> None:

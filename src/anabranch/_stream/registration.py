@@ -79,6 +79,7 @@ def _register(
     scope.stages.append(stage)
     for channel in channels:
         stage.adopt(channel)
+    stage.broken = True  # until it is whole: a half-built transformer gets no more calls
     projections = transformer.init() if builtin else stage.call(transformer.init)
     name = type(transformer).__name__
     if not isinstance(projections, dict):
@@ -98,4 +99,5 @@ def _register(
     if transformer._native:
         scope.natives.update(projections)
     transformer.on_register(stage) if builtin else stage.call(transformer.on_register, stage)
+    stage.broken, stage.registered = False, True
     return stage

@@ -18,6 +18,8 @@ class Results(StreamTransformer):
         self.ended: StreamChannel[None] = StreamChannel()
         self.filtered = False
         """Whether the output is the last snapshot that `before_builtins` let through."""
+        self.snapshotted = False
+        """Whether the source gave any snapshot. A graph that writes nothing gives none."""
         self.state: Any = None
         self.interrupts: dict[object, Any] = {}
         self.usage = no_usage()

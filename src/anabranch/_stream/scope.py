@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from anabranch._protocol.errors import RunAborted
 from anabranch._protocol.events import ProtocolEvent, Status
 from anabranch._protocol.sink import Outcome, ScopeInfo
-from anabranch._stream.channel import StreamChannel
+from anabranch._stream.channel import StreamChannel, current_owner
 from anabranch._stream.ending import announce_start, ending_steps
 from anabranch._stream.lane import Delivery
 from anabranch._stream.log import RawLog
@@ -51,6 +51,7 @@ class Scope:
         self.extensions: dict[str, Any] = {}
         self.natives: dict[str, Any] = {}
         self.work = Work()
+        self.work.cancelled = parent.work.cancelled if parent else None
         self.results = Results(info)
         self.raw_log = RawLog()
         self.logs: list[tuple[Scope, RawLog]] = parent.logs.copy() if parent else []
@@ -74,6 +75,7 @@ class Scope:
         event = self.event(method, data)
         if interrupts is not None:
             event["params"]["interrupts"] = interrupts
+            self.results.snapshotted = True
         self.dispatch(event, self._routes.get(method) or self.route(method), [])
         flow = self.flow
         flow.credit -= 1
@@ -93,7 +95,7 @@ class Scope:
         self.work.pending += 1
         try:
             register_all(child)
-        except Exception as error:
+        except BaseException as error:
             self.mux.fail(error)
             child.close(Outcome("failed", error=error))
             raise
@@ -156,7 +158,7 @@ class Scope:
         for stage in stages:
             try:
                 verdict = stage.process(event)
-            except Exception as error:
+            except BaseException as error:
                 verdict = stage.broke(error)
             if verdict is False:
                 if stage.tier is Tier.FRONT:
@@ -169,7 +171,12 @@ class Scope:
         # An event that outlives its subgraph goes by the way of the transformer's own scope.
         scope = self.mux.scopes.get(tuple(event["params"]["namespace"]), self)
         later = [stage for stage in scope.route(event["method"]) if stage.rank > sender.rank]
-        scope.dispatch(event, tuple(later), [], sender=sender)
+        # The channels that built-ins make on the way are not the sender's.
+        token = current_owner.set(None)
+        try:
+            scope.dispatch(event, tuple(later), [], sender=sender)
+        finally:
+            current_owner.reset(token)
 
     def log(self, event: ProtocolEvent, hidden: Iterable[Scope]) -> None:
         mux = self.mux

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Coroutine
 from enum import IntEnum
 from functools import partial
+from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from anyio import CancelScope, TaskHandle
@@ -29,6 +30,15 @@ def _overrides(transformer: StreamTransformer, hook: str) -> bool:
     return getattr(type(transformer), hook) is not getattr(StreamTransformer, hook)
 
 
+def _check_plain_hooks(transformer: StreamTransformer) -> None:
+    for hook in ("process", "finalize", "fail"):
+        if iscoroutinefunction(getattr(transformer, hook)):
+            raise TypeError(
+                f"{type(transformer).__name__}.{hook}() is async, so it would never be awaited. "
+                f"Name it a{hook}()."
+            )
+
+
 class Stage:
     """Also the transformer's `Emitter`."""
 
@@ -39,6 +49,7 @@ class Stage:
         "process",
         "rank",
         "reach",
+        "registered",
         "scope",
         "sync_refusal",
         "tier",
@@ -50,7 +61,7 @@ class Stage:
         self.transformer = transformer
         self.methods = transformer.routed_methods
         self.reach = transformer.routed_depth
-        self.broken = self.awaits = False
+        self.broken = self.awaits = self.registered = False
         self.sync_refusal: str | None = None
         self.process: Callable[[ProtocolEvent], bool]
         if builtin:
@@ -61,6 +72,7 @@ class Stage:
             self.tier = Tier.FRONT if transformer.before_builtins else Tier.USER
             self.process = self._process
             self.awaits = _overrides(transformer, "aprocess")
+            _check_plain_hooks(transformer)
             if scope.flow.blocking is not None:
                 self._check_sync()
         if self.tier is Tier.FRONT:
@@ -115,7 +127,11 @@ class Stage:
 
     def end(self, error: BaseException | None) -> None:
         """Call the one ending hook."""
-        transformer = self.transformer
+        if not self.registered:
+            return
+        transformer, work = self.transformer, self.scope.work
+        if error is None and work.cancelled is not None and _overrides(transformer, "afinalize"):
+            error, work.cut = work.cancelled, True  # it would be cancelled as it began
         try:
             if self.tier is Tier.BUILTIN:
                 transformer.finalize() if error is None else transformer.fail(error)
@@ -128,7 +144,7 @@ class Stage:
                 self.schedule(self._afail(error), "raise")
             else:
                 self.call(transformer.fail, error)
-        except Exception as failure:
+        except BaseException as failure:
             self.scope.mux.fail(failure)
         self.broken = True
 
@@ -140,6 +156,11 @@ class Stage:
         self.push(self.scope.event(method, data))
 
     def push(self, event: ProtocolEvent) -> None:
+        if self.transformer._anabranch_emitter is not self:
+            raise RuntimeError(
+                f"The emitter of {type(self.transformer).__name__} works only while its run "
+                "lasts: until finalize() or fail()."
+            )
         # The mux alone announces scopes, so one held back and pushed again is not doubled.
         if event["method"] != "lifecycle":
             self.scope.inject(self, event)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Coroutine, Iterator
+from math import inf
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from anyio import TaskHandle, get_cancelled_exc_class
+from anyio import TaskHandle, current_effective_deadline, get_cancelled_exc_class
 
 from anabranch._stream.channel import current_owner
 from anabranch._stream.transformer import OnError
@@ -17,11 +18,13 @@ T = TypeVar("T")
 
 
 class Work:
-    __slots__ = ("_steps", "_tasks", "cancelled", "pending")
+    __slots__ = ("_steps", "_tasks", "cancelled", "cut", "pending")
 
     def __init__(self) -> None:
         self.pending = 0
         self.cancelled: BaseException | None = None
+        self.cut = False
+        """Whether the cancellation has cost a transformer any of its work."""
         self._tasks: dict[object, TaskHandle[Any]] = {}
         self._steps: Iterator[bool] | None = None
 
@@ -42,6 +45,7 @@ class Work:
         if self.cancelled is None:
             self.cancelled = reason
         for task in self._tasks.values():
+            self.cut = True
             task.cancel()
 
     def start(
@@ -56,6 +60,7 @@ class Work:
         self.pending += 1
         self._tasks[coro] = task
         if self.cancelled is not None:
+            self.cut = True
             task.cancel()
         return task
 
@@ -64,11 +69,15 @@ class Work:
         try:
             return await coro
         except get_cancelled_exc_class():
-            if self._tasks[coro].status is not TaskHandle.Status.CANCELLING:
-                stage.scope.mux.abort()  # not through its handle, so from outside the block
-            raise
-        except Exception as error:
-            if on_error == "raise":
+            if self._tasks[coro].status is TaskHandle.Status.CANCELLING:
+                raise
+            # It comes from outside the block, or from a cancelled future that the task awaited.
+            if on_error == "raise" or current_effective_deadline() == -inf:
+                stage.scope.mux.abort()
+                raise
+            return None
+        except BaseException as error:
+            if on_error == "raise" or not isinstance(error, Exception):
                 stage.scope.mux.fail(error)
             else:
                 _log_failure(type(stage.transformer).__name__)
