@@ -34,6 +34,7 @@ class Buffer:
         "error",
         "flow",
         "parked",
+        "readers",
         "sealed",
         "signal",
     )
@@ -44,6 +45,8 @@ class Buffer:
         self.batch_size = math.inf if replay else flow.batch_size
         self.sealed = 0
         self.cursors: list[Cursor] = []
+        self.readers = 0
+        """Cursors not yet closed, those that read on after the end included."""
         self.parked = 0
         self.signal: Event | None = None
         self.ended = False
@@ -133,6 +136,7 @@ class Cursor:
         self._passed = buffer.sealed
         self._leftover: deque[list[Any]] | None = None
         self._caught_up: Event | None = None
+        buffer.readers += 1
         if not buffer.ended:
             self._send, self._receive = create_memory_object_stream[list[Any]](math.inf)
             buffer.cursors.append(self)
@@ -146,7 +150,10 @@ class Cursor:
             if self.next_batch():
                 await buffer.flow.checkpoint()
             elif buffer.ended:
-                await buffer.raise_error()
+                try:
+                    await buffer.raise_error()
+                except StopAsyncIteration as error:
+                    raise not_the_end(error) from error
                 return False
             else:
                 await buffer.park()
@@ -187,7 +194,7 @@ class Cursor:
         try:
             while self in buffer.cursors and self._too_far_behind():
                 self._caught_up = flow.new_signal()
-                with move_on_after(min(timeout / 8, 0.25)):
+                with move_on_after(min(max(timeout / 8, 0.001), 0.25)):
                     await self._caught_up.wait()
                 # A pause harms nobody unless another reader waits or the backlog grows.
                 harmless = not flow.waiting and buffer.sealed == sealed
@@ -212,12 +219,23 @@ class Cursor:
             self._caught_up.set()
 
     def close(self, refusal: Exception | None = None) -> None:
-        if self in self.buffer.cursors:
+        if self.refusal is not None:
+            return
+        buffer = self.buffer
+        if self in buffer.cursors:
             self.detach()
-        self.refusal = self.refusal or refusal or ClosedResourceError("This reader is closed.")
+        self.refusal = refusal or ClosedResourceError("This reader is closed.")
         self.batch = []
         self._leftover = None
-        self.buffer.wake()
+        buffer.readers -= 1
+        if not buffer.readers and buffer.batch_size != math.inf:
+            buffer.batch = []
+        buffer.wake()
+
+
+def not_the_end(error: Exception) -> RuntimeError:
+    """Stands in for a failure that a reader would take for a clean end."""
+    return RuntimeError(f"The run failed with {type(error).__name__}.")
 
 
 def _lagged(flow: Flow) -> ReaderLagged:

@@ -79,12 +79,15 @@ class Projection(ObjectReceiveStream[T_co], Generic[T_co]):
 
     async def aclose(self) -> None:
         """Give up reading, and release all that is held for readers."""
-        if not self._opened and not self._lapsed:
+        if not self._opened and not self._lapsed and self._own_reader is None:
             self._own_reader = self.__aiter__()
         if self._own_reader is not None:
             self._own_reader.close()
-        for cursor in self._buffered().cursors.copy():
-            cursor.close()
+            if self._replay:
+                self._own_reader = None
+        if self._buffer is not None:
+            for cursor in self._buffer.cursors.copy():
+                cursor.close()
 
     def _open(self, n: int) -> tuple[Reader[T_co], ...]:
         self._check_unopened()
@@ -155,7 +158,9 @@ class StreamChannel(Projection[T], Generic[T]):
         """False once no reader can get further items, so that making them can be skipped."""
         if self._ended or self._lapsed:
             return False
-        return not self._opened or self._buffer is None or bool(self._buffer.cursors)
+        if not self._opened or self._merge is not None:
+            return True
+        return self._buffer is not None and bool(self._buffer.cursors)
 
     def push(self, item: T) -> None:
         """Add an item. This never waits: flow control acts on the source."""
@@ -215,7 +220,8 @@ class StreamChannel(Projection[T], Generic[T]):
 
     def _lapse(self, limit: str) -> None:
         self._lapsed = limit
-        self._kept, self._arrivals = [], []
+        self._kept.clear()  # in place: a promise's buffer may share the list
+        self._arrivals.clear()
 
     def _weigh(self, item: T) -> int:
         return weigh(item)

@@ -57,12 +57,14 @@ class Flow:
             if self.gate is None:
                 self.gate = self.new_signal()
             await self.gate.wait()
-        if not self._holds and self.stop_reason is None:
+        else:
             self.credit = self.limits.read_ahead
 
     def open_gate(self) -> None:
         demanded = self.waiting and not self._holds
         if self.gate is not None and (demanded or self.stop_reason is not None):
+            if self.stop_reason is None:
+                self.credit = self.limits.read_ahead  # once, however many producers wait
             self.gate.set()
             self.gate = None
 

@@ -12,7 +12,13 @@ from anabranch._stream.reader import Reader
 def interleave(flow: Flow, sources: dict[str, StreamChannel[Any]]) -> Reader[tuple[str, Any]]:
     merged: StreamChannel[tuple[str, Any]] = StreamChannel()
     merged._flow = flow
-    for source in sources.values():
+    if len(set(sources.values())) < len(sources):
+        raise ValueError(f"interleave() got one projection under two of: {', '.join(sources)}.")
+    for name, source in sources.items():
+        if source._replay:
+            raise ValueError(
+                f"interleave() cannot take {name!r}: a ReplayChannel keeps no arrival order."
+            )
         source._check_unopened()
         merged._sync_refusal = merged._sync_refusal or source._sync_refusal
     kept = [

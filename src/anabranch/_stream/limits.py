@@ -1,5 +1,6 @@
 """The numbers of flow control."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -26,6 +27,8 @@ class Limits:
     @property
     def keep_events(self) -> int:
         """Events that an unopened raw log keeps: a tenth of `keep`, as it has every token."""
+        if self.keep == math.inf:
+            return self.keep
         return min(self.keep, max(1000, self.keep // 10))
 
 

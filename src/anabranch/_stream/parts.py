@@ -48,8 +48,9 @@ class PartFeeder:
         try:
             method, namespace, data = part["type"], tuple(part["ns"]), part["data"]
             graph = self._open.get(namespace)
+            interrupts = tuple(part.get("interrupts") or ()) if method == "values" else ()
             well_formed = type(method) is str and not isinstance(part["ns"], str)
-        except (TypeError, LookupError):
+        except (TypeError, LookupError, AttributeError):
             well_formed = False
         if not well_formed:
             raise SourceError(
@@ -58,10 +59,9 @@ class PartFeeder:
             )
         if method == "lifecycle":
             self._lifecycle(namespace, graph, data)
-            return False
+            return True  # these take no credit, so a run of them would never wait
         graph = graph or self._start(namespace, {})
         if method == "values":
-            interrupts = tuple(part.get("interrupts") or ())
             graph.state = snapshot(data)
             graph.interrupted |= bool(interrupts)
             return graph.sink.emit(method, snapshot(data), interrupts)
@@ -101,6 +101,11 @@ class PartFeeder:
     def _lifecycle(self, namespace: Namespace, graph: _Graph | None, data: Any) -> None:
         status = data.get("event") if isinstance(data, Mapping) else None
         if status == "started":
+            name, cause = data.get("graph_name"), data.get("cause")
+            if not isinstance(name, str | None) or not isinstance(cause, dict | None):
+                raise SourceError(
+                    f"A lifecycle part's 'graph_name' is text, and 'cause' a dict: {data!r:.120}."
+                )
             (graph or self._start(namespace, data)).announced = True
             return
         graph = graph or self._start(namespace, {})
@@ -119,6 +124,8 @@ class PartFeeder:
 
     def _task_ended(self, graph: _Graph, task: Mapping[str, Any]) -> None:
         for child in list(graph.children.get(str(task.get("id")), ())):
+            if child.announced:
+                continue  # the source announces its end too
             if task.get("error") is not None:
                 self._end(child, Outcome("failed", error=exception_behind(task["error"])))
             else:
@@ -148,6 +155,12 @@ class PartFeeder:
 
 def _check_message(data: Any) -> None:
     match data:
+        case ({"event": "content-block-delta", "delta": {"type": str()}}, {}):
+            return
+        case ({"event": "content-block-delta"}, {}):
+            raise SourceError(
+                f"A content-block-delta needs a 'delta' with a 'type': {data!r:.120}."
+            )
         case ({"event": str()}, {}):
             return
     raise SourceError(

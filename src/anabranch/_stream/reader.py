@@ -7,7 +7,7 @@ from weakref import ref
 from anyio import EndOfStream
 from anyio.abc import ObjectReceiveStream
 
-from anabranch._stream.buffer import Cursor
+from anabranch._stream.buffer import Cursor, not_the_end
 from anabranch._stream.flow import Blocking
 
 T_co = TypeVar("T_co", covariant=True)
@@ -37,6 +37,8 @@ class Reader(ObjectReceiveStream[T_co], Generic[T_co]):
             return await self.__anext__()
         except StopAsyncIteration:
             raise EndOfStream from None
+        except EndOfStream as error:
+            raise not_the_end(error) from error
 
     def batches(self) -> "Reader[list[T_co]]":
         """Read on in lists, each with all that is ready."""
@@ -63,8 +65,9 @@ class Reader(ObjectReceiveStream[T_co], Generic[T_co]):
         while (index := cursor.index) >= len(batch := cursor.batch):
             if not blocking.wait(cursor.fill):
                 raise StopIteration
+        item = batch[index]  # first: the loop may clear a batch that all have read
         cursor.index = index + 1
-        return blocking.wrap(batch[index])  # type: ignore[no-any-return]
+        return blocking.wrap(item)  # type: ignore[no-any-return]
 
 
 class _BatchReader(Reader[list[Any]]):

@@ -1,25 +1,38 @@
 """The rough size of an item, for `Limits.keep_bytes`."""
 
+from collections.abc import Collection
 from sys import getsizeof
 from typing import Any
 
+_DEPTH = 3
 
-def weigh(item: Any, depth: int = 3) -> int:
+
+def weigh(item: Any, depth: int = _DEPTH) -> int:
     """The shallow size of a payload's values, those inside an update included."""
     kind = type(item)
     if kind is str:
         return len(item)
-    if not depth:
+    if not depth or kind is int:
         return getsizeof(item)
-    if kind is dict:
+    values: Collection[Any]
+    if isinstance(item, dict):
         values = item.values()
-    elif isinstance(item, tuple):
+    elif isinstance(item, tuple) or (kind is list and depth == _DEPTH):
         values = item
-    elif fields := getattr(item, "__dict__", None):
-        values = fields.values()
     else:
-        return getsizeof(item)
+        return _weigh_object(item, depth)
     total = 8 * len(values)
     for value in values:
         total += len(value) if type(value) is str else weigh(value, depth - 1)
+    return total
+
+
+def _weigh_object(item: Any, depth: int) -> int:
+    fields = getattr(item, "__dict__", None) or {
+        name: getattr(item, name, None) for name in getattr(type(item), "__dataclass_fields__", ())
+    }
+    total = getsizeof(item)
+    for name, value in fields.items():
+        # A private field is not followed: that of a handle leads to the whole run.
+        total += weigh(value, 0 if name.startswith("_") else depth - 1)
     return total
