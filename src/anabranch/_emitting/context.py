@@ -2,20 +2,21 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from threading import get_ident
+from threading import Lock, get_ident
 from typing import Any, TypeVar
 
-from anyio import CapacityLimiter, from_thread, to_thread
+from anyio import CapacityLimiter
 from anyio.lowlevel import EventLoopToken, current_token
 
 from anabranch._emitting.outbox import Outbox
+from anabranch._emitting.threads import run_in_thread, worker_cancelled
 from anabranch._protocol.errors import RunAborted
 from anabranch._protocol.sink import Sink
 
 T = TypeVar("T")
 
 MAX_THREADS = 128
-_NO_THREADS: set[int] = set()
+_outbox_lock = Lock()
 
 
 class GraphContext:
@@ -51,7 +52,7 @@ class GraphContext:
     def limiter(self) -> CapacityLimiter:
         if self._limiter is None:
             # A graph called from a thread gets threads of its own, or it could starve.
-            if self.caller is not None and self.caller.threads is _NO_THREADS:
+            if self.caller is not None and not self.caller.threaded:
                 self._limiter = self.caller.graph.limiter
             else:
                 threads = max(MAX_THREADS, self.config.get("max_concurrency") or 0)
@@ -64,8 +65,8 @@ class TaskContext:
 
     calls = 0
     """Subgraphs that it has called."""
-    threads = _NO_THREADS
-    """The worker threads that run its code just now."""
+    threaded = False
+    """Whether it holds one of the graph's threads."""
     ended = False
     outbox: Outbox | None = None
 
@@ -82,60 +83,56 @@ class TaskContext:
         """Emit from any thread. True asks async code to `await graph.sink.ready()`."""
         graph = self.graph
         if get_ident() != graph.loop_thread:
-            self._check_running()
-            self._post(method, data, wait=True)
+            self._emit_from_thread(method, data)
             return False
         if self.outbox is not None:
             self.outbox.flush()
         return graph.sink.emit(method, data)
 
-    def _post(self, method: str, data: Any, *, wait: bool) -> None:
-        if method in self.graph.sink.modes:
-            if self.outbox is None:
-                # Several threads may get here at once, and setdefault lets just one win.
-                vars(self).setdefault("outbox", Outbox(self.graph.sink, self.graph.token))
-            vars(self)["outbox"].post(method, data, wait=wait)
-
     def emit_ending(self, method: str, data: Any) -> None:
         """Emit from any thread, even if the node is being stopped: all that starts must end."""
         if self.on_loop():
             self.emit(method, data)
-        else:
-            self._post(method, data, wait=False)
+        elif method in self.graph.sink.modes:
+            outbox = self.outbox or self._open_outbox()
+            if not self.ended:
+                outbox.post(method, data)
 
     def flush(self) -> None:
+        """Emit what the node's threads have posted. Once it has ended, they can post no more."""
         if self.outbox is not None:
-            self.outbox.flush()
+            self.outbox.close() if self.ended else self.outbox.flush()
 
-    def is_stopping(self) -> bool:
-        if self.graph.stop_reason() is not None:
-            return True
-        try:
-            from_thread.check_cancelled()
-        except RuntimeError:  # not one of anyio's threads
-            return False
-        except self.graph.token.backend_class.cancelled_exception_class():
-            return True
-        return False
-
-    def _check_running(self) -> None:
+    def check_running(self) -> None:
+        """Raise in a thread whose node is over or being stopped."""
         if self.ended:
             raise RunAborted(f"Node {self.node!r} has ended, so it can emit nothing more.")
-        if self.is_stopping():
+        if self.graph.stop_reason() is not None or worker_cancelled(self.graph.token):
             raise RunAborted(f"Node {self.node!r} is being stopped.")
+
+    def _emit_from_thread(self, method: str, data: Any) -> None:
+        """If this raises, the event was not emitted."""
+        if method not in self.graph.sink.modes:
+            return self.check_running()
+        outbox = self.outbox or self._open_outbox()
+        # Checked after the outbox exists, so a node that ends from here on closes it.
+        self.check_running()
+        if outbox.full:
+            outbox.wait_for_room()
+            self.check_running()
+        if not outbox.post(method, data):
+            self.check_running()
+
+    def _open_outbox(self) -> Outbox:
+        with _outbox_lock:
+            if self.outbox is None:
+                self.outbox = Outbox(self.graph.sink, self.graph.token)
+            return self.outbox
 
     async def run_blocking(self, function: Callable[[], T]) -> T:
         """Run plain code in a thread. Cancelling waits for it, and its next emit raises."""
-        if self.threads is _NO_THREADS:
-            self.threads = set()
-        return await to_thread.run_sync(self._in_thread, function, limiter=self.graph.limiter)
-
-    def _in_thread(self, function: Callable[[], T]) -> T:
-        self.threads.add(get_ident())
-        try:
-            return function()
-        finally:
-            self.threads.discard(get_ident())
+        self.threaded = True
+        return await run_in_thread(function, self.graph.limiter)
 
 
 current_task: ContextVar[TaskContext | None] = ContextVar("anabranch_task", default=None)

@@ -67,6 +67,9 @@ class Reply:
         """`index` tells blocks apart. `fields`, such as `signature`, are kept with the block."""
         if not isinstance(delta, str):
             raise TypeError(f"reply.reasoning() takes a str, not {type(delta).__name__}.")
+        return self._reason(index, delta, fields)
+
+    def _reason(self, index: Hashable, delta: str, fields: dict[str, Any]) -> Awaitable[None]:
         if not delta and not fields:
             return _GO_ON
         key = ("reasoning", index)
@@ -145,7 +148,10 @@ class Reply:
         if self._state != "open":
             raise RuntimeError("A reply is written inside `async with stream_message() as reply`.")
         self._assembler.feed(payload)
-        if not self._hidden and self._task.emit("messages", (payload, self._metadata)):
+        if self._hidden:
+            if not self._task.on_loop():
+                self._task.check_running()
+        elif self._task.emit("messages", (payload, self._metadata)):
             return _Pace(self._task.graph.sink)
         return _GO_ON
 
@@ -174,11 +180,8 @@ class Reply:
             self._task.emit_ending("messages", (payload, self._metadata))
 
     def _finishing(self) -> Generator[dict[str, Any], None, None]:
-        for index, block in self._assembler.blocks.items():
-            if block.fields["type"] == "tool_call_chunk":
-                block.fields["id"] = block.fields["id"] or f"call_{new_id()}"
-                block.fields["name"] = block.fields["name"] or ""
-            if not self._hidden:
+        if not self._hidden:
+            for index, block in self._assembler.blocks.items():
                 yield {"event": "content-block-finish", "index": index, "content": block.whole()}
         yield dict(self._finish)
 
@@ -189,7 +192,7 @@ class Reply:
         return {"event": "error", "message": text, "code": "cancelled"}
 
     async def __aenter__(self) -> Self:
-        if self._task.graph.sink.credit <= 0:
+        if self._task.graph.sink.credit <= 0 and self._task.on_loop():
             await self._task.graph.sink.ready()
         return self.__enter__()
 
@@ -218,12 +221,12 @@ def emit_whole(task: TaskContext, message: Message) -> None:
     with Reply(task, message.id, hidden=False) as reply:
         for index, block in enumerate(message.reasoning_blocks):
             fields = {k: v for k, v in block.items() if k not in ("type", "reasoning")}
-            reply.reasoning(block["reasoning"], index=index, **fields)
+            reply._reason(index, block.get("reasoning", ""), fields)
         reply.text(message.text)
         calls: list[Any] = [*message.tool_calls, *message.invalid_tool_calls]
         for index, call in enumerate(calls):
-            reply.tool_call(call["args"], id=call.get("id"), name=call["name"], index=index)
+            reply.tool_call(call["args"], id=call.get("id"), name=call.get("name"), index=index)
         if message.usage is not None and shown is None:  # a hidden reply's has been counted
-            reply.usage(**message.usage)
+            reply._finish["usage"] = message.usage
         if message.finish_reason is not None:
             reply.finish_reason(message.finish_reason, message.normalized_finish_reason)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from anabranch._protocol.errors import SourceError
+from anabranch._protocol.ids import new_id
 from anabranch._protocol.messages import Message, Role
 
 DELTA_FIELDS = {
@@ -26,12 +27,13 @@ _BLOCK_TYPES = {
 class Block:
     """One content block, as far as it has come."""
 
-    __slots__ = ("fields", "growing", "pieces")
+    __slots__ = ("fields", "growing", "pieces", "spare_id")
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
         self.fields = dict(fields)
         self.growing: str | None = None
         self.pieces: list[str] = []
+        self.spare_id: str | None = None
 
     def grow(self, field: str, piece: str) -> None:
         if self.growing is None:
@@ -45,7 +47,12 @@ class Block:
         # A call that its source has already parsed keeps those arguments.
         if self.growing and content["type"] not in ("tool_call", "invalid_tool_call"):
             content[self.growing] = "".join(self.pieces)
-        return _parse_call(content) if content.get("type") == "tool_call_chunk" else content
+        if content.get("type") != "tool_call_chunk":
+            return content
+        if not content.get("id"):  # some servers send none, and a result must name its call
+            content["id"] = self.spare_id = self.spare_id or f"call_{new_id()}"
+        content["name"] = content.get("name") or ""
+        return _parse_call(content)
 
 
 def _parse_call(chunk: dict[str, Any]) -> dict[str, Any]:

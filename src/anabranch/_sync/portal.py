@@ -2,27 +2,87 @@
 
 import atexit
 import os
-from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import CancelledError, Future
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
-from threading import Event, Lock, Thread, get_ident
+from functools import partial
+from threading import Lock, Thread, get_ident
 from typing import Any, NamedTuple, TypeVar
 
-from anyio import from_thread
-from anyio.from_thread import BlockingPortal
+from anyio import CancelScope, RunFinishedError, from_thread, get_cancelled_exc_class
 from anyio.lowlevel import EventLoopToken, current_token
 
 from anabranch._emitting.context import TaskContext, current_task
+from anabranch._emitting.threads import await_from_thread, worker_cancelled
 from anabranch._protocol.errors import RunAborted
 
 T = TypeVar("T")
+Job = Callable[[], Coroutine[Any, Any, None]]
 
 
 class Loop(NamedTuple):
-    portal: BlockingPortal
+    """An event loop, as other threads see it."""
+
     token: EventLoopToken
     thread: int
+    launch: Callable[[Job], object]
+    """Starts a task in the caller's context."""
+
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        if get_ident() == self.thread:
+            return function(*args)
+        try:
+            return from_thread.run_sync(function, *args, token=self.token)
+        except RunFinishedError:  # a reader can be closed as the program exits
+            return function(*args)
+
+    def wait(self, function: Callable[[], Awaitable[T]]) -> T:
+        """Await `function()`. Ctrl-C, or cancelling the calling node, cancels and joins it."""
+        self._refuse_to_block()
+        node = _calling_node()
+        if node and node.graph.token == self.token and worker_cancelled(self.token) is not None:
+            return await_from_thread(self.token, function)
+        with self.background(function) as outcome:
+            return outcome.result()
+
+    @contextmanager
+    def background(self, function: Callable[[], Awaitable[T]]) -> Iterator[Future[T]]:
+        """Run `function()` as a task. Leaving the block cancels and joins it."""
+        self._refuse_to_block()
+        outcome: Future[T] = Future()
+        scopes: list[CancelScope] = []
+
+        async def job() -> None:
+            with CancelScope() as scope:
+                scopes.append(scope)
+                if outcome.set_running_or_notify_cancel():
+                    await _settle(outcome, function)
+
+        try:
+            self.launch(job)
+            yield outcome
+        finally:
+            if not outcome.done() and not outcome.cancel():
+                self.call(scopes[0].cancel)
+                wait([outcome])
+
+    def _refuse_to_block(self) -> None:
+        if get_ident() == self.thread:
+            raise RuntimeError(
+                "This call would block the event loop that it needs. In an async node, a router "
+                "or a transformer, use `await graph.ainvoke(...)` or `async with`."
+            )
+
+
+async def _settle(outcome: Future[T], function: Callable[[], Awaitable[T]]) -> None:
+    try:
+        outcome.set_result(await function())
+    except get_cancelled_exc_class():
+        outcome.set_exception(RunAborted("This was cancelled before its end."))
+        raise
+    except BaseException as error:  # even SystemExit is the caller's, and must not end the loop
+        outcome.set_exception(error)
 
 
 class _SharedLoop:
@@ -40,14 +100,16 @@ class _SharedLoop:
             if self._loop is None:
                 stack = ExitStack()
                 portal = stack.enter_context(from_thread.start_blocking_portal(name="anabranch"))
-                self._loop = portal.call(lambda: Loop(portal, current_token(), get_ident()))
-                atexit.register(_stop, portal, stack, os.getpid())
+                self._loop = portal.call(
+                    lambda: Loop(current_token(), get_ident(), portal.start_task_soon)
+                )
+                stack.callback(portal.call, portal.stop, True)
+                atexit.register(_close_in, os.getpid(), stack)
             return self._loop
 
 
-def _stop(portal: BlockingPortal, stack: ExitStack, pid: int) -> None:
-    if pid == os.getpid():
-        portal.call(portal.stop, True)
+def _close_in(pid: int, stack: ExitStack) -> None:
+    if pid == os.getpid():  # a forked child does not have the loop's thread
         stack.close()
 
 
@@ -56,103 +118,24 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_shared.forget)
 
 
-def refuse_to_block(loop_thread: int) -> None:
-    if get_ident() == loop_thread:
-        raise RuntimeError(
-            "This call would block the event loop that it needs. In an async node, a router or "
-            "a transformer, use `await graph.ainvoke(...)` or `async with`."
-        )
-
-
 def _calling_node() -> TaskContext | None:
     task = current_task.get()
-    if task is None or task.ended:
-        return None
-    refuse_to_block(task.graph.loop_thread)
-    return task
+    return None if task is None or task.ended else task
 
 
-@contextmanager
-def _node_loop(task: TaskContext) -> Iterator[Loop]:
-    """A portal into the loop of the node that this thread runs, which may be trio's."""
-    opened: Future[BlockingPortal] = Future()
-
-    async def serve() -> None:
-        async with BlockingPortal() as portal:
-            opened.set_result(portal)
-            await portal.sleep_until_stopped()
-
-    token = task.graph.token
-    host = Thread(target=from_thread.run, args=(serve,), kwargs={"token": token}, daemon=True)
-    host.start()
-    portal = opened.result()
-    try:
-        yield Loop(portal, token, task.graph.loop_thread)
-    finally:
-        portal.call(portal.stop)
-        host.join()
+def _launch_by_thread(token: EventLoopToken, job: Job) -> None:
+    """A node's loop has no portal, so a thread stands by while the task runs."""
+    run = partial(from_thread.run, job, token=token)
+    Thread(target=copy_context().run, args=(run,), name="anabranch call", daemon=True).start()
 
 
-@contextmanager
-def borrow_loop() -> Iterator[Loop]:
-    if (task := _calling_node()) is not None:
-        with _node_loop(task) as loop:
-            yield loop
-    else:
-        loop = _shared.get()
-        refuse_to_block(loop.thread)
-        yield loop
-
-
-def run_on(token: EventLoopToken, function: Callable[[], Awaitable[T]]) -> T:
-    """Await `function()` on the loop. From a node's thread, it is cancelled with that node."""
-    cancelled = (CancelledError, token.backend_class.cancelled_exception_class())
-    try:
-        # Given no token, anyio runs the call under the cancel scope that waits for this thread.
-        return from_thread.run(_call, function, token=None if _in_node_thread(token) else token)
-    except cancelled:
-        raise RunAborted("The node that made this call is being stopped.") from None
-
-
-def _in_node_thread(token: EventLoopToken) -> bool:
-    task = current_task.get()
-    return task is not None and task.graph.token == token and get_ident() in task.threads
-
-
-async def _call(function: Callable[[], Awaitable[T]]) -> T:
-    return await function()
+def find_loop() -> Loop:
+    """Inside a node, that node's loop, which may be trio's. Elsewhere, the shared one."""
+    if (node := _calling_node()) is None:
+        return _shared.get()
+    graph = node.graph
+    return Loop(graph.token, graph.loop_thread, partial(_launch_by_thread, graph.token))
 
 
 def run_sync(function: Callable[[], Awaitable[T]]) -> T:
-    """Await `function()` to its end. Ctrl-C cancels it, and waits until it has unwound."""
-    if (task := _calling_node()) is not None:
-        return run_on(task.graph.token, function)
-    loop = _shared.get()
-    refuse_to_block(loop.thread)
-    with Background(loop, function) as call:
-        result: T = call.result()
-    return result
-
-
-class Background:
-    """A task on the loop, in the caller's context. Leaving the block cancels and joins it."""
-
-    def __init__(self, loop: Loop, function: Callable[[], Awaitable[Any]]) -> None:
-        self._unwound = Event()
-        self._future = loop.portal.start_task_soon(self._run, function, copy_context())
-
-    async def _run(self, function: Callable[[], Awaitable[Any]], context: Any) -> Any:
-        try:
-            for variable, value in context.items():
-                if not variable.name.startswith("current_async_library"):
-                    variable.set(value)
-            return await function()
-        finally:
-            self._unwound.set()
-
-    def __enter__(self) -> Future[Any]:
-        return self._future
-
-    def __exit__(self, *exc_info: object) -> None:
-        self._future.cancel()
-        self._unwound.wait()
+    return find_loop().wait(function)

@@ -33,7 +33,7 @@ class TokensTransformer(NativeTransformer):
             delta = payload["delta"]
             if delta["type"] == "text-delta" and (origin := self._open.get(key)):
                 self._channel.push(Token(delta["text"], *origin))
-        elif kind == "message-start":
+        elif kind == "message-start" and not metadata.get("hidden"):
             message_id = payload.get("id") or metadata.get("run_id")
             self._open[key] = message_id, metadata.get("langgraph_node"), params["namespace"]
         elif kind in ("message-finish", "error"):

@@ -1,0 +1,80 @@
+"""Crossing between a node's thread and its event loop, with cancellation carried along."""
+
+from collections.abc import Awaitable, Callable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextvars import copy_context
+from typing import TypeVar
+
+from anyio import (
+    CancelScope,
+    CapacityLimiter,
+    NoEventLoopError,
+    create_task_group,
+    from_thread,
+    to_thread,
+)
+from anyio.lowlevel import EventLoopToken, current_token
+
+from anabranch._protocol.errors import RunAborted
+
+T = TypeVar("T")
+
+
+class _OtherLoop(Exception):
+    """The thread is a worker of some other event loop than the one asked for."""
+
+
+async def run_in_thread(function: Callable[[], T], limiter: CapacityLimiter) -> T:
+    """Cancelling this waits for the thread, which can see that it is cancelled."""
+    outcome: Future[T] = Future()
+
+    def call() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    try:
+        # The group turns a native asyncio cancellation, which no thread can see, into anyio's.
+        async with create_task_group() as group:
+            group.create_task(to_thread.run_sync(call, limiter=limiter))
+    except BaseException:
+        error = outcome.exception() if outcome.done() else None
+        if not isinstance(error, Exception) or isinstance(error, RunAborted):
+            raise  # a real failure outranks the cancellation
+    return outcome.result()
+
+
+def worker_cancelled(token: EventLoopToken) -> bool | None:
+    """Whether the task that waits for this thread is cancelled. None if no task does."""
+    try:
+        from_thread.check_cancelled()
+    except NoEventLoopError:
+        return None
+    except token.backend_class.cancelled_exception_class():
+        return True
+    return False
+
+
+def await_from_thread(token: EventLoopToken, function: Callable[[], Awaitable[T]]) -> T:
+    """Await `function()` on the loop. From a worker thread, it is cancelled with that thread."""
+
+    async def call() -> T:
+        if current_token() != token:
+            raise _OtherLoop
+        # On asyncio, a task that joins a scope after its cancellation is not told of it
+        # until it leaves a scope of its own.
+        with CancelScope():
+            pass
+        return await function()
+
+    try:
+        # Given no token, anyio runs the call under the cancel scope that waits for this thread.
+        return from_thread.run(call, token=token if worker_cancelled(token) is None else None)
+    except (CancelledError, token.backend_class.cancelled_exception_class()):
+        raise RunAborted("The node that made this call is being stopped.") from None
+    except _OtherLoop:
+        # anyio would tie the call to that loop's cancel scope, so go by a thread with no ties.
+        context = copy_context()
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(lambda: context.run(await_from_thread, token, function)).result()
