@@ -1,5 +1,6 @@
 """The reducer for a list of messages."""
 
+from operator import is_
 from typing import Annotated, Any, TypedDict
 
 from anabranch._protocol.errors import InvalidUpdateError
@@ -19,9 +20,10 @@ class MessageMerger:
         self._positions: dict[str, int] = {}
 
     def __call__(self, left: Any, right: Any) -> list[Message]:
-        # Lists compare by identity first, so this is as quick as a copy unless a node edited it.
-        if left != self._messages:
-            self._index([to_message(m) for m in (left if isinstance(left, list) else [left])])
+        left = left if isinstance(left, list) else [left]
+        # By identity, as equal messages may have different ids.
+        if len(left) != len(self._messages) or not all(map(is_, left, self._messages)):
+            self._index([to_message(message) for message in left])
         messages, positions = self._messages, self._positions
         removed = set()
         for message in read_messages(right):

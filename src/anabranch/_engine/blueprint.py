@@ -33,6 +33,8 @@ class Blueprint:
         self.message_keys = [k for k, r in self.reducers.items() if r.combine is add_messages]
         self.input_keys = input_schema.keys.keys()
         self.output_keys = output_schema.keys.keys()
+        self.public_keys = None if self.output_keys == keys.keys() else self.output_keys
+        """The output keys, or None if that is all of them."""
         self.joins_after: dict[str, list[Join]] = {}
         for join in joins:
             for source in join.sources:

@@ -44,17 +44,18 @@ class GraphBuilder:
         if name in self._nodes:
             raise InvalidGraphError(f"There is already a node {name!r}. Give this one a new name.")
         if isinstance(work, Graph):
-            call = Action(work.ainvoke, True, (), None)
+            schema = self._add_schema(input_schema) if input_schema else self._schema
+            call = Action(work.ainvoke, True, (), schema)
         elif callable(work):
-            call = self._action(work, input_schema)
+            cls = input_schema or annotated_schema(work)
+            call = read_action(work, self._add_schema(cls) if cls else self._schema)
         else:
             hint = " Call .compile() on it first." if isinstance(work, GraphBuilder) else ""
             raise InvalidGraphError(
                 f"Node {name!r} needs a function or a compiled graph, "
                 f"not {type(work).__name__}.{hint}"
             )
-        retries = [retry_policy] if isinstance(retry_policy, RetryPolicy) else retry_policy
-        self._nodes[name] = Node(name, call, retries or (), isinstance(work, Graph))
+        self._nodes[name] = Node(name, call, _retries(name, retry_policy), isinstance(work, Graph))
         return self
 
     def add_edge(self, start_key: str | Sequence[str], end_key: str) -> Self:
@@ -89,7 +90,9 @@ class GraphBuilder:
         if path_map is not None:
             is_map = isinstance(path_map, Mapping)
             paths = dict(path_map) if is_map else {name: name for name in path_map}  # type: ignore[arg-type]
-        self._routers.setdefault(source, []).append(Router(self._action(path, None), paths))
+        cls = annotated_schema(path)
+        action = read_action(path, self._add_schema(cls) if cls else None)
+        self._routers.setdefault(source, []).append(Router(action, paths))
         return self
 
     def set_entry_point(self, key: str) -> Self:
@@ -97,10 +100,6 @@ class GraphBuilder:
 
     def set_finish_point(self, key: str) -> Self:
         return self.add_edge(key, END)
-
-    def _action(self, function: Callable[..., Any], input_schema: type | None) -> Action:
-        cls = input_schema or annotated_schema(function)
-        return read_action(function, self._add_schema(cls) if cls else self._schema)
 
     def _add_schema(self, cls: type) -> Schema:
         schema = read_schema(cls)
@@ -115,7 +114,7 @@ class GraphBuilder:
 
     def _blueprint(self) -> Blueprint:
         self._check()
-        entry = Node(START, Action(dict, False, (), None))
+        entry = Node(START, Action(dict, False, (), self._schema))
         nodes = {
             name: replace(
                 node,
@@ -147,6 +146,15 @@ class GraphBuilder:
             raise InvalidGraphError(
                 f"The graph has no entry. Add an edge from START: add_edge(START, {first!r})."
             )
+
+
+def _retries(node: str, given: Any) -> tuple[RetryPolicy, ...]:
+    policies = () if given is None else tuple(given) if isinstance(given, Sequence) else (given,)
+    if not all(isinstance(policy, RetryPolicy) for policy in policies):
+        raise InvalidGraphError(
+            f"The retry_policy of {node!r} is a RetryPolicy(...) or a list of them, not {given!r}."
+        )
+    return policies
 
 
 def _name_of(action: object) -> str:

@@ -1,6 +1,6 @@
 """What nodes and routers return to steer a run, and what configures one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, Generic, TypedDict, TypeVar
 
@@ -51,6 +51,8 @@ def merge_config(inherited: RunConfig | None, given: RunConfig | None) -> RunCon
         is_count = key == "recursion_limit" or (key == "max_concurrency" and value is not None)
         if is_count and not (isinstance(value, int) and value >= 1):
             raise ValueError(f"config[{key!r}] is a whole number, 1 or more, not {value!r}.")
+        if key == "configurable" and not isinstance(value, Mapping | None):
+            raise TypeError(f"config['configurable'] is a dict, not {type(value).__name__}.")
     base: RunConfig = inherited or {}
     configurable = {**base.get("configurable", {}), **(given.get("configurable") or {})}
     return {**base, **given, "configurable": configurable}

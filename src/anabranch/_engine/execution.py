@@ -31,7 +31,7 @@ class Graph:
         if caller is not None and not caller.ended and caller.on_loop():
             return await self._execute_below(caller, input, config, sink)
         context = GraphContext(sink or Unwatched(), (), merge_config(None, config), None)
-        return await Supersteps(self._blueprint, context).run(input)
+        return await Supersteps(self._blueprint, context, output_only=False).run(input)
 
     async def _execute_below(
         self, caller: TaskContext, input: Any, config: RunConfig | None, watcher: Sink | None
@@ -47,7 +47,9 @@ class Graph:
         watched = sink if watcher is None else Both(watcher, sink, namespace)
         context = GraphContext(watched, namespace, config, caller)
         try:
-            outcome = await Supersteps(self._blueprint, context).run(input)
+            # As on LangGraph, a subgraph shows its private keys only if its caller streams it.
+            steps = Supersteps(self._blueprint, context, output_only=watcher is None)
+            outcome = await steps.run(input)
         except get_cancelled_exc_class():
             sink.close(Outcome("cancelled", error=context.cancellation()))
             raise

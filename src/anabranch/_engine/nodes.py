@@ -17,7 +17,7 @@ class Action:
     extras: tuple[str, ...]
     """Which of `config` and `writer` it takes."""
     schema: Schema | None
-    """The keys that it reads. None gives a subgraph all that there are."""
+    """The keys that it reads. None for a router that reads the same as its node."""
 
 
 @dataclass(slots=True)
@@ -36,12 +36,14 @@ class Node:
     routers: Sequence[Router] = ()
 
 
-def read_action(function: Callable[..., Any], schema: Schema) -> Action:
+def read_action(function: Callable[..., Any], schema: Schema | None) -> Action:
     target = function
+    bound: set[str] = set()
     while isinstance(target, partial):
+        bound.update(target.keywords)
         target = target.func
     is_async = any(map(inspect.iscoroutinefunction, (target, type(target).__call__)))
-    later = list(_parameters(function))[1:]
+    later = [name for name in list(_parameters(function))[1:] if name not in bound]
     return Action(function, is_async, tuple(n for n in later if n in ("config", "writer")), schema)
 
 

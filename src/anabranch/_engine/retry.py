@@ -41,6 +41,19 @@ class RetryPolicy:
     """Wait up to twice as long, at random."""
     retry_on: type[Exception] | Sequence[type[Exception]] | Callable[[Exception], bool] = may_pass
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.max_attempts, int) or self.max_attempts < 1:
+            raise ValueError(f"max_attempts is 1 or more, not {self.max_attempts!r}.")
+        for name in ("initial_interval", "backoff_factor", "max_interval"):
+            if not isinstance(value := getattr(self, name), int | float) or not value >= 0:
+                raise ValueError(f"{name} is a number, 0 or more, not {value!r}.")
+        kinds = self.retry_on if isinstance(self.retry_on, Sequence) else [self.retry_on]
+        if not callable(self.retry_on) and not all(isinstance(kind, type) for kind in kinds):
+            raise TypeError(
+                "retry_on is an exception class, a list of them, or a function of the error, "
+                f"not {self.retry_on!r}."
+            )
+
     def covers(self, error: Exception) -> bool:
         retry_on = self.retry_on
         if isinstance(retry_on, type):

@@ -31,6 +31,11 @@ class Schema(NamedTuple):
     build: Callable[..., Any] | None
     """Makes what a node is given from keyword arguments. None for a plain dict."""
 
+    def pick(self, values: dict[str, Any]) -> dict[str, Any]:
+        if values.keys() <= self.keys.keys():
+            return values.copy()
+        return {key: value for key, value in values.items() if key in self.keys}
+
 
 def is_schema(candidate: Any) -> bool:
     return isinstance(candidate, type) and (

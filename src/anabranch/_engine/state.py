@@ -1,22 +1,34 @@
 """The state of one graph call, and how writes reach it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 from anabranch._engine.add_messages import MessageMerger, add_messages
 from anabranch._engine.schema import Reducer
 from anabranch._protocol.errors import InvalidUpdateError
-from anabranch._protocol.snapshot import detach
+from anabranch._protocol.snapshot import detach, snapshot
 
 
 class State:
-    def __init__(self, reducers: Mapping[str, Reducer]) -> None:
+    def __init__(self, reducers: Mapping[str, Reducer], visible: Set[str] | None) -> None:
+        self._visible = visible
         self.values: dict[str, Any] = {}
         self._combine: dict[str, Callable[[Any, Any], Any]] = {}
         for key, (combine, empty) in reducers.items():
             self._combine[key] = MessageMerger() if combine is add_messages else combine
             if empty is not None:
                 self.values[key] = empty()
+
+    def show(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """A copy for watchers, of the keys that they see."""
+        visible = self._visible
+        shown: dict[str, Any] = snapshot(values if type(values) is dict else dict(values))
+        return shown if visible is None else {k: v for k, v in shown.items() if k in visible}
+
+    def is_visible(self, writes: Mapping[str, Any] | None) -> bool:
+        return bool(writes) and (
+            self._visible is None or not self._visible.isdisjoint(writes or ())
+        )
 
     def preview(self, node: str, writes: Mapping[str, Any]) -> dict[str, Any]:
         """The values as one task's writes alone would leave them. Its routers see these."""

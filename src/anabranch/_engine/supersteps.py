@@ -13,16 +13,15 @@ from anabranch._engine.task import Task
 from anabranch._protocol.errors import GraphRecursionError, as_one
 from anabranch._protocol.ids import new_id
 from anabranch._protocol.sink import Outcome
-from anabranch._protocol.snapshot import snapshot
 
 DEFAULT_RECURSION_LIMIT = 10_000
 
 
 class Supersteps:
-    def __init__(self, blueprint: Blueprint, context: GraphContext) -> None:
+    def __init__(self, blueprint: Blueprint, context: GraphContext, *, output_only: bool) -> None:
         self._blueprint = blueprint
         self._context = context
-        self._state = State(blueprint.reducers)
+        self._state = State(blueprint.reducers, blueprint.public_keys if output_only else None)
         self._arrived: dict[Join, set[str]] = {}
         self._id = new_id()
         self._step = 0
@@ -31,7 +30,7 @@ class Supersteps:
         blueprint, context, state = self._blueprint, self._context, self._state
         limit = context.config.get("recursion_limit", DEFAULT_RECURSION_LIMIT)
         entry = Task(context, blueprint.entry, None, self._id, 0)
-        await entry.accept(blueprint, state, blueprint.read_input(given))
+        await entry.accept(blueprint, state, blueprint.read_input(given), given)
         tasks = self._advance([entry])
         while tasks:
             if self._step > limit:
@@ -87,8 +86,8 @@ class Supersteps:
             state.values = done[0].preview
         else:
             state.apply([(task.node, task.writes or {}) for task in done])
-        if "values" in sink.modes and any(task.writes for task in done):
-            sink.emit("values", snapshot(state.values), ())
+        if "values" in sink.modes and any(state.is_visible(task.writes) for task in done):
+            sink.emit("values", state.show(state.values), ())
         self._step += 1
         return self._plan(done)
 

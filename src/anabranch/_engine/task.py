@@ -15,6 +15,7 @@ from anabranch._engine.add_messages import read_messages
 from anabranch._engine.blueprint import Blueprint
 from anabranch._engine.commands import START, Command, Send
 from anabranch._engine.nodes import Action, Node
+from anabranch._engine.schema import Schema
 from anabranch._engine.state import State
 from anabranch._protocol.errors import ErrorText, RunAborted
 from anabranch._protocol.messages import Message
@@ -52,10 +53,11 @@ class Task(TaskContext):
                     attempt += 1
             if isinstance(result, Command):
                 self.goto = blueprint.read_route(self.spec, result.goto, None)
-                result = result.update
-            update = blueprint.read_update(self.spec, result)
+                update = blueprint.read_update(self.spec, result.update)
+            else:
+                update = blueprint.read_update(self.spec, result)
             self.flush()
-            await self.accept(blueprint, state, update)
+            await self.accept(blueprint, state, update, result)
         except BaseException as error:
             if tracked:
                 cancelled = not isinstance(error, Exception)
@@ -66,12 +68,14 @@ class Task(TaskContext):
             current_task.reset(token)
             self.flush()
         if "updates" in sink.modes:
-            sink.emit("updates", {self.node: snapshot(dict(update)) or None})
+            sink.emit("updates", {self.node: state.show(update) or None})
         if tracked:
             self._emit_end(snapshot(dict(update)), None)
 
-    async def accept(self, blueprint: Blueprint, state: State, writes: Mapping[str, Any]) -> None:
-        """Take `writes` as the task's result, and find where to go next."""
+    async def accept(
+        self, blueprint: Blueprint, state: State, writes: Mapping[str, Any], result: Any
+    ) -> None:
+        """Take the `writes` that were read from `result`, and find where to go next."""
         for key in blueprint.message_keys:
             if key in writes:
                 # Read here, once, so that a message has one id everywhere.
@@ -82,7 +86,10 @@ class Task(TaskContext):
             values = self.preview = state.preview(self.node, writes)
             for router in self.spec.routers:
                 action = router.action
-                route = self._bind(action)(_view(action, values))
+                view = self._view(action, values)
+                if action.schema is None and type(view) is dict and isinstance(result, dict):
+                    view = {**result, **view}  # it also sees keys outside its node's schema
+                route = self._bind(action)(view)
                 if type(route) is not str and isawaitable(route):
                     route = await route
                 self.goto = [*self.goto, *blueprint.read_route(self.spec, route, router)]
@@ -90,7 +97,7 @@ class Task(TaskContext):
 
     def _call(self, state: State) -> Any:
         action = self.spec.action
-        argument = _view(action, state.values) if self.send is None else self.send.arg
+        argument = self._view(action, state.values) if self.send is None else self.send.arg
         if action.is_async:
             return self._bind(action)(argument)
         return self._call_plain(partial(self._bind(action), argument))
@@ -99,6 +106,17 @@ class Task(TaskContext):
         result = await self.run_blocking(function)
         # A lambda around an async function looks plain.
         return await result if isawaitable(result) else result
+
+    def _view(self, action: Action, values: dict[str, Any]) -> Any:
+        """The state as `action` takes it."""
+        schema = self._schema(action)
+        view = schema.pick(values)
+        return view if schema.build is None else schema.build(**view)
+
+    def _schema(self, action: Action) -> Schema:
+        schema = action.schema or self.spec.action.schema
+        assert schema is not None  # every node has one
+        return schema
 
     def _bind(self, action: Action) -> Any:
         if not action.extras:
@@ -139,7 +157,8 @@ class Task(TaskContext):
 
     def _emit_start(self, state: State) -> None:
         if self.send is None:
-            given, trigger = snapshot(state.values), f"branch:to:{self.node}"
+            given = snapshot(self._schema(self.spec.action).pick(state.values))
+            trigger = f"branch:to:{self.node}"
         else:
             given, trigger = snapshot(detach(self.send.arg)), "__pregel_push"
         start = {"id": self.id, "name": self.node, "input": given, "triggers": (trigger,)}
@@ -154,16 +173,3 @@ class Task(TaskContext):
             "interrupts": [],
         }
         self.emit("tasks", end)
-
-
-def _view(action: Action, values: dict[str, Any]) -> Any:
-    """The state as `action` takes it."""
-    schema = action.schema
-    if schema is None:
-        return values.copy()
-    keys = schema.keys
-    if values.keys() <= keys.keys():
-        view = values.copy()
-    else:
-        view = {key: value for key, value in values.items() if key in keys}
-    return view if schema.build is None else schema.build(**view)

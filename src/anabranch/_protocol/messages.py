@@ -1,8 +1,12 @@
 """Chat messages, as they stand in state."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
+from typing import Any, Literal, NotRequired, TypeAlias
+
+# Before Python 3.12, pydantic refuses a model that holds a `typing.TypedDict`.
+from typing_extensions import TypedDict
 
 from anabranch._protocol.ids import new_id
 
@@ -71,6 +75,8 @@ class Message:
                 "A message's content is text or a list of content blocks, "
                 f"not {type(self.content).__name__}."
             )
+        if type(self.content) is list and not all(isinstance(b, Mapping) for b in self.content):
+            raise TypeError("A content block is a dict, such as {'type': 'text', 'text': ...}.")
         object.__setattr__(self, "role", _ROLES[self.role])
 
     @property
@@ -109,11 +115,40 @@ def to_message(value: Any) -> Message:
             return Message(role, content)
         case {"role": role} | {"type": role} if isinstance(value, Mapping):
             options = {name: value[name] for name in _OPTIONS if value.get(name) is not None}
+            if "tool_calls" in options:
+                _read_tool_calls(options)
             return Message(role, value.get("content") or "", **options)
     raise TypeError(
         f"Cannot read {value!r:.80} as a message. Give a Message, a string, "
         "a (role, content) pair, or a dict with 'role' and 'content'."
     )
+
+
+def _read_tool_calls(options: dict[str, Any]) -> None:
+    """Bring calls in the Chat Completions form into ours."""
+    calls, options["tool_calls"] = options["tool_calls"], []
+    for call in calls:
+        if function := call.get("function"):
+            chunk = {"id": call["id"], "name": function["name"], "args": function.get("arguments")}
+            call = parse_call(chunk)
+        if call.get("type") == "invalid_tool_call":
+            options["invalid_tool_calls"] = [*options.get("invalid_tool_calls", ()), call]
+        else:
+            options["tool_calls"].append(call)
+
+
+def parse_call(chunk: dict[str, Any]) -> dict[str, Any]:
+    """A tool call, valid or not, from one whose `args` are still JSON text."""
+    text = chunk.get("args") or ""
+    try:
+        args = json.loads(text) if text.strip() else {}
+    except (ValueError, RecursionError) as error:
+        problem = f"The arguments are not valid JSON: {error}"
+    else:
+        if isinstance(args, dict):
+            return {**chunk, "type": "tool_call", "args": args}
+        problem = "The arguments are not a JSON object."
+    return {**chunk, "type": "invalid_tool_call", "args": text, "error": problem}
 
 
 def no_usage() -> Usage:
