@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextvars import copy_context
+from functools import partial
 from typing import TypeVar
 
 from anyio import (
@@ -75,6 +76,7 @@ def await_from_thread(token: EventLoopToken, function: Callable[[], Awaitable[T]
         raise RunAborted("The node that made this call is being stopped.") from None
     except _OtherLoop:
         # anyio would tie the call to that loop's cancel scope, so go by a thread with no ties.
+        again: Callable[[], T] = partial(await_from_thread, token, function)
         context = copy_context()
         with ThreadPoolExecutor(1) as pool:
-            return pool.submit(lambda: context.run(await_from_thread, token, function)).result()
+            return pool.submit(lambda: context.run(again)).result()
