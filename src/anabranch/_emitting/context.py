@@ -107,7 +107,7 @@ class TaskContext:
         """Raise in a thread whose node is over or being stopped."""
         if self.ended:
             raise RunAborted(f"Node {self.node!r} has ended, so it can emit nothing more.")
-        if self.graph.stop_reason() is not None or worker_cancelled(self.graph.token):
+        if self.graph.stop_reason() is not None or worker_cancelled():
             raise RunAborted(f"Node {self.node!r} is being stopped.")
 
     def _emit_from_thread(self, method: str, data: Any) -> None:

@@ -46,13 +46,24 @@ async def run_in_thread(function: Callable[[], T], limiter: CapacityLimiter) -> 
     return outcome.result()
 
 
-def worker_cancelled(token: EventLoopToken) -> bool | None:
-    """Whether the task that waits for this thread is cancelled. None if no task does."""
+def is_worker() -> bool:
+    """Whether some loop's task waits for this thread."""
+    return _probe() is not None
+
+
+def worker_cancelled() -> bool:
+    """Whether a task waits for this thread, and is cancelled."""
+    return _probe() is True
+
+
+def _probe() -> bool | None:
     try:
         from_thread.check_cancelled()
     except NoEventLoopError:
         return None
-    except token.backend_class.cancelled_exception_class():
+    except KeyboardInterrupt:
+        raise
+    except BaseException:  # the cancellation of whichever backend owns the thread
         return True
     return False
 
@@ -71,7 +82,7 @@ def await_from_thread(token: EventLoopToken, function: Callable[[], Awaitable[T]
 
     try:
         # Given no token, anyio runs the call under the cancel scope that waits for this thread.
-        return from_thread.run(call, token=token if worker_cancelled(token) is None else None)
+        return from_thread.run(call, token=None if is_worker() else token)
     except (CancelledError, token.backend_class.cancelled_exception_class()):
         raise RunAborted("The node that made this call is being stopped.") from None
     except _OtherLoop:

@@ -14,11 +14,12 @@ from anyio import CancelScope, RunFinishedError, from_thread, get_cancelled_exc_
 from anyio.lowlevel import EventLoopToken, current_token
 
 from anabranch._emitting.context import TaskContext, current_task
-from anabranch._emitting.threads import await_from_thread, worker_cancelled
+from anabranch._emitting.threads import await_from_thread, is_worker
 from anabranch._protocol.errors import RunAborted
 
 T = TypeVar("T")
 Job = Callable[[], Coroutine[Any, Any, None]]
+Launch = Callable[[Job], object]
 
 
 class Loop(NamedTuple):
@@ -26,7 +27,7 @@ class Loop(NamedTuple):
 
     token: EventLoopToken
     thread: int
-    launch: Callable[[Job], object]
+    launch: Launch
     """Starts a task in the caller's context."""
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
@@ -40,14 +41,19 @@ class Loop(NamedTuple):
     def wait(self, function: Callable[[], Awaitable[T]]) -> T:
         """Await `function()`. Ctrl-C, or cancelling the calling node, cancels and joins it."""
         self._refuse_to_block()
-        node = _calling_node()
-        if node and node.graph.token == self.token and worker_cancelled(self.token) is not None:
+        launch = self.launch
+        if not is_worker():
+            # The quickest way, but anyio would tie a worker thread's call to that thread's scope.
+            launch = partial(from_thread.run, token=self.token)
+        elif (node := _calling_node()) and node.graph.token == self.token:
             return await_from_thread(self.token, function)
-        with self.background(function) as outcome:
+        with self.background(function, launch) as outcome:
             return outcome.result()
 
     @contextmanager
-    def background(self, function: Callable[[], Awaitable[T]]) -> Iterator[Future[T]]:
+    def background(
+        self, function: Callable[[], Awaitable[T]], launch: Launch | None = None
+    ) -> Iterator[Future[T]]:
         """Run `function()` as a task. Leaving the block cancels and joins it."""
         self._refuse_to_block()
         outcome: Future[T] = Future()
@@ -60,7 +66,7 @@ class Loop(NamedTuple):
                     await _settle(outcome, function)
 
         try:
-            self.launch(job)
+            (launch or self.launch)(job)
             yield outcome
         finally:
             if not outcome.done() and not outcome.cancel():
