@@ -2,6 +2,8 @@
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 
 import anyio
 import pytest
@@ -193,3 +195,24 @@ async def test_a_subgraph_that_starts_after_the_abort_leaves_no_task():
         with pytest.raises(RunAborted):
             await run.output
     assert stopped == ["late"]
+
+
+async def test_a_graph_called_from_a_thread_pool_stops_before_its_next_step():
+    release, ran = anyio.Event(), []
+
+    async def first(state):
+        await get_stream_writer().send("waiting")
+        await release.wait()
+
+    child = chain(first=first, second=ran.append).compile()
+
+    def caller(state):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(copy_context().run, child.invoke, {}).result()
+
+    async with chain(caller=caller).compile().stream_events({}) as run:
+        handle = await anext(run.subgraphs)
+        await anext(handle.custom)
+        run.abort()
+        release.set()
+    assert (ran, handle.status, run.status) == ([], "cancelled", "cancelled")

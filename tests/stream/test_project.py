@@ -231,3 +231,13 @@ async def test_leaving_the_block_closes_the_source(then):
             with pytest.raises(SourceError):
                 await run.output
     assert closed
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+async def test_a_source_that_was_never_read_is_closed_too(cancelled):
+    send, receive = anyio.create_memory_object_stream()
+    with send, anyio.CancelScope() as scope:
+        async with project(receive):
+            if cancelled:
+                scope.cancel()
+    assert receive.statistics().open_receive_streams == 0

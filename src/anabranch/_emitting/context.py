@@ -43,6 +43,11 @@ class GraphContext:
         inherited = self.caller.graph.stop_reason() if self.caller else None
         return self.sink.stop_reason if inherited is None else inherited
 
+    def check_wanted(self) -> None:
+        """Stop a subgraph that no cancellation reaches, as from a thread of the node's own."""
+        if self.stop_reason() is not None:
+            raise RunAborted("The node that called this graph is being stopped.")
+
     def cancellation(self) -> BaseException:
         """What to tell the readers of something that has just been cancelled."""
         reason = self.stop_reason()

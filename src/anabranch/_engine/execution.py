@@ -9,6 +9,7 @@ from anabranch._engine.blueprint import Blueprint
 from anabranch._engine.commands import RunConfig, merge_config
 from anabranch._engine.sinks import Both, Unwatched
 from anabranch._engine.supersteps import Supersteps
+from anabranch._protocol.errors import RunAborted
 from anabranch._protocol.sink import Outcome, ScopeInfo, Sink
 from anabranch._protocol.snapshot import snapshot
 
@@ -50,11 +51,12 @@ class Graph:
             # As on LangGraph, a subgraph shows its private keys only if its caller streams it.
             steps = Supersteps(self._blueprint, context, output_only=watcher is None)
             outcome = await steps.run(input)
-        except get_cancelled_exc_class():
-            sink.close(Outcome("cancelled", error=context.cancellation()))
-            raise
         except BaseException as error:
-            sink.close(Outcome("failed", error=error))
+            stopped = isinstance(error, RunAborted) and context.stop_reason() is not None
+            if stopped or isinstance(error, get_cancelled_exc_class()):
+                sink.close(Outcome("cancelled", error=context.cancellation()))
+            else:
+                sink.close(Outcome("failed", error=error))
             raise
         sink.close(outcome._replace(output=snapshot(outcome.output)) if sink.modes else outcome)
         return outcome

@@ -40,6 +40,8 @@ class Supersteps:
                     "config={'recursion_limit': ...}."
                 )
             await context.sink.ready()
+            if context.caller is not None:
+                context.check_wanted()
             if len(tasks) == 1:
                 await tasks[0].run(blueprint, state)
             else:

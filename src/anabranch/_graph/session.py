@@ -1,6 +1,6 @@
 """The context manager around a run. It serves `async with` and `with`."""
 
-from collections.abc import AsyncIterable, Callable, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from types import TracebackType
@@ -10,7 +10,7 @@ from anabranch._protocol.events import StreamPart
 from anabranch._protocol.sink import ScopeInfo, Source
 from anabranch._stream.limits import DEFAULT_LIMITS, Limits
 from anabranch._stream.mux import Mux, Plan
-from anabranch._stream.parts import feed_parts
+from anabranch._stream.parts import close_source, feed_parts
 from anabranch._stream.reader import Reader
 from anabranch._stream.scope import Scope
 from anabranch._stream.transformer import TransformerFactory, check_factories
@@ -97,11 +97,12 @@ def open_run(
     transformers: Sequence[TransformerFactory] | None,
     limits: Limits | None,
     usage: str,
+    discard: Callable[[], Awaitable[None]] | None = None,
 ) -> RunContext[Run[Any], SyncRun[Any]]:
     if transformers is not None:
         given = check_factories(transformers, "transformers")
         info = info._replace(transformers=tuple(dict.fromkeys(info.transformers + given)))
-    plan = Plan(source, info, BUILTINS, BUILTIN_MODES, _check_limits(limits))
+    plan = Plan(source, info, BUILTINS, BUILTIN_MODES, _check_limits(limits), discard=discard)
     return RunContext(plan, Run, usage)
 
 
@@ -129,4 +130,5 @@ def project(
             f"project() takes an async iterable of stream parts, not {type(source).__name__}."
         )
     usage = "project(source) as run"
-    return open_run(partial(feed_parts, source), ScopeInfo(), transformers, limits, usage)
+    discard = partial(close_source, source)
+    return open_run(partial(feed_parts, source), ScopeInfo(), transformers, limits, usage, discard)

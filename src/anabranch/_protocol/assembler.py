@@ -1,12 +1,11 @@
 """Builds a message from its events in linear time, for the node and for the reader."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 from anabranch._protocol.errors import SourceError
 from anabranch._protocol.ids import new_id
-from anabranch._protocol.messages import Message, Role
+from anabranch._protocol.messages import Message, Role, parse_call
 
 DELTA_FIELDS = {
     "text-delta": "text",
@@ -52,20 +51,7 @@ class Block:
         if not content.get("id"):  # some servers send none, and a result must name its call
             content["id"] = self.spare_id = self.spare_id or f"call_{new_id()}"
         content["name"] = content.get("name") or ""
-        return _parse_call(content)
-
-
-def _parse_call(chunk: dict[str, Any]) -> dict[str, Any]:
-    text = chunk.get("args") or ""
-    try:
-        args = json.loads(text) if text.strip() else {}
-    except (ValueError, RecursionError) as error:
-        problem = f"The arguments are not valid JSON: {error}"
-    else:
-        if isinstance(args, dict):
-            return {**chunk, "type": "tool_call", "args": args}
-        problem = "The arguments are not a JSON object."
-    return {**chunk, "type": "invalid_tool_call", "args": text, "error": problem}
+        return parse_call(content)
 
 
 class MessageAssembler:

@@ -1,5 +1,6 @@
 """The mux: owns the task group in which the source and all scheduled work run."""
 
+from collections.abc import Awaitable, Callable
 from contextvars import copy_context
 from typing import NamedTuple
 
@@ -28,6 +29,8 @@ class Plan(NamedTuple):
     limits: Limits
     full: bool = True
     """False for a bare stream: no raw log, and of users' transformers only the filters."""
+    discard: Callable[[], Awaitable[None]] | None = None
+    """Called in place of the source, if the run stops before its first read."""
 
 
 class Mux:
@@ -106,17 +109,23 @@ class Mux:
             self.lane.cancel()
 
     async def _drive(self) -> None:
-        outcome = None
+        outcome, started = None, False
         try:
             with self._source_scope:
                 await self.flow.ready()
                 if self.flow.stop_reason is None:
                     announce_start(self.root)
+                    started = True
                     outcome = await self.plan.source(self.root)
         except get_cancelled_exc_class():
             self.abort()  # from outside the block; this task has nothing more to wait for
         except BaseException as error:
             outcome = Outcome("failed", error=error)
+        if not started and self.plan.discard is not None:
+            try:
+                await self.plan.discard()
+            except Exception as error:
+                outcome = Outcome("failed", error=error)
         outcome = outcome or Outcome("cancelled", error=self.flow.stop_reason)
         if outcome.status == "failed" and outcome.error is not None:
             self._record(outcome.error)

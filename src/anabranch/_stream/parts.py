@@ -184,6 +184,10 @@ async def feed_parts(parts: AsyncIterable[Any], sink: Sink) -> Outcome:
         feeder.stop(error)
         raise
     finally:
-        if (aclose := getattr(iterator, "aclose", None)) is not None:
-            with CancelScope(shield=True):
-                await aclose()
+        await close_source(iterator)
+
+
+async def close_source(source: object) -> None:
+    if (aclose := getattr(source, "aclose", None)) is not None:
+        with CancelScope(shield=True):
+            await aclose()
