@@ -9,8 +9,9 @@ from anyio import CapacityLimiter
 from anyio.lowlevel import EventLoopToken, current_token
 
 from anabranch._emitting.outbox import Outbox
-from anabranch._emitting.threads import run_in_thread, worker_cancelled
+from anabranch._emitting.threads import probe_worker, run_in_thread
 from anabranch._protocol.errors import RunAborted
+from anabranch._protocol.ids import new_id
 from anabranch._protocol.sink import Sink
 
 T = TypeVar("T")
@@ -25,6 +26,7 @@ class GraphContext:
     def __init__(
         self, sink: Sink, namespace: tuple[str, ...], config: Any, caller: "TaskContext | None"
     ) -> None:
+        self.id = new_id()
         self.sink = sink
         self.namespace = namespace
         self.config = config
@@ -40,8 +42,9 @@ class GraphContext:
     def stop_reason(self) -> BaseException | None:
         if self.failure is not None:
             return self.failure
-        inherited = self.caller.graph.stop_reason() if self.caller else None
-        return self.sink.stop_reason if inherited is None else inherited
+        if self.caller is not None and (inherited := self.caller.graph.stop_reason()) is not None:
+            return inherited
+        return self.sink.stop_reason
 
     def check_wanted(self) -> None:
         """Stop a subgraph that no cancellation reaches, as from a thread of the node's own."""
@@ -72,14 +75,18 @@ class TaskContext:
     """Subgraphs that it has called."""
     threaded = False
     """Whether it holds one of the graph's threads."""
-    ended = False
-    outbox: Outbox | None = None
 
-    def __init__(self, graph: GraphContext, node: str, task_id: str, step: int) -> None:
+    def __init__(self, graph: GraphContext, node: str, step: int, position: int) -> None:
         self.graph = graph
         self.node = node
-        self.id = task_id
         self.step = step
+        self.position = position
+        self.ended = False
+        self.outbox: Outbox | None = None
+
+    @property
+    def id(self) -> str:
+        return f"{self.graph.id}-{self.step}-{self.position}"
 
     def on_loop(self) -> bool:
         return get_ident() == self.graph.loop_thread
@@ -112,7 +119,7 @@ class TaskContext:
         """Raise in a thread whose node is over or being stopped."""
         if self.ended:
             raise RunAborted(f"Node {self.node!r} has ended, so it can emit nothing more.")
-        if self.graph.stop_reason() is not None or worker_cancelled():
+        if self.graph.stop_reason() is not None or probe_worker():
             raise RunAborted(f"Node {self.node!r} is being stopped.")
 
     def _emit_from_thread(self, method: str, data: Any) -> None:

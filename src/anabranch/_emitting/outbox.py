@@ -14,7 +14,7 @@ from anabranch._emitting.threads import await_from_thread
 from anabranch._protocol.sink import Sink
 
 _COLLECT_EVERY = 0.001
-_MOST_HELD = 512
+_MOST_HELD = 1024
 
 
 class Outbox:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Awaitable, Generator, Hashable, Mapping
 from copy import deepcopy
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from anabranch._emitting.context import TaskContext, require_task
 from anabranch._protocol.assembler import MessageAssembler
@@ -15,17 +15,20 @@ from anabranch._protocol.sink import Sink
 
 
 class _Pace:
-    """What each piece returns: async code awaits it for backpressure, plain code ignores it."""
+    """What a piece returns: async code awaits it for backpressure, plain code ignores it."""
 
-    def __init__(self, sink: Sink | None) -> None:
+    def __init__(self, sink: Sink) -> None:
         self._sink = sink
 
     def __await__(self) -> Generator[Any, None, None]:
-        if self._sink is not None:
-            yield from self._sink.ready().__await__()
+        return self._sink.ready().__await__()
 
 
-_GO_ON = _Pace(None)
+class _GoOn:
+    __await__ = ().__iter__  # awaiting this runs no Python code
+
+
+_GO_ON = cast("Awaitable[None]", _GoOn())
 
 
 class Reply:
@@ -138,16 +141,18 @@ class Reply:
 
     def _start(self, content: dict[str, Any]) -> int:
         index = len(self._assembler.blocks)
-        self._send({"event": "content-block-start", "index": index, "content": content})
+        payload = {"event": "content-block-start", "index": index, "content": content}
+        self._assembler.mark(payload)
+        self._send(payload)
         return index
 
     def _delta(self, index: int, delta: dict[str, Any]) -> Awaitable[None]:
+        self._assembler.add(index, delta)
         return self._send({"event": "content-block-delta", "index": index, "delta": delta})
 
     def _send(self, payload: dict[str, Any]) -> Awaitable[None]:
         if self._state != "open":
             raise RuntimeError("A reply is written inside `async with stream_message() as reply`.")
-        self._assembler.feed(payload)
         if self._hidden:
             if not self._task.on_loop():
                 self._task.check_running()

@@ -48,15 +48,11 @@ async def run_in_thread(function: Callable[[], T], limiter: CapacityLimiter) -> 
 
 def is_worker() -> bool:
     """Whether some loop's task waits for this thread."""
-    return _probe() is not None
+    return probe_worker() is not None
 
 
-def worker_cancelled() -> bool:
-    """Whether a task waits for this thread, and is cancelled."""
-    return _probe() is True
-
-
-def _probe() -> bool | None:
+def probe_worker() -> bool | None:
+    """Whether the task that waits for this thread is cancelled. None if no task does."""
     try:
         from_thread.check_cancelled()
     except NoEventLoopError:

@@ -25,18 +25,17 @@ class State:
         shown: dict[str, Any] = snapshot(values if type(values) is dict else dict(values))
         return shown if visible is None else {k: v for k, v in shown.items() if k in visible}
 
-    def is_visible(self, writes: Mapping[str, Any] | None) -> bool:
-        return bool(writes) and (
-            self._visible is None or not self._visible.isdisjoint(writes or ())
-        )
+    def is_visible(self, writes: Mapping[str, Any]) -> bool:
+        return self._visible is None or not self._visible.isdisjoint(writes)
 
     def preview(self, node: str, writes: Mapping[str, Any]) -> dict[str, Any]:
         """The values as one task's writes alone would leave them. Its routers see these."""
         values = self.values.copy()
         if self._combine:
             for key in writes:
-                if key in self._combine and key in values:
-                    values[key] = detach(values[key])  # a reducer may work in place
+                combine = self._combine.get(key)
+                if combine is not None and key in values and type(combine) is not MessageMerger:
+                    values[key] = detach(values[key])  # the reducer may work in place
         self._write(values, node, writes)
         return values
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from anyio import CancelScope, create_task_group
+from anyio.lowlevel import checkpoint
 
 from anabranch._emitting.context import GraphContext
 from anabranch._engine.blueprint import Blueprint, Join
@@ -11,10 +12,10 @@ from anabranch._engine.commands import Send
 from anabranch._engine.state import State
 from anabranch._engine.task import Task
 from anabranch._protocol.errors import GraphRecursionError, as_one
-from anabranch._protocol.ids import new_id
 from anabranch._protocol.sink import Outcome
 
 DEFAULT_RECURSION_LIMIT = 10_000
+_WAVE = 32
 
 
 class Supersteps:
@@ -23,13 +24,12 @@ class Supersteps:
         self._context = context
         self._state = State(blueprint.reducers, blueprint.public_keys if output_only else None)
         self._arrived: dict[Join, set[str]] = {}
-        self._id = new_id()
         self._step = 0
 
     async def run(self, given: Any) -> Outcome:
         blueprint, context, state = self._blueprint, self._context, self._state
         limit = context.config.get("recursion_limit", DEFAULT_RECURSION_LIMIT)
-        entry = Task(context, blueprint.entry, None, self._id, 0)
+        entry = Task(context, blueprint.entry, None, 0, 0)
         await entry.accept(blueprint, state, blueprint.read_input(given), given)
         tasks = self._advance([entry])
         while tasks:
@@ -55,7 +55,10 @@ class Supersteps:
         workers = min(len(tasks), self._context.config.get("max_concurrency") or len(tasks))
         try:
             async with create_task_group() as group:
-                for _ in range(workers):
+                for started in range(workers):
+                    if started and not started % _WAVE:
+                        # Short tasks finish meanwhile, so a wide step holds less at once.
+                        await checkpoint()
                     # With no limit, each task gets a worker, and so a context, of its own.
                     own = queue if workers < len(tasks) else iter([next(queue)])
                     group.create_task(self._work(own, failures, group.cancel_scope))
@@ -88,8 +91,11 @@ class Supersteps:
             state.values = done[0].preview
         else:
             state.apply([(task.node, task.writes or {}) for task in done])
-        if "values" in sink.modes and any(state.is_visible(task.writes) for task in done):
-            sink.emit("values", state.show(state.values), ())
+        if "values" in sink.modes:
+            for task in done:
+                if task.writes and state.is_visible(task.writes):
+                    sink.emit("values", state.show(state.values), ())
+                    break
         self._step += 1
         return self._plan(done)
 
@@ -106,12 +112,13 @@ class Supersteps:
                     names.add(destination)
         if self._blueprint.joins_after:
             names.update(self._joined(done))
-        due = [(name, None) for name in sorted(names)] + [(send.node, send) for send in sends]
         context, nodes, step = self._context, self._blueprint.nodes, self._step
-        return [
-            Task(context, nodes[name], send, f"{self._id}-{step}-{index}", step)
-            for index, (name, send) in enumerate(due)
-        ]
+        tasks: list[Task] = []
+        for name in sorted(names):
+            tasks.append(Task(context, nodes[name], None, step, len(tasks)))
+        for send in sends:
+            tasks.append(Task(context, nodes[send.node], send, step, len(tasks)))
+        return tasks
 
     def _joined(self, done: list[Task]) -> Iterator[str]:
         touched: dict[Join, set[str]] = {}

@@ -30,9 +30,9 @@ class Task(TaskContext):
     """The state with this task's writes, if its routers needed that."""
 
     def __init__(
-        self, graph: GraphContext, spec: Node, send: Send | None, task_id: str, step: int
+        self, graph: GraphContext, spec: Node, send: Send | None, step: int, position: int
     ) -> None:
-        super().__init__(graph, spec.name, task_id, step)
+        TaskContext.__init__(self, graph, spec.name, step, position)
         self.spec = spec
         self.send = send
 

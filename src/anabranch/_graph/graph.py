@@ -13,8 +13,7 @@ from anabranch._stream.limits import Limits
 from anabranch._stream.reader import Reader
 from anabranch._stream.run import StateT
 from anabranch._stream.transformer import TransformerFactory, check_factories
-from anabranch._sync.handles import SyncRun
-from anabranch._sync.portal import run_sync
+from anabranch._sync.handles import SyncRun, run_sync
 from anabranch._transformers.chunks import ChunkFormat
 from anabranch._transformers.run import Run
 
@@ -31,7 +30,7 @@ class CompiledGraph(Graph, Generic[StateT]):
 
     def invoke(self, input: Any, config: RunConfig | None = None) -> StateT:
         """`ainvoke`, for sync code."""
-        return run_sync(partial(self.ainvoke, input, config))
+        return run_sync(self.ainvoke, input, config)
 
     def stream(
         self,

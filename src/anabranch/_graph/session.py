@@ -15,7 +15,6 @@ from anabranch._stream.reader import Reader
 from anabranch._stream.scope import Scope
 from anabranch._stream.transformer import TransformerFactory, check_factories
 from anabranch._sync.handles import SyncRun, wrap
-from anabranch._sync.session import sync_session
 from anabranch._transformers.chunks import ChunkFormat
 from anabranch._transformers.run import BUILTIN_MODES, BUILTINS, Run
 
@@ -57,6 +56,8 @@ class RunContext(Generic[AsyncT, SyncT]):
 
     def __enter__(self) -> SyncT:
         self._enter_once()
+        from anabranch._sync.session import sync_session  # async programs never load it
+
         self._session = sync_session(self._plan)
         view: SyncT = wrap(self._view(self._session.__enter__()))
         return view

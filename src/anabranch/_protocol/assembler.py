@@ -34,12 +34,6 @@ class Block:
         self.pieces: list[str] = []
         self.spare_id: str | None = None
 
-    def grow(self, field: str, piece: str) -> None:
-        if self.growing is None:
-            self.growing = field
-            self.fields.setdefault("type", _BLOCK_TYPES[field])
-        self.pieces.append(piece)
-
     def whole(self) -> dict[str, Any]:
         content = dict(self.fields)
         # Deltas outrank the finish event, so the whole is what readers were shown.
@@ -61,19 +55,25 @@ class MessageAssembler:
         self.blocks: dict[int, Block] = {}
         self.finish: Mapping[str, Any] = {}
 
-    def feed(self, payload: Mapping[str, Any]) -> None:
-        """Take one event that follows `message-start`."""
+    def add(self, index: int, delta: Mapping[str, Any]) -> str | None:
+        """Take one delta. Returns the field that it grew, if it appends."""
+        block = self.blocks.get(index) or self._block(index)
+        field = DELTA_FIELDS.get(delta["type"])
+        if field is not None:
+            if block.growing is None:
+                block.growing = field
+                block.fields.setdefault("type", _BLOCK_TYPES[field])
+            block.pieces.append(delta[field])
+        elif delta["type"] == "block-delta":
+            block.fields.update(delta["fields"])
+        else:
+            raise SourceError(f"A message has a delta of unknown type {delta['type']!r}.")
+        return field
+
+    def mark(self, payload: Mapping[str, Any]) -> None:
+        """Take an event that is no delta: the start or finish of a block, or the finish."""
         kind = payload["event"]
-        if kind == "content-block-delta":
-            delta = payload["delta"]
-            block = self.blocks.get(payload["index"]) or self._block(payload["index"])
-            if field := DELTA_FIELDS.get(delta["type"]):
-                block.grow(field, delta[field])
-            elif delta["type"] == "block-delta":
-                block.fields.update(delta["fields"])
-            else:
-                raise SourceError(f"A message has a delta of unknown type {delta['type']!r}.")
-        elif kind in ("content-block-start", "content-block-finish"):
+        if kind in ("content-block-start", "content-block-finish"):
             self._block(payload["index"]).fields.update(payload["content"])
         elif kind == "message-finish":
             self.finish = payload

@@ -4,6 +4,7 @@ from copy import copy
 from typing import Any
 
 _CONTAINERS = (list, dict, set)
+_SCALARS = frozenset({str, int, float, bool, type(None)})  # quicker to rule out than isinstance
 
 
 def detach(value: Any) -> Any:
@@ -19,6 +20,6 @@ def snapshot(state: Any) -> Any:
         return state
     result = state.copy()
     for key, value in state.items():
-        if isinstance(value, _CONTAINERS):
+        if type(value) not in _SCALARS and isinstance(value, _CONTAINERS):
             result[key] = detach(value)
     return result

@@ -15,6 +15,7 @@ from typing import Any
 from anyio import (
     ClosedResourceError,
     Event,
+    Semaphore,
     create_memory_object_stream,
     current_time,
     move_on_after,
@@ -37,6 +38,7 @@ class Buffer:
         "readers",
         "sealed",
         "signal",
+        "wakes",
     )
 
     def __init__(self, flow: Flow, batch: list[Any], *, replay: bool) -> None:
@@ -48,7 +50,8 @@ class Buffer:
         self.readers = 0
         """Cursors not yet closed, those that read on after the end included."""
         self.parked = 0
-        self.signal: Event | None = None
+        self.signal: Semaphore | None = None
+        self.wakes = 0
         self.ended = False
         self.error: BaseException | None = None
 
@@ -59,18 +62,19 @@ class Buffer:
             cursor.offer(self.batch)
 
     def wake(self) -> None:
-        if self.signal is not None:
-            self.flow.waiting -= self.parked
-            self.parked = 0
-            self.signal.set()
-            self.signal = None
+        if (signal := self.signal) is not None:
+            parked, self.parked = self.parked, 0
+            self.flow.waiting -= parked
+            self.wakes += 1
+            for _ in range(parked):
+                signal.release()
 
     async def park(self) -> None:
-        """Wait for a push or the end. Whoever waits here is demand."""
-        flow = self.flow
+        """Wait for a push or the end, and sometimes less. Whoever waits here is demand."""
+        flow, wakes = self.flow, self.wakes
         signal = self.signal
         if signal is None:
-            signal = self.signal = flow.new_signal()
+            signal = self.signal = Semaphore(0)  # unlike an event, it can be used again
         self.parked += 1
         flow.waiting += 1
         if self.parked == len(self.cursors) and self.batch_size != math.inf:
@@ -78,12 +82,11 @@ class Buffer:
         if flow.gate is not None:
             flow.open_gate()
         try:
-            await signal.wait()
-        except BaseException:
-            if self.signal is signal:
+            await signal.acquire()
+        finally:
+            if self.wakes == wakes:
                 self.parked -= 1
                 flow.waiting -= 1
-            raise
 
     def _forget_what_all_have_read(self) -> None:
         batch = self.batch

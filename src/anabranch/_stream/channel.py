@@ -9,7 +9,6 @@ from anyio.abc import ObjectReceiveStream
 from anabranch._protocol.errors import OpenedTooLate
 from anabranch._stream.buffer import Buffer, Cursor
 from anabranch._stream.flow import Blocking, Flow
-from anabranch._stream.limits import Limits
 from anabranch._stream.reader import Reader
 from anabranch._stream.weight import weigh
 
@@ -28,21 +27,21 @@ current_owner: ContextVar[Owner | None] = ContextVar("anabranch_channel_owner", 
 class Projection(ObjectReceiveStream[T_co], Generic[T_co]):
     """One typed stream of a run. It has one reader; `tee` gives more."""
 
-    # Most projections of most runs are never opened, so all but the items are defaults here.
+    # Most projections of most runs are never opened, so these start as defaults of the class.
     _replay = False
     _label = "this projection"
-    _flow: Flow | None = None
     _sync_refusal: str | None = None
-    _buffer: Buffer | None = None
     _own_reader: Reader[Any] | None = None
     _opened = False
     _lapsed: str | None = None
     _ended = False
     _error: BaseException | None = None
 
-    def __init__(self) -> None:
-        self._kept: list[Any] = []
-        self._arrivals: list[int] = []
+    _flow: Flow | None
+    _buffer: Buffer | None
+    _keeping: bool
+    _kept: list[Any]
+    _arrivals: list[int]
 
     @property
     def blocks(self) -> bool:
@@ -94,9 +93,12 @@ class Projection(ObjectReceiveStream[T_co], Generic[T_co]):
         buffer = self._buffered()
         readers: list[Reader[T_co]] = [Reader(Cursor(buffer), self._blocking) for _ in range(n)]
         if not self._replay:
-            self._opened = True
-            self._kept, self._arrivals = [], []
+            self._mark_opened()
         return tuple(readers)
+
+    def _mark_opened(self) -> None:
+        self._opened, self._keeping = True, False
+        self._kept, self._arrivals = [], []
 
     def _check_unopened(self) -> None:
         if self._lapsed:
@@ -139,28 +141,35 @@ class Projection(ObjectReceiveStream[T_co], Generic[T_co]):
 class StreamChannel(Projection[T], Generic[T]):
     """A projection that a transformer pushes to. The mux ends it along with its scope.
 
-    With a `name`, each push also enters the raw log as `custom:<name>`.
+    With a `name`, each push also enters the raw log as `custom:<name>`. `size_of` estimates an
+    item's bytes, for `Limits.keep_bytes`.
     """
 
-    _kept_bytes = 0
+    _most_kept: int | None = None
     _siblings: dict["StreamChannel[Any]", None] | None = None
-    _to_log: Callable[[Any], None] | None = None
     _merge: "tuple[Callable[[Any], None], Callable[[BaseException | None], None]] | None" = None
 
-    def __init__(self, name: str | None = None) -> None:
-        super().__init__()
+    def __init__(self, name: str | None = None, *, size_of: Callable[[T], int] = weigh) -> None:
         self.name = name
+        self._size_of = size_of
+        self._flow = self._buffer = None
+        self._to_log: Callable[[Any], None] | None = None
+        self._keeping = True
+        self._kept = []
+        self._arrivals = []
+        self._kept_bytes = 0
         if (owner := current_owner.get()) is not None:
             owner.adopt(self)
 
     @property
     def wanted(self) -> bool:
         """False once no reader can get further items, so that making them can be skipped."""
-        if self._ended or self._lapsed:
-            return False
-        if not self._opened or self._merge is not None:
+        if self._keeping:
             return True
-        return self._buffer is not None and bool(self._buffer.cursors)
+        buffer = self._buffer
+        if buffer is not None and buffer.cursors:
+            return True
+        return self._merge is not None and not self._ended
 
     def push(self, item: T) -> None:
         """Add an item. This never waits: flow control acts on the source."""
@@ -172,12 +181,12 @@ class StreamChannel(Projection[T], Generic[T]):
                 buffer.wake()
             if len(batch) >= buffer.batch_size:
                 buffer.seal()
+        elif self._keeping:
+            self._keep(item)
         elif self._ended:
             raise RuntimeError(f"Cannot push to {self._label}: it has ended.")
         elif self._merge is not None:
             self._merge[0](item)
-        elif not self._opened and not self._lapsed:
-            self._keep(item)
         if self._to_log is not None:
             self._to_log(item)
 
@@ -192,8 +201,9 @@ class StreamChannel(Projection[T], Generic[T]):
     def _end(self, error: BaseException | None) -> None:
         if self._ended:
             return
-        self._ended = True
-        self._error = error
+        self._ended, self._keeping = True, False
+        if error is not None:
+            self._error = error
         self._to_log = None
         if self._siblings is not None:
             del self._siblings[self]
@@ -203,28 +213,22 @@ class StreamChannel(Projection[T], Generic[T]):
             self._merge[1](error)
 
     def _keep(self, item: T) -> None:
-        self._kept.append(item)
-        if self._replay:
-            return
-        flow = self._flow
+        kept, flow = self._kept, self._flow
+        kept.append(item)
         if flow is None:
             self._arrivals.append(0)
             return
-        flow.arrivals += 1
-        self._arrivals.append(flow.arrivals)
-        self._kept_bytes += self._weigh(item)
-        if len(self._kept) > self._most_kept(flow.limits):
-            self._lapse(f"{self._most_kept(flow.limits)} items")
-        elif self._kept_bytes > flow.limits.keep_bytes:
-            self._lapse(f"{flow.limits.keep_bytes} bytes")
+        flow.arrivals = arrival = flow.arrivals + 1
+        self._arrivals.append(arrival)
+        self._kept_bytes = size = self._kept_bytes + self._size_of(item)
+        limits = flow.limits
+        if len(kept) > (most := self._most_kept or limits.keep):
+            self._lapse(f"{most} items")
+        elif size > limits.keep_bytes:
+            self._lapse(f"{limits.keep_bytes} bytes")
 
     def _lapse(self, limit: str) -> None:
         self._lapsed = limit
+        self._keeping = False
         self._kept.clear()  # in place: a promise's buffer may share the list
         self._arrivals.clear()
-
-    def _weigh(self, item: T) -> int:
-        return weigh(item)
-
-    def _most_kept(self, limits: Limits) -> int:
-        return limits.keep

@@ -20,7 +20,7 @@ def announce_start(scope: Scope) -> None:
     if scope.results.filtered:
         # Filters get a copy: nothing that they do to it can break the bookkeeping.
         scope.dispatch(_lifecycle(scope, "started"), _of_tier(stages, Tier.FRONT), [], log=False)
-        stages = tuple(stage for stage in stages if stage.tier is not Tier.FRONT)
+        stages = tuple(stage for stage in stages if stage.tier != Tier.FRONT)
     scope.dispatch(_lifecycle(scope, "started"), stages, [])
 
 
@@ -47,7 +47,7 @@ def ending_steps(scope: Scope, reported: Outcome) -> Iterator[bool]:
             hidden = []
             scope.dispatch(event, _of_tier(own, tier), hidden, log=False, sender=scope)
             yield True
-            if tier is Tier.FRONT and text is not None:
+            if tier == Tier.FRONT and text is not None:
                 text = _filtered_text(scope, event)
             for stage in _of_tier(scope.stages, tier):
                 stage.end(_settle(scope, reported).error)
@@ -56,7 +56,7 @@ def ending_steps(scope: Scope, reported: Outcome) -> Iterator[bool]:
         if outcome.status != told:
             # The filters have ended, so the text of a late error is not for events.
             text = type(outcome.error).__name__ if outcome.status == "failed" else None
-        stages = tuple(s for s in stages if s.tier is Tier.BUILTIN or s.scope is not scope)
+        stages = tuple(s for s in stages if s.tier == Tier.BUILTIN or s.scope is not scope)
     scope.status, scope.error_text = outcome.status, text
     scope.dispatch(_lifecycle(scope, outcome.status, text), stages, hidden, sender=scope)
     yield True
@@ -86,7 +86,7 @@ def _finish(scope: Scope, outcome: Outcome) -> None:
     if not (scope.results.filtered and scope.results.snapshotted):
         scope.results.state = outcome.output
     for stage in scope.stages:
-        if stage.tier is Tier.BUILTIN:
+        if stage.tier == Tier.BUILTIN:
             stage.end(outcome.error)
         stage.transformer._anabranch_emitter = None
     for channel in list(scope.channels):
@@ -100,8 +100,8 @@ def _finish(scope: Scope, outcome: Outcome) -> None:
         parent.work.done()
 
 
-def _of_tier(stages: tuple[Stage, ...] | list[Stage], tier: Tier) -> tuple[Stage, ...]:
-    return tuple(stage for stage in stages if stage.tier is tier)
+def _of_tier(stages: tuple[Stage, ...] | list[Stage], tier: int) -> tuple[Stage, ...]:
+    return tuple(stage for stage in stages if stage.tier == tier)
 
 
 def _lifecycle(scope: Scope, status: Status, error: str | None = None) -> ProtocolEvent:

@@ -37,7 +37,8 @@ class Flow:
         backend = current_token().backend_class
         self.new_signal = backend.create_event
         self.checkpoint = backend.checkpoint
-        self.batch_size = max(1, min(256, limits.max_backlog // 4))
+        # A sync reader crosses to the loop once per batch, so its batches are larger.
+        self.batch_size = max(1, min(256 if blocking is None else 1024, limits.max_backlog // 4))
         self.credit = limits.read_ahead
         self.waiting = 0
         self.gate: Event | None = None

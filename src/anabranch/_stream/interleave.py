@@ -39,8 +39,7 @@ def interleave(flow: Flow, sources: dict[str, StreamChannel[Any]]) -> Reader[tup
 
     reader = aiter(merged)
     for name, source in sources.items():
-        source._opened = True
-        source._kept, source._arrivals = [], []
+        source._mark_opened()
         source._merge = partial(forward, name), end
         if source._ended:
             end(source._error)

@@ -67,7 +67,7 @@ class Lane:
         for stage in stages:
             if await self._process(stage, event) is False:
                 hidden.append(stage.scope)
-                if stage.tier is Tier.FRONT:
+                if stage.tier == Tier.FRONT:
                     break
         else:
             if log:

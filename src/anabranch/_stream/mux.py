@@ -112,7 +112,8 @@ class Mux:
         outcome, started = None, False
         try:
             with self._source_scope:
-                await self.flow.ready()
+                if not self.flow.waiting:
+                    await self.flow.ready()
                 if self.flow.stop_reason is None:
                     announce_start(self.root)
                     started = True

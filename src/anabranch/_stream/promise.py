@@ -53,3 +53,6 @@ class ReplayChannel(StreamChannel[T]):
     def so_far(self) -> list[T]:
         """What has been pushed until now, without waiting, and even after a failure."""
         return self._kept.copy()
+
+    def _keep(self, item: T) -> None:
+        self._kept.append(item)

@@ -1,6 +1,7 @@
 """Readers. They are classes, as an async generator would die of one cancelled read."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, Generic, Self, TypeVar
 from weakref import ref
 
@@ -56,12 +57,16 @@ class Reader(ObjectReceiveStream[T_co], Generic[T_co]):
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    @cached_property
+    def _crossing(self) -> Blocking:
+        return self._blocking()
+
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> T_co:
         # A thread reads the shared batch in place, and crosses to the loop only for the next.
-        blocking, cursor = self._blocking(), self._cursor
+        blocking, cursor = self._crossing, self._cursor
         while (index := cursor.index) >= len(batch := cursor.batch):
             if not blocking.wait(cursor.fill):
                 raise StopIteration
@@ -91,7 +96,7 @@ class _BatchReader(Reader[list[Any]]):
         raise StopAsyncIteration
 
     def __next__(self) -> list[Any]:
-        blocking = self._blocking()
+        blocking = self._crossing
         if items := blocking.wait(self._take_all):
             return [blocking.wrap(item) for item in items]
         raise StopIteration

@@ -40,8 +40,10 @@ def register_all(scope: Scope) -> None:
         if plan.full or transformer.before_builtins:
             stage = _register(scope, transformer, channels, owners, builtin=False)
             check_modes(transformer.required_stream_modes, type(transformer).__name__)
-            scope.modes = scope.modes.union(transformer.required_stream_modes)
-            scope.results.filtered |= stage.tier is Tier.FRONT
+            scope.modes = scope.required_modes = scope.modes.union(
+                transformer.required_stream_modes
+            )
+            scope.results.filtered |= stage.tier == Tier.FRONT
             if stage.awaits and scope.mux.lane is None:
                 scope.mux.lane = Lane(scope.mux)
     scope.forget_routes()
@@ -79,25 +81,25 @@ def _register(
     scope.stages.append(stage)
     for channel in channels:
         stage.adopt(channel)
-    stage.broken = True  # until it is whole: a half-built transformer gets no more calls
     projections = transformer.init() if builtin else stage.call(transformer.init)
-    name = type(transformer).__name__
     if not isinstance(projections, dict):
         raise TypeError(
-            f"{name}.init() must return a dict of projections, not {type(projections).__name__}."
+            f"{type(transformer).__name__}.init() must return a dict of projections, "
+            f"not {type(projections).__name__}."
         )
     for key, projection in projections.items():
         if key in owners or (transformer._native and key in _RUN_ATTRIBUTES):
             owner = type(owners[key]).__name__ if key in owners else "the run itself"
             raise ValueError(
-                f"{name} has the projection key {key!r}, which {owner} has taken. Rename it."
+                f"{type(transformer).__name__} has the projection key {key!r}, "
+                f"which {owner} has taken. Rename it."
             )
         owners[key] = transformer
+        scope.extensions[key] = projection
+        if transformer._native:
+            scope.natives[key] = projection
         if isinstance(projection, StreamChannel):
             stage.adopt(projection)._label = f"`{key}`"
-    scope.extensions.update(projections)
-    if transformer._native:
-        scope.natives.update(projections)
     transformer.on_register(stage) if builtin else stage.call(transformer.on_register, stage)
     stage.broken, stage.registered = False, True
     return stage

@@ -41,7 +41,8 @@ class Scope:
         self.parent = parent
         self.depth: int = parent.depth + 1 if parent else 0
         self.children: dict[Scope, None] = {}
-        self.modes: frozenset[str] = parent.modes if parent else mux.plan.modes
+        self.required_modes: frozenset[str] = parent.required_modes if parent else mux.plan.modes
+        self.modes = self.required_modes
         inherited = parent.factories if parent else ()
         self.factories: tuple[TransformerFactory, ...] = inherited + tuple(
             f for f in info.transformers if f not in inherited
@@ -53,12 +54,12 @@ class Scope:
         self.work = Work()
         self.work.cancelled = parent.work.cancelled if parent else None
         self.results = Results(info)
-        self.raw_log = RawLog()
+        self.raw_log = RawLog(self.flow.limits)
         self.logs: list[tuple[Scope, RawLog]] = parent.logs.copy() if parent else []
         self.status: Status = "started"
         self.error_text: str | None = None
         self.announced = self.closed = False
-        self._routes: dict[str, tuple[Stage, ...]] = {}
+        self._routes: dict[str | tuple[Stage, str], tuple[Stage, ...]] = {}
         mux.scopes[self.namespace] = self
 
     @property
@@ -161,7 +162,7 @@ class Scope:
             except BaseException as error:
                 verdict = stage.broke(error)
             if verdict is False:
-                if stage.tier is Tier.FRONT:
+                if stage.tier == Tier.FRONT:
                     return
                 hidden.append(stage.scope)
         if log and self.logs:
@@ -170,11 +171,14 @@ class Scope:
     def inject(self, sender: Stage, event: ProtocolEvent) -> None:
         # An event that outlives its subgraph goes by the way of the transformer's own scope.
         scope = self.mux.scopes.get(tuple(event["params"]["namespace"]), self)
-        later = [stage for stage in scope.route(event["method"]) if stage.rank > sender.rank]
+        key = sender, event["method"]
+        if (later := scope._routes.get(key)) is None:
+            route = scope.route(event["method"])
+            later = scope._routes[key] = tuple(s for s in route if s.rank > sender.rank)
         # The channels that built-ins make on the way are not the sender's.
         token = current_owner.set(None)
         try:
-            scope.dispatch(event, tuple(later), [], sender=sender)
+            scope.dispatch(event, later, [], sender=sender)
         finally:
             current_owner.reset(token)
 
@@ -183,9 +187,14 @@ class Scope:
         event["seq"] = mux.seq = mux.seq + 1
         for scope, raw_log in self.logs:
             if not raw_log.wanted:
-                self.logs = [entry for entry in self.logs if entry[1].wanted]
+                self._drop_unwanted_logs()
             elif scope not in hidden:
                 raw_log.push(event)
+
+    def _drop_unwanted_logs(self) -> None:
+        self.logs = [entry for entry in self.logs if entry[1].wanted]
+        if not self.logs:
+            self.modes = frozenset(mode for mode in self.modes if self.route(mode))
 
     def log_push(self, method: str, item: Any) -> None:
         if self.logs:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Coroutine
-from enum import IntEnum
 from functools import partial
 from inspect import iscoroutinefunction
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 from anyio import CancelScope, TaskHandle
 
@@ -20,10 +19,12 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Tier(IntEnum):
-    FRONT = 0
-    BUILTIN = 1
-    USER = 2
+class Tier:
+    """Plain numbers: looking up a member of an enum is slow on Python 3.11."""
+
+    FRONT: Final = 0
+    BUILTIN: Final = 1
+    USER: Final = 2
 
 
 def _overrides(transformer: StreamTransformer, hook: str) -> bool:
@@ -46,8 +47,8 @@ class Stage:
         "awaits",
         "broken",
         "methods",
+        "position",
         "process",
-        "rank",
         "reach",
         "registered",
         "scope",
@@ -61,12 +62,13 @@ class Stage:
         self.transformer = transformer
         self.methods = transformer.routed_methods
         self.reach = transformer.routed_depth
-        self.broken = self.awaits = self.registered = False
+        self.broken = True  # until it is registered: a half-built transformer gets no calls
+        self.awaits = self.registered = False
         self.sync_refusal: str | None = None
         self.process: Callable[[ProtocolEvent], bool]
         if builtin:
             # Built-ins adopt their own channels, so they can be called with nothing around them.
-            self.tier = Tier.BUILTIN
+            self.tier: int = Tier.BUILTIN
             self.process = transformer.process
         else:
             self.tier = Tier.FRONT if transformer.before_builtins else Tier.USER
@@ -75,9 +77,13 @@ class Stage:
             _check_plain_hooks(transformer)
             if scope.flow.blocking is not None:
                 self._check_sync()
-        if self.tier is Tier.FRONT:
-            self.reach = 0
-        self.rank = (self.tier, -scope.depth, len(scope.stages))
+            if self.tier == Tier.FRONT:
+                self.reach = 0
+        self.position = len(scope.stages)
+
+    @property
+    def rank(self) -> tuple[int, int, int]:
+        return self.tier, -self.scope.depth, self.position
 
     def _check_sync(self) -> None:
         transformer, name = self.transformer, type(self.transformer).__name__
@@ -103,7 +109,7 @@ class Stage:
 
     def _process(self, event: ProtocolEvent) -> bool:
         if self.broken:
-            return self.tier is not Tier.FRONT
+            return self.tier != Tier.FRONT
         return self.call(self.transformer.process, event)
 
     async def aprocess(self, event: ProtocolEvent) -> bool:
@@ -123,7 +129,7 @@ class Stage:
         if error is not None and not self.broken:
             self.scope.mux.fail(error)
         self.broken = True
-        return self.tier is not Tier.FRONT
+        return self.tier != Tier.FRONT
 
     def end(self, error: BaseException | None) -> None:
         """Call the one ending hook."""
@@ -133,7 +139,7 @@ class Stage:
         if error is None and work.cancelled is not None and _overrides(transformer, "afinalize"):
             error, work.cut = work.cancelled, True  # it would be cancelled as it began
         try:
-            if self.tier is Tier.BUILTIN:
+            if self.tier == Tier.BUILTIN:
                 transformer.finalize() if error is None else transformer.fail(error)
             elif error is None:
                 if _overrides(transformer, "afinalize"):

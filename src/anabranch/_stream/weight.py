@@ -5,6 +5,7 @@ from sys import getsizeof
 from typing import Any
 
 _DEPTH = 3
+_SMALL = frozenset({int, float, bool, type(None)})
 
 
 def weigh(item: Any, depth: int = _DEPTH) -> int:
@@ -12,18 +13,26 @@ def weigh(item: Any, depth: int = _DEPTH) -> int:
     kind = type(item)
     if kind is str:
         return len(item)
-    if not depth or kind is int:
+    if kind in _SMALL:
+        return 32
+    if not depth:
         return getsizeof(item)
     values: Collection[Any]
-    if isinstance(item, dict):
+    if kind is dict or isinstance(item, dict):
         values = item.values()
-    elif isinstance(item, tuple) or (kind is list and depth == _DEPTH):
+    elif kind is list and depth < _DEPTH:
+        return 8 * len(item)
+    elif isinstance(item, (tuple, list)):
         values = item
     else:
         return _weigh_object(item, depth)
-    total = 8 * len(values)
+    total = 32 * len(values)
     for value in values:
-        total += len(value) if type(value) is str else weigh(value, depth - 1)
+        kind = type(value)
+        if kind is str:
+            total += len(value)
+        elif kind not in _SMALL:
+            total += weigh(value, depth - 1)
     return total
 
 

@@ -1,7 +1,8 @@
 """Runs and their handles as sync code sees them: each promise is a plain property."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Generic
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from anabranch._protocol.events import Cause, LifecyclePayload, Namespace, ProtocolEvent, Status
 from anabranch._protocol.messages import Message, ToolCall, Usage
@@ -12,6 +13,8 @@ from anabranch._stream.run import StateT
 from anabranch._transformers.messages import ChatModelStream, Deltas, TextDeltas
 from anabranch._transformers.run import Run
 from anabranch._transformers.tokens import Token
+
+T = TypeVar("T")
 
 
 class _SyncHandle:
@@ -75,6 +78,13 @@ class SyncRun(_SyncHandle, Generic[StateT]):
 
 
 _WRAPPERS: dict[type, type[_SyncHandle]] = {Run: SyncRun, ChatModelStream: SyncChatModelStream}
+
+
+def run_sync(function: Callable[..., Awaitable[T]], *args: Any, **options: Any) -> T:
+    """Block until `await function(...)` returns. Ctrl-C cancels and joins it."""
+    from anabranch._sync.portal import find_loop  # async programs never load it
+
+    return find_loop().wait(partial(function, *args, **options))
 
 
 def wrap(item: Any) -> Any:

@@ -141,7 +141,3 @@ def find_loop() -> Loop:
         return _shared.get()
     graph = node.graph
     return Loop(graph.token, graph.loop_thread, partial(_launch_by_thread, graph.token))
-
-
-def run_sync(function: Callable[[], Awaitable[T]]) -> T:
-    return find_loop().wait(function)

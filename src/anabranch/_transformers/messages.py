@@ -1,6 +1,7 @@
 """`run.messages`: one handle per model reply of this scope."""
 
 from collections.abc import Callable, Generator, Mapping
+from sys import getsizeof
 from typing import Any, Generic, TypeVar
 
 from anabranch._protocol.assembler import MessageAssembler
@@ -46,7 +47,8 @@ class ChatModelStream:
         self.node: str | None = metadata.get("langgraph_node")
         self.namespace = event["params"]["namespace"]
         self.status: Status = "started"
-        self._reply = reply = _Reply(MessageAssembler(self.message_id, payload.get("role", "ai")))
+        self._assembler = MessageAssembler(self.message_id, payload.get("role", "ai"))
+        self._reply = reply = _Reply(self._assembler)
         self._ended: StreamChannel[None] = emitter.adopt(StreamChannel())
         self.text = emitter.adopt(TextDeltas(self._then(lambda: reply.message().text)))
         self.reasoning = emitter.adopt(TextDeltas(self._then(lambda: reply.message().reasoning)))
@@ -71,26 +73,23 @@ class ChatModelStream:
     def _then(self, result: Callable[[], WholeT]) -> Promise[WholeT]:
         return Promise(self._ended, result)
 
-    def _feed(self, payload: Mapping[str, Any]) -> None:
-        assembler = self._reply.assembler
-        assembler.feed(payload)
-        if payload["event"] == "content-block-delta":
-            delta = payload["delta"]
-            if delta["type"] == "text-delta":
-                self.text.push(delta["text"])
-            elif delta["type"] == "reasoning-delta":
-                self.reasoning.push(delta["reasoning"])
-            elif delta["type"] == "tool-call-delta":
-                fields = assembler.blocks[payload["index"]].fields
-                self.tool_calls.push(
-                    {
-                        "type": "tool_call_chunk",
-                        "index": payload["index"],
-                        "id": fields.get("id"),
-                        "name": fields.get("name"),
-                        "args": delta["args"],
-                    }
-                )
+    def _add(self, index: int, delta: Mapping[str, Any]) -> None:
+        field = self._assembler.add(index, delta)
+        if field == "text":
+            self.text.push(delta["text"])
+        elif field == "reasoning":
+            self.reasoning.push(delta["reasoning"])
+        elif field == "args":
+            call = self._assembler.blocks[index].fields
+            self.tool_calls.push(
+                {
+                    "type": "tool_call_chunk",
+                    "index": index,
+                    "id": call.get("id"),
+                    "name": call.get("name"),
+                    "args": delta["args"],
+                }
+            )
 
     def _end(self, status: Status, error: BaseException | None = None) -> None:
         self.status = status
@@ -102,12 +101,12 @@ class _Reply:
     """The finished message, assembled when it is first asked for."""
 
     def __init__(self, assembler: MessageAssembler) -> None:
-        self.assembler = assembler
+        self._assembler = assembler
         self._message: Message | None = None
 
     def message(self) -> Message:
         if self._message is None:
-            self._message = self.assembler.message()
+            self._message = self._assembler.message()
         return self._message
 
 
@@ -116,7 +115,7 @@ class MessagesTransformer(NativeTransformer):
     routed_depth = 0
 
     def init(self) -> dict[str, Any]:
-        self._channel: StreamChannel[ChatModelStream] = StreamChannel()
+        self._channel: StreamChannel[ChatModelStream] = StreamChannel(size_of=getsizeof)
         self._open: dict[str | None, ChatModelStream] = {}
         return {"messages": self._channel}
 
@@ -126,14 +125,17 @@ class MessagesTransformer(NativeTransformer):
     def process(self, event: ProtocolEvent) -> bool:
         payload, metadata = event["params"]["data"]
         kind, key = payload["event"], metadata.get("run_id")
-        if kind == "message-start":
+        if kind == "content-block-delta":
+            if (message := self._open.get(key)) is not None:
+                message._add(payload["index"], payload["delta"])
+        elif kind == "message-start":
             if key in self._open:
                 self._open.pop(key)._end("failed", _cut_short())
             if self._channel.wanted and not metadata.get("hidden"):
                 self._open[key] = ChatModelStream(self._emitter, event)
                 self._channel.push(self._open[key])
         elif (message := self._open.get(key)) is not None:
-            message._feed(payload)
+            message._assembler.mark(payload)
             if kind == "message-finish":
                 self._open.pop(key)._end("completed")
             elif kind == "error":

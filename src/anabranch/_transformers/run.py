@@ -1,5 +1,6 @@
 """The typed run, and `run.subgraphs`, whose items are runs in their turn."""
 
+from sys import getsizeof
 from typing import Any
 
 from anabranch._protocol.events import STREAM_MODES, LifecyclePayload, ProtocolEvent
@@ -36,7 +37,7 @@ class SubgraphTransformer(NativeTransformer):
     routed_depth = 1
 
     def init(self) -> dict[str, Any]:
-        self._channel: StreamChannel[Run[Any]] = StreamChannel()
+        self._channel: StreamChannel[Run[Any]] = StreamChannel(size_of=getsizeof)
         return {"subgraphs": self._channel}
 
     def on_register(self, emitter: Emitter) -> None:

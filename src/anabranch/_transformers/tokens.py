@@ -14,11 +14,14 @@ class Token(NamedTuple):
     namespace: list[str]
 
 
+_new_token = tuple.__new__  # half the cost of Token(...)
+
+
 class TokensTransformer(NativeTransformer):
     required_stream_modes = routed_methods = ("messages",)
 
     def init(self) -> dict[str, Any]:
-        self._channel: StreamChannel[Token] = StreamChannel()
+        self._channel: StreamChannel[Token] = StreamChannel(size_of=lambda token: len(token[0]))
         self._open: dict[object, tuple[str, str | None, list[str]]] = {}
         return {"tokens": self._channel}
 
@@ -32,7 +35,7 @@ class TokensTransformer(NativeTransformer):
         if kind == "content-block-delta":
             delta = payload["delta"]
             if delta["type"] == "text-delta" and (origin := self._open.get(key)):
-                self._channel.push(Token(delta["text"], *origin))
+                self._channel.push(_new_token(Token, (delta["text"], *origin)))
         elif kind == "message-start" and not metadata.get("hidden"):
             message_id = payload.get("id") or metadata.get("run_id")
             self._open[key] = message_id, metadata.get("langgraph_node"), params["namespace"]
