@@ -1,0 +1,1 @@
+"""Tools: functions that a model can call, and the node that runs them."""

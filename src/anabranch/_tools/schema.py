@@ -1,0 +1,73 @@
+"""Between JSON and a function's signature. The only module of this package that needs the extra."""
+
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any
+
+import docstring_parser
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+_ANYTHING: TypeAdapter[Any] = TypeAdapter(Any)
+
+
+class Signature:
+    """`bound` names what a `partial` has fixed, which a model can neither see nor set."""
+
+    def __init__(
+        self, name: str, function: Callable[..., Any], docstring: str, bound: Collection[str]
+    ) -> None:
+        self._name = name
+        self._bound = bound
+        try:
+            self._adapter: TypeAdapter[Any] = TypeAdapter(self._stand_in(function))
+            self.schema: dict[str, Any] = self._adapter.json_schema()
+        except (NameError, PydanticUserError) as error:
+            raise TypeError(f"Cannot make a JSON schema for the tool {name!r}: {error}") from error
+        parsed = docstring_parser.parse(docstring)
+        parts = (parsed.short_description, parsed.long_description)
+        gap = "\n\n" if parsed.blank_after_short_description else "\n"
+        self.description = gap.join(filter(None, parts))
+        properties = self.schema["properties"]
+        for field in properties.values():
+            field.pop("title", None)  # it only repeats the name, at a cost in tokens
+        for parameter in parsed.params:
+            if parameter.description and parameter.arg_name in properties:
+                properties[parameter.arg_name].setdefault("description", parameter.description)
+
+    def _stand_in(self, function: Callable[..., Any]) -> Any:
+        """Pydantic validates by calling. This takes the same arguments, and hands them back."""
+
+        def arguments(**given: Any) -> dict[str, Any]:
+            return given
+
+        parameters = []
+        for parameter in inspect.signature(function, eval_str=True).parameters.values():
+            if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
+                raise TypeError(
+                    f"A model passes arguments by name, and the tool {self._name!r} "
+                    f"takes {parameter.name!r} by position only."
+                )
+            if parameter.kind is parameter.VAR_KEYWORD:
+                parameters.append(parameter)
+            elif parameter.name not in self._bound:
+                parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
+        arguments.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        arguments.__annotations__ = {
+            p.name: p.annotation for p in parameters if p.annotation is not p.empty
+        }
+        return arguments
+
+    def validate(self, args: dict[str, Any]) -> dict[str, Any]:
+        """The arguments as the function takes them, or a `ValueError` that a model can act on."""
+        problems = [f"{key}: Unexpected keyword argument" for key in args if key in self._bound]
+        try:
+            valid: dict[str, Any] = self._adapter.validate_json(to_json(args))
+        except ValidationError as error:
+            problems += [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()]
+        if problems:
+            raise ValueError(f"Invalid arguments for {self._name!r}. {'; '.join(problems)}")
+        return valid
+
+
+def to_json(value: Any) -> str:
+    return _ANYTHING.dump_json(value, fallback=str).decode()
