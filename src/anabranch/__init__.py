@@ -1,6 +1,10 @@
 """A streaming runtime for agent graphs, on asyncio and trio."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from anabranch._emitting.reply import Reply, stream_message
+from anabranch._emitting.tool_call import ToolWriter, get_tool_writer
 from anabranch._emitting.writer import StreamWriter, get_stream_writer
 from anabranch._engine.add_messages import MessagesState, add_messages
 from anabranch._engine.commands import END, START, Command, RunConfig, Send
@@ -24,8 +28,8 @@ from anabranch._stream.limits import Limits
 from anabranch._stream.promise import Promise, ReplayChannel
 from anabranch._stream.reader import Reader
 from anabranch._stream.transformer import Emitter, StreamTransformer
-from anabranch._sync.handles import SyncChatModelStream, SyncRun
-from anabranch._transformers.messages import ChatModelStream
+from anabranch._sync.handles import SyncChatModelStream, SyncRun, SyncToolCallStream
+from anabranch._transformers.messages import ChatModelStream, ToolCallChunk
 from anabranch._transformers.modes import (
     CustomTransformer,
     TasksTransformer,
@@ -33,6 +37,29 @@ from anabranch._transformers.modes import (
 )
 from anabranch._transformers.run import Run
 from anabranch._transformers.tokens import Token
+from anabranch._transformers.tool_calls import ToolCallStream
+
+# Loaded on first use: they would slow every import.
+_LAZY = {
+    "Tool": "anabranch._tools.tool",
+    "ToolNode": "anabranch._tools.node",
+    "tools_condition": "anabranch._tools.node",
+    "redact": "anabranch._transformers.redact",
+    "smooth": "anabranch._transformers.smooth",
+}
+
+if TYPE_CHECKING:
+    from anabranch._tools.node import ToolNode, tools_condition
+    from anabranch._tools.tool import Tool
+    from anabranch._transformers.redact import redact
+    from anabranch._transformers.smooth import smooth
+else:
+
+    def __getattr__(name):
+        if name not in _LAZY:
+            raise AttributeError(f"module 'anabranch' has no attribute {name!r}")
+        return getattr(import_module(_LAZY[name]), name)
+
 
 __all__ = [
     "END",
@@ -74,13 +101,23 @@ __all__ = [
     "StreamWriter",
     "SyncChatModelStream",
     "SyncRun",
+    "SyncToolCallStream",
     "TasksTransformer",
     "Token",
+    "Tool",
     "ToolCall",
+    "ToolCallChunk",
+    "ToolCallStream",
+    "ToolNode",
+    "ToolWriter",
     "UpdatesTransformer",
     "Usage",
     "add_messages",
     "get_stream_writer",
+    "get_tool_writer",
     "project",
+    "redact",
+    "smooth",
     "stream_message",
+    "tools_condition",
 ]

@@ -37,6 +37,8 @@ class GraphContext:
         """Set when one task fails, as the reason why its siblings are cancelled."""
         self.shown: dict[str, bool] = caller.graph.shown if caller else {}
         """Ids of the run's messages. False while only a message's usage has been emitted."""
+        self.tool_calls: dict[str, object] = {}
+        """The calls in progress, by id."""
         self._limiter: CapacityLimiter | None = None
 
     def stop_reason(self) -> BaseException | None:

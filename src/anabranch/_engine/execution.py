@@ -5,6 +5,7 @@ from typing import Any
 from anyio import get_cancelled_exc_class
 
 from anabranch._emitting.context import GraphContext, TaskContext, current_task
+from anabranch._emitting.tool_call import cause_in
 from anabranch._engine.blueprint import Blueprint
 from anabranch._engine.commands import RunConfig, merge_config
 from anabranch._engine.sinks import Both, Unwatched
@@ -43,7 +44,8 @@ class Graph:
         caller.calls += 1
         namespace = (*parent.namespace, segment)
         caller.flush()
-        info = self._info._replace(namespace=namespace, graph_name=self.name or caller.node)
+        name = self.name or caller.node
+        info = self._info._replace(namespace=namespace, graph_name=name, cause=cause_in(caller))
         sink = parent.sink.open(info)
         watched = sink if watcher is None else Both(watcher, sink, namespace)
         context = GraphContext(watched, namespace, config, caller)

@@ -10,9 +10,10 @@ from anabranch._stream.channel import Projection
 from anabranch._stream.promise import Promise
 from anabranch._stream.reader import Reader
 from anabranch._stream.run import StateT
-from anabranch._transformers.messages import ChatModelStream, Deltas, TextDeltas
+from anabranch._transformers.messages import ChatModelStream, Deltas, TextDeltas, ToolCallChunk
 from anabranch._transformers.run import Run
 from anabranch._transformers.tokens import Token
+from anabranch._transformers.tool_calls import ToolCallStream
 
 T = TypeVar("T")
 
@@ -40,9 +41,23 @@ class SyncChatModelStream(_SyncHandle):
     status: Status
     text: TextDeltas
     reasoning: TextDeltas
-    tool_calls: Deltas[dict[str, Any], list[ToolCall]]
+    tool_calls: Deltas[ToolCallChunk, list[ToolCall]]
     output: Message
     usage: Usage | None
+
+
+class SyncToolCallStream(_SyncHandle):
+    tool_call_id: str
+    tool_name: str
+    name: str
+    input: Any
+    output_deltas: Projection[Any]
+    output: Any
+    status: Status
+    error: str | None
+
+    def __iter__(self) -> Reader[Any]:
+        return iter(self.output_deltas)
 
 
 class SyncRun(_SyncHandle, Generic[StateT]):
@@ -51,6 +66,7 @@ class SyncRun(_SyncHandle, Generic[StateT]):
     custom: Projection[Any]
     messages: Projection[SyncChatModelStream]
     tokens: Projection[Token]
+    tool_calls: Projection[SyncToolCallStream]
     subgraphs: "Projection[SyncRun[Any]]"
     lifecycle: Projection[LifecyclePayload]
     tasks: Projection[dict[str, Any]]
@@ -77,7 +93,11 @@ class SyncRun(_SyncHandle, Generic[StateT]):
         self._handle.abort()
 
 
-_WRAPPERS: dict[type, type[_SyncHandle]] = {Run: SyncRun, ChatModelStream: SyncChatModelStream}
+_WRAPPERS: dict[type, type[_SyncHandle]] = {
+    Run: SyncRun,
+    ChatModelStream: SyncChatModelStream,
+    ToolCallStream: SyncToolCallStream,
+}
 
 
 def run_sync(function: Callable[..., Awaitable[T]], *args: Any, **options: Any) -> T:

@@ -38,6 +38,30 @@ class TextDeltas(Deltas[str, str]):
         return self.get() if self.blocks else "".join(self.so_far)
 
 
+class ToolCallChunk(dict[str, Any]):
+    """The next piece of a call's JSON, as `args`, with the call's `index`, `id` and `name`."""
+
+    __slots__ = ("_count", "_pieces")
+    _count: int
+    _pieces: list[str]
+
+    @property
+    def partial_args(self) -> dict[str, Any]:
+        """The arguments up to this piece, parsed when asked for. Empty if they are no object."""
+        try:
+            from jiter import from_json
+        except ModuleNotFoundError as error:
+            raise ImportError(
+                "partial_args needs jiter. Install it with: pip install 'anabranch[tools]'"
+            ) from error
+        try:
+            text = "".join(self._pieces[: self._count]).encode()
+            args = from_json(text, partial_mode="trailing-strings")
+        except ValueError:
+            return {}
+        return args if isinstance(args, dict) else {}
+
+
 class ChatModelStream:
     """One model reply, readable while it streams and at any time after."""
 
@@ -52,7 +76,7 @@ class ChatModelStream:
         self._ended: StreamChannel[None] = emitter.adopt(StreamChannel())
         self.text = emitter.adopt(TextDeltas(self._then(lambda: reply.message().text)))
         self.reasoning = emitter.adopt(TextDeltas(self._then(lambda: reply.message().reasoning)))
-        self.tool_calls: Deltas[dict[str, Any], list[ToolCall]] = emitter.adopt(
+        self.tool_calls: Deltas[ToolCallChunk, list[ToolCall]] = emitter.adopt(
             Deltas(self._then(lambda: reply.message().tool_calls))
         )
 
@@ -80,16 +104,16 @@ class ChatModelStream:
         elif field == "reasoning":
             self.reasoning.push(delta["reasoning"])
         elif field == "args":
-            call = self._assembler.blocks[index].fields
-            self.tool_calls.push(
-                {
-                    "type": "tool_call_chunk",
-                    "index": index,
-                    "id": call.get("id"),
-                    "name": call.get("name"),
-                    "args": delta["args"],
-                }
+            block = self._assembler.blocks[index]
+            chunk = ToolCallChunk(
+                type="tool_call_chunk",
+                index=index,
+                id=block.fields.get("id"),
+                name=block.fields.get("name"),
+                args=delta["args"],
             )
+            chunk._pieces, chunk._count = block.pieces, len(block.pieces)
+            self.tool_calls.push(chunk)
 
     def _end(self, status: Status, error: BaseException | None = None) -> None:
         self.status = status

@@ -16,6 +16,7 @@ from anabranch._transformers.modes import (
     ValuesTransformer,
 )
 from anabranch._transformers.tokens import Token, TokensTransformer
+from anabranch._transformers.tool_calls import ToolCallStream, ToolCallTransformer
 
 
 class Run(BaseRun[StateT]):
@@ -26,6 +27,7 @@ class Run(BaseRun[StateT]):
     custom: Projection[Any]
     messages: Projection[ChatModelStream]
     tokens: Projection[Token]
+    tool_calls: Projection[ToolCallStream]
     subgraphs: "Projection[Run[Any]]"
     lifecycle: Projection[LifecyclePayload]
     tasks: Projection[dict[str, Any]]
@@ -56,6 +58,7 @@ BUILTINS: tuple[TransformerFactory, ...] = (
     CustomTransformer,
     MessagesTransformer,
     TokensTransformer,
+    ToolCallTransformer,
     SubgraphTransformer,
     LifecycleTransformer,
 )

@@ -1,0 +1,82 @@
+"""One tool call in progress: its `tools` events, and the writer for its output deltas."""
+
+from contextvars import ContextVar
+from typing import Any
+
+from anabranch._emitting.context import TaskContext
+from anabranch._protocol.errors import ErrorText, RunAborted
+from anabranch._protocol.events import Cause
+from anabranch._protocol.ids import new_id
+
+
+class ToolCallContext:
+    def __init__(self, task: TaskContext, call_id: str) -> None:
+        self.task = task
+        self.id = call_id
+        self._ended = False
+        self._keys = {"tool_call_id": call_id}
+
+    def start(self, name: str, input: Any) -> None:
+        if self.task.graph.tool_calls.setdefault(self.id, self) is not self:
+            self._keys["run_id"] = new_id()  # some servers reuse ids, and calls must stay apart
+        self._emit("tool-started", tool_name=name, input=input)
+
+    def delta(self, delta: Any) -> bool:
+        if self._ended:
+            raise RunAborted(f"Tool call {self.id!r} has ended, so it can emit nothing more.")
+        return self._emit("tool-output-delta", delta=delta)
+
+    def finish(self, output: Any) -> None:
+        self._end("tool-finished", output=output)
+
+    def fail(self, error: Exception) -> None:
+        self._end("tool-error", message=ErrorText.of(error))
+
+    def cancel(self) -> None:
+        text = ErrorText.of(self.task.graph.cancellation(), "The tool call was cancelled.")
+        self._end("tool-error", message=text, code="cancelled")
+
+    def _end(self, event: str, **fields: Any) -> None:
+        self._ended = True
+        if "run_id" not in self._keys:
+            del self.task.graph.tool_calls[self.id]
+        self._emit(event, **fields)
+
+    def _emit(self, event: str, **fields: Any) -> bool:
+        return self.task.emit("tools", {"event": event, **self._keys, **fields})
+
+
+current_call: ContextVar[ToolCallContext | None] = ContextVar("anabranch_tool_call", default=None)
+
+
+def cause_in(task: TaskContext) -> Cause | None:
+    """The cause of a graph that `task` calls now. Deeper tasks inherit the call, but are not it."""
+    call = current_call.get()
+    if call is None or call.task is not task:
+        return None
+    return {"type": "toolCall", "tool_call_id": call.id}
+
+
+class ToolWriter:
+    """Puts deltas on a tool call's `output_deltas`."""
+
+    __slots__ = ("_call",)
+
+    def __init__(self, call: ToolCallContext) -> None:
+        self._call = call
+
+    def __call__(self, delta: Any) -> None:
+        """Never suspends the event loop. In another thread, blocks while too far ahead."""
+        self._call.delta(delta)
+
+    async def send(self, delta: Any) -> None:
+        """Waits while the tool is too far ahead of its readers."""
+        if self._call.delta(delta):
+            await self._call.task.graph.sink.ready()
+
+
+def get_tool_writer() -> ToolWriter:
+    call = current_call.get()
+    if call is None:
+        raise RuntimeError("get_tool_writer() works only inside a tool that a ToolNode runs.")
+    return ToolWriter(call)

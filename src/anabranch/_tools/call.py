@@ -1,0 +1,99 @@
+"""One tool call, from the model's request to the message that answers it."""
+
+from collections.abc import AsyncGenerator, Generator, Mapping
+from contextlib import aclosing, closing
+from copy import deepcopy
+from inspect import isasyncgen, isawaitable, isgenerator
+from typing import Any
+
+from anyio import get_cancelled_exc_class
+from anyio.lowlevel import checkpoint_if_cancelled
+
+from anabranch._emitting.context import TaskContext
+from anabranch._emitting.tool_call import ToolCallContext, ToolWriter, current_call
+from anabranch._protocol.errors import RunAborted
+from anabranch._protocol.messages import Message
+from anabranch._tools.tool import Tool
+
+
+async def answer(task: TaskContext, tools: Mapping[str, Tool], call: Mapping[str, Any]) -> Message:
+    """An `Exception` becomes an error result. Anything else passes, and leaves the call open."""
+    context = ToolCallContext(task, call["id"])
+    # Copied, so that no transformer can edit the call in the state.
+    context.start(call["name"], deepcopy(call["args"]) if "tools" in task.graph.sink.modes else {})
+    fields = {"tool_call_id": call["id"], "name": call["name"]}
+    token = current_call.set(context)
+    try:
+        content = _content(await _run(context, _find(tools, call), call["args"]))
+    except get_cancelled_exc_class():
+        context.cancel()
+        raise
+    except Exception as error:
+        if isinstance(error, RunAborted) and task.graph.stop_reason() is not None:
+            context.cancel()
+            raise
+        context.fail(error)
+        return Message("tool", f"{type(error).__name__}: {error}", status="error", **fields)
+    finally:
+        current_call.reset(token)
+    message = Message("tool", content, status="success", **fields)
+    context.finish(message)
+    return message
+
+
+def _find(tools: Mapping[str, Tool], call: Mapping[str, Any]) -> Tool:
+    if call["name"] not in tools:
+        raise LookupError(f"There is no tool {call['name']!r}. Choose from: {', '.join(tools)}.")
+    if not isinstance(call["args"], dict):
+        raise ValueError(call.get("error") or "The arguments are not a JSON object.")
+    return tools[call["name"]]
+
+
+async def _run(context: ToolCallContext, tool: Tool, args: dict[str, Any]) -> Any:
+    arguments = tool._signature.validate(args)
+    writer = ToolWriter(context)
+
+    def call() -> Any:
+        result = tool.function(**arguments)
+        return _drain(result, writer) if isgenerator(result) else result
+
+    try:
+        result = call() if tool._is_async else await context.task.run_blocking(call)
+        if isasyncgen(result):
+            return await _adrain(result, writer)
+        return await result if isawaitable(result) else result
+    except RunAborted:
+        await checkpoint_if_cancelled()  # this is how a cancelled thread unwinds
+        raise
+
+
+def _drain(generator: Generator[Any, None, Any], writer: ToolWriter) -> Any:
+    deltas: list[Any] = []
+    with closing(generator):
+        while True:
+            try:
+                deltas.append(next(generator))
+            except StopIteration as stop:
+                return _whole(deltas) if stop.value is None else stop.value
+            writer(deltas[-1])
+
+
+async def _adrain(generator: AsyncGenerator[Any, None], writer: ToolWriter) -> Any:
+    deltas = []
+    async with aclosing(generator):
+        async for delta in generator:
+            deltas.append(delta)
+            await writer.send(delta)
+    return _whole(deltas)
+
+
+def _whole(deltas: list[Any]) -> Any:
+    return "".join(deltas) if all(isinstance(delta, str) for delta in deltas) else deltas
+
+
+def _content(result: Any) -> str | list[dict[str, Any]]:
+    from anabranch._tools.schema import to_json  # a Tool exists, so the extra does
+
+    if isinstance(result, Message):
+        return result.content
+    return result if isinstance(result, str) else to_json(result)

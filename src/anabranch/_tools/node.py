@@ -1,0 +1,84 @@
+"""The node that answers a model's tool calls, and the router that leads to it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
+
+from anyio import CancelScope, create_task_group, get_cancelled_exc_class
+
+from anabranch._emitting.context import TaskContext, require_task
+from anabranch._protocol.errors import as_one
+from anabranch._protocol.messages import Message, to_message
+from anabranch._tools.call import answer
+from anabranch._tools.tool import Tool
+
+
+class ToolNode:
+    """Runs the calls of the last message concurrently, and adds one result for each."""
+
+    def __init__(
+        self,
+        tools: Iterable[Tool | Callable[..., Any]],
+        *,
+        name: str = "tools",
+        messages_key: str = "messages",
+    ) -> None:
+        if not isinstance(tools, Iterable):
+            raise TypeError(f"ToolNode takes a list of tools, not {tools!r:.80}.")
+        self.tools = [Tool.of(tool) for tool in tools]
+        self.__name__ = self.name = name
+        self._messages_key = messages_key
+        self._by_name: dict[str, Tool] = {}
+        for tool in self.tools:
+            if self._by_name.setdefault(tool.name, tool) is not tool:
+                raise ValueError(
+                    f"Two tools are named {tool.name!r}. Rename one: Tool(function, name=...)."
+                )
+
+    async def __call__(self, state: Any) -> dict[str, list[Message]]:
+        task = require_task("A ToolNode")
+        calls = _pending_calls(state, self._messages_key)
+        return {self._messages_key: await self._answer_all(task, calls)}
+
+    async def _answer_all(self, task: TaskContext, calls: list[Any]) -> list[Message]:
+        results: dict[int, Message] = {}
+        escaped: list[BaseException] = []
+        queue = enumerate(calls)
+        limit = task.graph.config.get("max_concurrency") or len(calls)
+
+        async def work(own: Iterable[tuple[int, Any]], siblings: CancelScope) -> None:
+            try:
+                for position, call in own:
+                    await task.graph.sink.ready()
+                    results[position] = await answer(task, self._by_name, call)
+            except get_cancelled_exc_class():
+                raise
+            except BaseException as error:  # kept, so that the group does not wrap it
+                escaped.append(error)
+                siblings.cancel()
+
+        async with create_task_group() as group:
+            for _ in range(min(limit, len(calls))):
+                # With no limit, each call gets a task, and so a context, of its own.
+                own = queue if limit < len(calls) else [next(queue)]
+                group.create_task(work(own, group.cancel_scope))
+        if escaped:
+            raise as_one(escaped)
+        if len(results) < len(calls):
+            raise RuntimeError(f"A tool of {task.node!r} raised a cancellation of its own.")
+        return [results[position] for position in range(len(calls))]
+
+
+def tools_condition(state: Any, messages_key: str = "messages") -> Literal["tools", "__end__"]:
+    """Route to `tools` if the last message has calls, valid or not, and else to the end."""
+    return "tools" if _pending_calls(state, messages_key) else "__end__"
+
+
+def _pending_calls(state: Any, key: str) -> list[Any]:
+    if isinstance(state, list):
+        messages: Any = state
+    else:
+        messages = state.get(key) if isinstance(state, Mapping) else getattr(state, key, None)
+    if not messages:
+        raise ValueError(f"The state has no messages under {key!r} to find tool calls in.")
+    last = to_message(messages[-1])
+    return [*last.tool_calls, *last.invalid_tool_calls]

@@ -1,0 +1,122 @@
+"""`run.tool_calls`: one handle per tool call of this scope."""
+
+from collections.abc import Generator, Mapping
+from typing import Any
+
+from anabranch._protocol.errors import SourceError, exception_behind
+from anabranch._protocol.events import ProtocolEvent, Status
+from anabranch._stream.channel import Projection, StreamChannel
+from anabranch._stream.promise import Promise
+from anabranch._stream.reader import Reader
+from anabranch._stream.transformer import Emitter
+from anabranch._stream.weight import weigh
+from anabranch._transformers.modes import NativeTransformer
+
+
+class ToolCallStream:
+    """One tool call. Iterate it for the output deltas, and await it for the output."""
+
+    def __init__(self, emitter: Emitter, started: Mapping[str, Any]) -> None:
+        self.tool_call_id: str = started["tool_call_id"]
+        self.tool_name: str = started.get("tool_name", "")
+        self.name = self.tool_name
+        self.input: Any = started.get("input")
+        self.status: Status = "started"
+        self.error: str | None = None
+        """The text of the error, once `status` is `failed`."""
+        self._output: Any = None
+        self._deltas: StreamChannel[Any] = emitter.adopt(StreamChannel())
+        self._ended: StreamChannel[None] = emitter.adopt(StreamChannel())
+        self.output_deltas: Projection[Any] = self._deltas
+
+    @property
+    def output(self) -> Promise[Any]:
+        """The tool's message, or None if the call was interrupted. Raises what the tool raised."""
+        return Promise(self._ended, lambda: self._output)
+
+    def __aiter__(self) -> Reader[Any]:
+        return aiter(self._deltas)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self.output.__await__()
+
+    def __repr__(self) -> str:
+        return f"<ToolCallStream {self.tool_call_id} of {self.name} {self.status}>"
+
+    def _end(self, status: Status, error: object = None) -> None:
+        self.status = status
+        if status == "failed":
+            self.error = error if isinstance(error, str) else str(error)
+        # A failed call does not fail the run, so it must not break a loop over deltas either.
+        if status == "cancelled":
+            self._deltas.fail(exception_behind(error))
+        else:
+            self._deltas.close()
+        self._ended.close() if error is None else self._ended.fail(exception_behind(error))
+
+
+def _weigh_call(call: ToolCallStream) -> int:
+    return weigh(call.input)
+
+
+class ToolCallTransformer(NativeTransformer):
+    required_stream_modes = ("tools",)
+    routed_methods = ("tools", "lifecycle")
+    routed_depth = 0
+
+    def init(self) -> dict[str, Any]:
+        self._channel: StreamChannel[ToolCallStream] = StreamChannel(size_of=_weigh_call)
+        self._open: dict[tuple[str, str | None], ToolCallStream] = {}
+        return {"tool_calls": self._channel}
+
+    def on_register(self, emitter: Emitter) -> None:
+        self._emitter = emitter
+
+    def process(self, event: ProtocolEvent) -> bool:
+        data = event["params"]["data"]
+        if event["method"] == "tools":
+            self._follow(data)
+        elif self._open and data["event"] == "interrupted":
+            self._end_all("interrupted")
+        return True
+
+    def _follow(self, data: Any) -> None:
+        try:
+            kind, key = data["event"], (data["tool_call_id"], data.get("run_id"))
+            call = self._open.get(key)
+        except (TypeError, LookupError):
+            raise SourceError(
+                f"A tools event is a dict with 'event' and 'tool_call_id', not {data!r:.120}."
+            ) from None
+        if kind == "tool-started":
+            if call is not None:
+                self._open.pop(key)._end("failed", _cut_short())
+            if self._channel.wanted:
+                self._open[key] = ToolCallStream(self._emitter, data)
+                self._channel.push(self._open[key])
+        elif call is None:
+            return
+        elif kind == "tool-output-delta":
+            call._deltas.push(data.get("delta"))
+        elif kind == "tool-finished":
+            call._output = data.get("output")
+            self._open.pop(key)._end("completed")
+        elif kind == "tool-error":
+            status: Status = "cancelled" if data.get("code") == "cancelled" else "failed"
+            self._open.pop(key)._end(status, data.get("message") or "The tool failed.")
+
+    def finalize(self) -> None:
+        if self._open:
+            self._end_all("failed", _cut_short())
+
+    def fail(self, err: BaseException) -> None:
+        self._end_all("cancelled", err)
+
+    def _end_all(self, status: Status, error: BaseException | None = None) -> None:
+        for call in self._open.values():
+            call._end(status, error)
+        self._open.clear()
+
+
+def _cut_short() -> SourceError:
+    return SourceError("The source never finished this tool call.")
