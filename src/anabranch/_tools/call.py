@@ -67,7 +67,7 @@ async def _run(context: ToolCallContext, tool: Tool, args: dict[str, Any]) -> An
         raise
 
 
-def _drain(generator: Generator[Any, None, Any], writer: ToolWriter) -> Any:
+def _drain(generator: Generator[Any, Any, Any], writer: ToolWriter) -> Any:
     deltas: list[Any] = []
     with closing(generator):
         while True:
@@ -78,7 +78,7 @@ def _drain(generator: Generator[Any, None, Any], writer: ToolWriter) -> Any:
             writer(deltas[-1])
 
 
-async def _adrain(generator: AsyncGenerator[Any, None], writer: ToolWriter) -> Any:
+async def _adrain(generator: AsyncGenerator[Any, Any], writer: ToolWriter) -> Any:
     deltas = []
     async with aclosing(generator):
         async for delta in generator:

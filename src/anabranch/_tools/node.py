@@ -25,7 +25,7 @@ class ToolNode:
         if not isinstance(tools, Iterable):
             raise TypeError(f"ToolNode takes a list of tools, not {tools!r:.80}.")
         self.tools = [Tool.of(tool) for tool in tools]
-        self.__name__ = self.name = name
+        self.name = name
         self._messages_key = messages_key
         self._by_name: dict[str, Tool] = {}
         for tool in self.tools:
