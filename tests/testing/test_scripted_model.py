@@ -1,8 +1,8 @@
 import pytest
+from support import chain, collect
 
 from anabranch import Message, MessagesState
 from anabranch.testing import ScriptedModel, ScriptedReply
-from support import chain, collect
 
 HI = {"messages": ["hi"]}
 

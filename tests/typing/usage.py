@@ -35,3 +35,12 @@ def read_sync() -> None:
         for update in run.updates:
             assert_type(update, dict[str, Any])
         print(run.valeus)  # type: ignore[attr-defined]
+
+
+async def read_flat() -> None:
+    async with graph.stream_events({"n": 1}, version="v2") as events:
+        async for event in events:
+            assert_type(event["parent_ids"], list[str])
+    with graph.stream_events({"n": 1}, version="v1") as events:
+        for event in events:
+            print(event["nmae"])  # type: ignore[typeddict-item]

@@ -92,6 +92,11 @@ def _check_limits(limits: Limits | None) -> Limits:
     return limits or DEFAULT_LIMITS
 
 
+def _with_transformers(info: ScopeInfo, given: Sequence[TransformerFactory] | None) -> ScopeInfo:
+    factories = info.transformers + check_factories(given, "transformers")
+    return info if given is None else info._replace(transformers=tuple(dict.fromkeys(factories)))
+
+
 def open_run(
     source: Source,
     info: ScopeInfo,
@@ -100,11 +105,25 @@ def open_run(
     usage: str,
     discard: Callable[[], Awaitable[None]] | None = None,
 ) -> RunContext[Run[Any], SyncRun[Any]]:
-    if transformers is not None:
-        given = check_factories(transformers, "transformers")
-        info = info._replace(transformers=tuple(dict.fromkeys(info.transformers + given)))
+    info = _with_transformers(info, transformers)
     plan = Plan(source, info, BUILTINS, BUILTIN_MODES, _check_limits(limits), discard=discard)
     return RunContext(plan, Run, usage)
+
+
+def open_flat(
+    source: Source,
+    info: ScopeInfo,
+    transformers: Sequence[TransformerFactory] | None,
+    limits: Limits | None,
+    version: str,
+) -> RunContext[Reader[Any], Reader[Any]]:
+    from anabranch._transformers.flat import FlatTransformer  # most programs never load it
+
+    flat = partial(FlatTransformer, version=version, output_keys=info.output_keys)
+    info = _with_transformers(info, transformers)
+    plan = Plan(source, info, (flat,), BUILTIN_MODES, _check_limits(limits))
+    usage = f"graph.stream_events(..., version={version!r}) as events"
+    return RunContext(plan, lambda scope: aiter(scope.extensions["flat_events"]), usage)
 
 
 def open_chunks(
