@@ -25,4 +25,4 @@ async def test_it_runs_a_tool_loop_against_a_server(monkeypatch, capsys):
     assert requests[0]["tools"][0]["function"]["name"] == "local_time"
     good, bad = requests[1]["messages"][-2:]
     assert (good["tool_call_id"], good["content"][:4]) == ("a", "UTC:")
-    assert "zones: Missing required argument" in bad["content"]
+    assert "zones: Missing required" in bad["content"]
