@@ -8,6 +8,7 @@ import pytest
 from anabranch import (
     END,
     START,
+    Command,
     Message,
     MessagesState,
     RunAborted,
@@ -102,6 +103,14 @@ async def test_a_failure_is_a_result_for_the_model(name, args, text):
     assert (result.status, result.tool_call_id, result.name) == ("error", "c", name)
     assert text in result.text
     assert (handle.status, handle.error, handle.input) == ("failed", str(raised.value), args)
+
+
+async def test_a_command_is_refused():
+    def hand_off():
+        return Command(goto=END)
+
+    [text] = texts(await agent(hand_off).ainvoke(asking("hand_off")))
+    assert "cannot return a Command" in text
 
 
 def plain_generator():

@@ -94,6 +94,9 @@ def _whole(deltas: list[Any]) -> Any:
 def _content(result: Any) -> str | list[dict[str, Any]]:
     from anabranch._tools.schema import to_json  # a Tool exists, so the extra does
 
+    # By name, as tools do not import the engine. As JSON, a Command would be silently ignored.
+    if type(result).__module__ == "anabranch._engine.commands":
+        raise TypeError(f"A tool cannot return a {type(result).__name__}. Return it from a node.")
     if isinstance(result, Message):
         return result.content
     return result if isinstance(result, str) else to_json(result)
