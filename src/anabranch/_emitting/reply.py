@@ -50,6 +50,7 @@ class Reply:
         self._finish: dict[str, Any] = {"event": "message-finish"}
         self._assembler.finish = self._finish
         self._state = "new"
+        self._pace = _GO_ON
 
     @property
     def message(self) -> Message:
@@ -139,6 +140,11 @@ class Reply:
             self._finish["normalized_finish_reason"] = normalized
         return _GO_ON
 
+    def ready(self) -> Awaitable[None]:
+        """Backpressure for all the pieces since the last call, in place of awaiting each."""
+        pace, self._pace = self._pace, _GO_ON
+        return pace
+
     def _start(self, content: dict[str, Any]) -> int:
         index = len(self._assembler.blocks)
         payload = {"event": "content-block-start", "index": index, "content": content}
@@ -157,7 +163,8 @@ class Reply:
             if not self._task.on_loop():
                 self._task.check_running()
         elif self._task.emit("messages", (payload, self._metadata)):
-            return _Pace(self._task.graph.sink)
+            self._pace = _Pace(self._task.graph.sink)
+            return self._pace
         return _GO_ON
 
     def __enter__(self) -> Self:

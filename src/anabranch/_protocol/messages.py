@@ -141,7 +141,7 @@ def parse_call(chunk: dict[str, Any]) -> dict[str, Any]:
     """A tool call, valid or not, from one whose `args` are still JSON text."""
     text = chunk.get("args") or ""
     try:
-        args = json.loads(text) if text.strip() else {}
+        args = json.loads(text, parse_constant=_refuse_constant) if text.strip() else {}
     except (ValueError, RecursionError) as error:
         problem = f"The arguments are not valid JSON: {error}"
     else:
@@ -149,6 +149,11 @@ def parse_call(chunk: dict[str, Any]) -> dict[str, Any]:
             return {**chunk, "type": "tool_call", "args": args}
         problem = "The arguments are not a JSON object."
     return {**chunk, "type": "invalid_tool_call", "args": text, "error": problem}
+
+
+def _refuse_constant(name: str) -> None:
+    # Python reads NaN and Infinity, but no request could carry them back to the model.
+    raise ValueError(f"{name} is not a JSON value.")
 
 
 def no_usage() -> Usage:

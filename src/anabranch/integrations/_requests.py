@@ -1,0 +1,63 @@
+"""Messages and tools, read in the way that every request format needs."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from anabranch import Message, ToolCall, add_messages
+
+if TYPE_CHECKING:
+    from anabranch import ToolNode
+
+Tools: TypeAlias = "Iterable[Any] | ToolNode"
+Json: TypeAlias = dict[str, Any]
+
+
+def history(messages: Any) -> list[Message]:
+    """The turns to send. APIs refuse an empty reply, and a call that has no result."""
+    given = add_messages([], messages)
+    answered = {message.tool_call_id for message in given}
+    turns = []
+    for message in given:
+        if message.role == "tool" and not message.tool_call_id:
+            raise ValueError(f"A tool message needs a tool_call_id: {message!r:.80}")
+        if message.role != "ai" or message.content or calls_of(message):
+            turns.append(message)
+        turns += (
+            Message("tool", call["error"], tool_call_id=call["id"], status="error")
+            for call in message.invalid_tool_calls
+            if call["id"] not in answered
+        )
+    return turns
+
+
+def calls_of(message: Message) -> list[ToolCall]:
+    """Every call. Servers parse past arguments, so invalid ones go back inside an object."""
+    invalid: list[ToolCall] = [
+        {"id": call["id"], "name": call["name"], "args": {"invalid_json": call["args"]}}
+        for call in message.invalid_tool_calls
+    ]
+    return [*message.tool_calls, *invalid]
+
+
+def marked_result(message: Message) -> str | list[Json]:
+    """A tool's result, for a format that has no flag for failure."""
+    if message.status != "error" or message.text.startswith("Error"):
+        return message.content
+    return f"Error: {message.text}"
+
+
+def describe(tools: Tools, schema_key: str) -> list[Json]:
+    given = list(getattr(tools, "tools", tools))  # type: ignore[arg-type]
+    if not given:
+        return []
+    from anabranch import Tool  # needs the extra `tools`
+
+    return [
+        {"name": tool.name, schema_key: tool.parameters}
+        | ({"description": tool.description} if tool.description else {})
+        for tool in map(Tool.of, given)
+    ]
+
+
+def without_empty(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value}
