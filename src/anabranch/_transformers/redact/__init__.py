@@ -1,0 +1,31 @@
+"""`redact()`: a filter that keeps what matches out of every projection."""
+
+import re
+from functools import partial
+
+from anabranch._stream.transformer import TransformerFactory
+from anabranch._transformers.redact.events import Redact
+from anabranch._transformers.redact.text import Rules
+
+
+def redact(
+    *patterns: str | re.Pattern[str], replacement: str = "[REDACTED]", max_length: int = 4096
+) -> TransformerFactory:
+    """A filter that replaces each match of these regular expressions.
+
+    A match of up to `max_length` characters is found however the tokens split it.
+    """
+    if not patterns:
+        raise TypeError("redact() needs at least one pattern.")
+    for pattern in patterns:
+        source = pattern.pattern if isinstance(pattern, re.Pattern) else pattern
+        if not isinstance(source, str):
+            raise TypeError(
+                "redact() takes regular expressions, each a str or one compiled from a str, "
+                f"not {type(source).__name__}."
+            )
+    if not isinstance(replacement, str):
+        raise TypeError(f"replacement= takes a str, not {type(replacement).__name__}.")
+    if not isinstance(max_length, int) or max_length < 1:
+        raise ValueError(f"max_length= takes a number of characters from 1, not {max_length!r}.")
+    return partial(Redact, rules=Rules(patterns, replacement, max_length))

@@ -1,0 +1,289 @@
+import json
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import PurePosixPath
+from types import SimpleNamespace
+
+import anyio
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import BaseModel
+from support import chain, collect
+
+from anabranch import (
+    Message,
+    MessagesState,
+    ToolNode,
+    get_tool_writer,
+    project,
+    redact,
+    smooth,
+    stream_message,
+)
+
+KEY, X = r"sk-\d+", "[REDACTED]"
+PATTERNS = [
+    "ab", "aba", "a+", "a*", "b*?", "|a", r"\bab\b", r"\Ba", "^a", "a$", "(?m)^b+$", r"a\Z",
+    "(?<=ab)a+", "(?<!a)b", "a(?=b1)", "a(?!b+1)", "(a|ab)(1|b1)", "(?s)a.*?1", r"(\w)\1",
+    r"(a+)b\1", "(?:ab){2,3}", "(a)?(?(1)b|1)", "(?>a|ab)1", "a++b", "(?<=a(?=b1))b", "[^a]{3}",
+    r"(?:a\s?)+1", "a(?=b$)", re.compile("A B", re.IGNORECASE),
+]  # fmt: skip
+
+
+def part(mode, data, **more):
+    return {"type": mode, "ns": (), "data": data, **more}
+
+
+async def source(parts):
+    for item in parts:
+        yield item
+
+
+def delta(text, kind="text", field="text", run_id="m"):
+    payload = {"type": f"{kind}-delta", field: text}
+    event = {"event": "content-block-delta", "index": 0, "delta": payload}
+    return part("messages", (event, {"run_id": run_id}))
+
+
+def through(parts, *filters):
+    with project(source(parts), transformers=list(filters)) as run:
+        return [e["params"]["data"] for e in run if e["method"] != "lifecycle"]
+
+
+def streamed(chunks, *filters, kind="text", field="text"):
+    events = through([delta(chunk, kind, field) for chunk in chunks], *filters)
+    return [payload["delta"][field] for payload, _ in events]
+
+
+def covered(text, patterns):
+    spans = sorted(m.span() for p in patterns for m in re.finditer(p, text) if m[0])
+    result, done = "", 0
+    for start, end in spans:
+        result += text[done:start] + X if start >= done else ""
+        done = max(done, end)
+    return result + text[done:]
+
+
+def split(text, cuts):
+    return [text[a:b] for a, b in pairwise([0, *sorted(cuts), len(text)])]
+
+
+CUTS = st.lists(st.integers(0, 40), max_size=30)
+
+
+@settings(max_examples=500, deadline=None)
+@given(st.text("ab1 \n"), st.lists(st.sampled_from(PATTERNS), min_size=1, max_size=3), CUTS)
+def test_any_split_gives_the_redacted_whole(text, patterns, cuts):
+    for whole, chunks in ((text, split(text, cuts)), (text * 12, text * 12)):
+        assert "".join(streamed(chunks, redact(*patterns))) == covered(whole, patterns)
+
+
+@settings(deadline=None)
+@given(st.lists(st.sampled_from([*'a"\\\n😀é', 'a"\n😀'])).map("".join), st.booleans(), st.data())
+def test_arguments_stay_valid_json(text, escaped, data):
+    patterns = ['a"\n😀', "é+", "4242"]
+    raw = json.dumps({"k": [text, 4242, 1.5, None], "é": True}, ensure_ascii=escaped)
+    expected = {"k": [covered(text, patterns), X, 1.5, None], X: True}
+    for chunks in (raw, split(raw, data.draw(CUTS))):
+        pieces = streamed(chunks, redact(*patterns), kind="tool-call", field="args")
+        assert json.loads("".join(pieces)) == expected
+
+
+def test_arguments_that_are_not_json():
+    pieces = streamed("{my key: 1", redact("my key"), kind="tool-call", field="args")
+    assert "".join(pieces) == "{[REDACTED]: 1"
+
+
+def test_only_a_possible_match_is_held():
+    assert streamed(["a b ", "as", "k me"], redact(KEY)) == ["a b ", "a", "sk me"]
+
+
+def test_past_max_length():
+    assert "".join(streamed(f"sk-{'1' * 500}!", redact(KEY, max_length=8))) == X + "!"
+    assert streamed("<123456>", redact("<.*>", max_length=4))[0] == "<1234"
+    assert "".join(streamed("<<<<<<12>", redact(r"<\d+>", max_length=4))) == "<<<<<" + X
+
+
+def test_parallel_streams_stay_apart():
+    parts = []
+    for text in ("s", "k-", "1"):
+        for name in "ab":
+            output = {"event": "tool-output-delta", "tool_call_id": "c", "run_id": name}
+            parts += delta(text, run_id=name), part("tools", {**output, "delta": text})
+    events = through(parts, redact(KEY))
+    assert [e[0]["delta"]["text"] for e in events[:2]] == [X, X]
+    assert [(e["run_id"], e["delta"]) for e in events[2:]] == [("a", X), ("b", X)]
+
+
+def test_a_match_that_begins_in_the_block_start():
+    start = {"event": "content-block-start", "index": 0, "content": {"type": "text", "text": "sk"}}
+    events = through([part("messages", (start, {"run_id": "m"})), delta("-1")], redact(KEY))
+    assert (events[0][0]["content"]["text"], events[1][0]["delta"]["text"]) == ("", X)
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    text: object
+
+
+class Model(BaseModel, extra="allow", frozen=True):
+    text: str
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda s: {s: [(s,), {s}, s.encode()], "n": 1},
+        lambda s: Note(Model(text=s, other=s)),
+        lambda s: SimpleNamespace(text=s),
+        lambda s: Message("ai", s, tool_calls=[{"id": "sk-2", "name": "f", "args": {"a": s}}]),
+    ],
+)
+async def test_a_stored_state_is_redacted_in_a_copy(make):
+    state = {"value": make("sk-1")}
+    parts = source([part("values", state, interrupts=(Note("sk-1"),))])
+    async with project(parts, transformers=[redact(KEY)]) as run:
+        assert await run.output == {"value": make(X)}
+        assert list(await run.interrupts) == [Note(X)]
+    assert state == {"value": make("sk-1")}
+
+
+def test_awkward_values():
+    cycle, deep = ["sk-1"], "sk-1"
+    cycle.append(cycle)
+    for _ in range(5000):
+        deep = [deep]
+    values = [deep, cycle, {"sk-1": 1, "sk-2": 2}, PurePosixPath("/sk-1"), OSError("sk-1")]
+    values.append('{"a": "\\u0073k-1"}')
+    deep, *rest = through([part("custom", value) for value in values], redact(KEY))
+    assert X in repr(deep)
+    assert rest == [[X, X], {X: 1, f"{X} (2)": 2}, PurePosixPath(f"/{X}"), X, f'{{"a": "{X}"}}']
+
+
+async def model(state):
+    async with stream_message() as reply:
+        for letter in "my sk-1 and sk-2":
+            await reply.reasoning(letter)
+            await reply.text(letter)
+        await reply.tool_call({"key": "sk-3"}, id="c", name="f")
+        if state["messages"][0].text == "fail":
+            raise ValueError("bad sk-4")
+        if state["messages"][0].text == "hang":
+            await anyio.sleep_forever()
+    return {"messages": [reply.message]}
+
+
+INNER = chain(MessagesState, model=model).compile()
+
+
+@pytest.mark.parametrize("filters", [[redact(KEY), smooth()], [smooth(), redact(KEY)]])
+async def test_nothing_shows_at_any_depth(filters):
+    graph = chain(MessagesState, inner=INNER).compile(stream_transformers=filters)
+    async with graph.stream_events({"messages": ["sk-0"]}) as run:
+        assert "sk-" not in repr(await collect(run))
+        assert "".join(token.text for token in await collect(run.tokens)) == f"my {X} and {X}"
+        (inner,) = await collect(run.subgraphs)
+        assert "sk-" not in repr([await inner.output, await run.output])
+    async with graph.stream({"messages": ["sk-0"]}) as chunks:
+        assert X in (seen := repr(await collect(chunks))) and "sk-" not in seen
+
+
+async def test_a_failure_flushes_the_tail_and_arrives_as_itself():
+    events = []
+    async with INNER.stream_events({"messages": ["fail"]}, transformers=[redact(KEY)]) as run:
+        with pytest.raises(ValueError, match="bad sk-4"):
+            async for event in run:
+                events.append(event)
+        message = await anext(aiter(run.messages))
+        with pytest.raises(ValueError, match="bad sk-4"):
+            await message.output
+    assert str(message.text) == f"my {X} and {X}"
+    assert "sk-" not in repr(events)
+    assert events[-1]["params"]["data"]["error"] == f"bad {X}"
+
+
+async def test_a_cancel_flushes_the_tail():
+    async with INNER.stream_events({"messages": ["hang"]}, transformers=[redact(KEY)]) as run:
+        message = await anext(aiter(run.messages))
+        await anyio.wait_all_tasks_blocked()
+    assert str(message.text) == f"my {X} and {X}"
+
+
+async def test_a_failing_filter_lets_nothing_through():
+    class Unprintable:
+        def __repr__(self):
+            raise KeyError("no")
+
+    events = []
+    parts = [delta("sk-"), part("custom", ["sk-1", Unprintable()]), part("values", {"a": "sk-1"})]
+    with pytest.raises(KeyError):
+        async with project(source(parts), transformers=[redact(KEY)]) as run:
+            async for event in run:
+                events.append(event)
+    assert {event["method"] for event in events} == {"lifecycle"}
+
+
+@pytest.mark.parametrize(
+    ("by", "pieces"),
+    [
+        ("word", ["One ", " two,\n", "three"]),
+        ("word", ["你", "好，", "世", "界"]),  # noqa: RUF001
+        ("word", ["ที่", "นี่"]),
+        ("word", ["x" * 1000, "x"]),
+        ("line", ["a b\n", "\n", "c"]),
+    ],
+)
+@settings(max_examples=20, deadline=None)
+@given(cuts=CUTS)
+def test_smooth_cuts_the_same_for_any_split(by, pieces, cuts):
+    assert streamed(split("".join(pieces), cuts), smooth(by)) == pieces
+
+
+@pytest.mark.parametrize(
+    "call",
+    [redact, lambda: redact(b"a"), lambda: redact("a", max_length=0), lambda: smooth("page")],
+)
+def test_bad_arguments(call):
+    with pytest.raises((TypeError, ValueError), match=r"redact|max_length|smooth"):
+        call()
+
+
+def test_tool_bytes_split_inside_a_character():
+    output = {"event": "tool-output-delta", "tool_call_id": "c"}
+    parts = [part("tools", {**output, "delta": data}) for data in (b"\xffa\xc3", b"\xa9")]
+    assert b"".join(e["delta"] for e in through(parts, redact("aé"))) == b"\xff[REDACTED]"
+
+
+async def test_a_later_edit_does_not_show_in_an_earlier_event():
+    note = Note([SimpleNamespace(text="")])
+
+    async def parts():
+        yield part("custom", note)
+        note.text[0].text = "sk-1"
+
+    async with project(parts(), transformers=[redact(KEY)]) as run:
+        await run.output
+        assert await collect(run.custom) == [Note([SimpleNamespace(text="")])]
+
+
+async def test_a_tool_call_from_end_to_end():
+    async def look_up(key: str) -> str:
+        """Look a key up."""
+        for piece in ("found s", "k-", "7"):
+            await get_tool_writer().send(piece)
+        return f"{key} is sk-7"
+
+    graph = chain(MessagesState, model=asking, tools=ToolNode([look_up])).compile()
+    async with graph.stream_events({"messages": []}, transformers=[redact(KEY)]) as run:
+        assert "sk-" not in repr(await collect(run))
+        (call,) = await collect(run.tool_calls)
+        assert call.input == {"key": X}
+        assert "".join(await collect(call.output_deltas)) == f"found {X}"
+        assert (await run.output)["messages"][-1].text == f"{X} is {X}"
+
+
+def asking(state):
+    call = {"id": "c", "name": "look_up", "args": {"key": "sk-1"}}
+    return {"messages": [Message("ai", tool_calls=[call])]}
