@@ -1,10 +1,13 @@
 """A relay read through `run.tokens`, against iterating the same SDK stream bare.
 
-Over loopback, another process sends frames as fast as it can. In memory, the SDK gets one frame
-per turn of the event loop and pays for no HTTP, while the reader wakes for every token.
+Over loopback, another process sends frames as fast as it can, or with a gap. In memory, the SDK gets
+one frame per turn of the event loop and pays for no HTTP, while the reader wakes for every token.
 """
 
+import time
 from contextlib import asynccontextmanager
+from functools import partial
+from itertools import chain
 from multiprocessing import get_context
 
 import httpx2
@@ -28,17 +31,23 @@ def events(reply, size):
     return short[:at], [short[at]] * size, short[at + 1 :]
 
 
-def serve(reply, size, pipe):
-    with model_server([event for part in events(reply, size) for event in part]) as url:
+def serve(reply, size, gap, pipe):
+    def spaced():
+        for event in chain(*events(reply, size)):
+            yield event
+            if gap:
+                time.sleep(gap)
+
+    with model_server(spaced()) as url:
         pipe.send(url)
         pipe.recv()
 
 
 @asynccontextmanager
-async def loopback(reply, size):
+async def loopback(reply, size, gap=0):
     context = get_context("fork")
     here, there = context.Pipe()
-    server = context.Process(target=serve, args=(reply, size, there), daemon=True)
+    server = context.Process(target=serve, args=(reply, size, gap, there), daemon=True)
     server.start()
     try:
         yield here.recv(), httpx2.AsyncHTTPTransport(verify=False)  # no TLS: load no certificates
@@ -61,7 +70,7 @@ async def in_memory(reply, size):
     yield "http://127.0.0.1", httpx2.MockTransport(lambda _: httpx2.Response(200, content=body()))
 
 
-def workload(name, wire, sdk, reply, create, relay):
+def workload(name, wire, sdk, reply, create, relay, size=5000):
     @asynccontextmanager
     async def request(size):
         async with wire(reply, size) as (url, transport):
@@ -83,7 +92,7 @@ def workload(name, wire, sdk, reply, create, relay):
         async with request(size) as pending, await pending as stream:
             return await count(stream) - sum(map(len, events(reply, 0)))
 
-    return Workload(name, 5000, ours, {BARE: bare}, goals={BARE: 1 / 1.15}, on_trio=False)
+    return Workload(name, size, ours, {BARE: bare}, goals={BARE: 1 / 1.15}, on_trio=False)
 
 
 def chat(client):
@@ -106,5 +115,8 @@ WORKLOADS = [
     workload("Chat Completions relay, loopback", loopback, *CHAT),
     workload("Responses relay, loopback", loopback, *RESPONSES),
     workload("Anthropic relay, loopback", loopback, *ANTHROPIC),
+    workload(
+        "Chat Completions relay, loopback, 1 ms apart", partial(loopback, gap=0.001), *CHAT, 1000
+    ),
     workload("Chat Completions relay, paced in memory", in_memory, *CHAT),
 ]
