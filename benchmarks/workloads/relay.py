@@ -1,7 +1,7 @@
 """A relay read through `run.tokens`, against iterating the same SDK stream bare.
 
-Over loopback, another process sends frames as fast as it can, or with a gap. In memory, the SDK gets
-one frame per turn of the event loop and pays for no HTTP, while the reader wakes for every token.
+Over loopback, another process sends frames as fast as it can, or with a gap. In memory, the SDK
+gets one frame per turn of the event loop and pays for no HTTP. The reader wakes for each token.
 """
 
 import time
