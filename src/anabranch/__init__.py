@@ -41,6 +41,8 @@ from anabranch._transformers.tool_calls import ToolCallStream
 
 # Loaded on first use: they would slow every import.
 _LAZY = {
+    "FlatEvent": "anabranch._transformers.flat_spans",
+    "MessageChunk": "anabranch._transformers.flat_spans",
     "Tool": "anabranch._tools.tool",
     "ToolNode": "anabranch._tools.node",
     "tools_condition": "anabranch._tools.node",
@@ -51,6 +53,7 @@ _LAZY = {
 if TYPE_CHECKING:
     from anabranch._tools.node import ToolNode, tools_condition
     from anabranch._tools.tool import Tool
+    from anabranch._transformers.flat_spans import FlatEvent, MessageChunk
     from anabranch._transformers.redact import redact
     from anabranch._transformers.smooth import smooth
 else:
@@ -70,12 +73,14 @@ __all__ = [
     "CompiledGraph",
     "CustomTransformer",
     "Emitter",
+    "FlatEvent",
     "GraphRecursionError",
     "InvalidGraphError",
     "InvalidUpdateError",
     "LifecyclePayload",
     "Limits",
     "Message",
+    "MessageChunk",
     "MessagesState",
     "OpenedTooLate",
     "Projection",

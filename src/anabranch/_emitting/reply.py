@@ -41,6 +41,7 @@ class Reply:
         self._metadata: dict[str, Any] = {
             "langgraph_node": task.node,
             "langgraph_step": task.step,
+            "task_id": task.id,
             "run_id": run_id,
         }
         if hidden:

@@ -19,7 +19,7 @@ class ToolCallContext:
     def start(self, name: str, input: Any) -> None:
         if self.task.graph.tool_calls.setdefault(self.id, self) is not self:
             self._keys["run_id"] = new_id()  # some servers reuse ids, and calls must stay apart
-        self._emit("tool-started", tool_name=name, input=input)
+        self._emit("tool-started", tool_name=name, input=input, task_id=self.task.id)
 
     def delta(self, delta: Any) -> bool:
         if self._ended:
