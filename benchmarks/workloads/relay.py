@@ -1,4 +1,4 @@
-"""A relay read through `run.tokens`, against iterating the same SDK stream bare.
+"""A relay, alone and read through `run.tokens`, against iterating the same SDK stream bare.
 
 Over loopback, another process sends frames as fast as it can, or with a gap. In memory, the SDK
 gets one frame per turn of the event loop and pays for no HTTP. The reader wakes for each token.
@@ -70,7 +70,7 @@ async def in_memory(reply, size):
     yield "http://127.0.0.1", httpx2.MockTransport(lambda _: httpx2.Response(200, content=body()))
 
 
-def workload(name, wire, sdk, reply, create, relay, size=5000):
+def workload(name, wire, sdk, reply, create, relay, size=5000, read=True):
     @asynccontextmanager
     async def request(size):
         async with wire(reply, size) as (url, transport):
@@ -80,11 +80,13 @@ def workload(name, wire, sdk, reply, create, relay, size=5000):
 
     async def node(state):
         async with request(state["size"]) as stream:
-            await relay(stream)
+            return {"n": len((await relay(stream)).text.split())}
 
     graph = single(anabranch, node)
 
     async def ours(size):
+        if not read:
+            return (await graph.ainvoke({"size": size}))["n"]
         async with graph.stream_events({"size": size}) as run:
             return await count(run.tokens)
 
@@ -112,11 +114,17 @@ RESPONSES = (AsyncOpenAI, responses_reply, responses, openai.relay)
 ANTHROPIC = (AsyncAnthropic, anthropic_reply, messages, anthropic.relay)
 
 WORKLOADS = [
-    workload("Chat Completions relay, loopback", loopback, *CHAT),
-    workload("Responses relay, loopback", loopback, *RESPONSES),
-    workload("Anthropic relay, loopback", loopback, *ANTHROPIC),
+    workload("Chat Completions relay alone, under `ainvoke`", loopback, *CHAT, read=False),
+    workload("Responses relay alone", loopback, *RESPONSES, read=False),
+    workload("Anthropic relay alone", loopback, *ANTHROPIC, read=False),
+    workload("Chat Completions relay, run and reader, loopback", loopback, *CHAT),
+    workload("Responses relay, run and reader, loopback", loopback, *RESPONSES),
+    workload("Anthropic relay, run and reader, loopback", loopback, *ANTHROPIC),
     workload(
-        "Chat Completions relay, loopback, 1 ms apart", partial(loopback, gap=0.001), *CHAT, 1000
+        "Chat Completions relay, run and reader, loopback, 1 ms apart",
+        partial(loopback, gap=0.001),
+        *CHAT,
+        1000,
     ),
-    workload("Chat Completions relay, paced in memory", in_memory, *CHAT),
+    workload("Chat Completions relay, run and reader, paced in memory", in_memory, *CHAT),
 ]
