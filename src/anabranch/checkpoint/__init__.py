@@ -1,0 +1,22 @@
+"""Stores for the threads of a graph: `compile(checkpointer=...)`."""
+
+from typing import TYPE_CHECKING, Any
+
+from anabranch.checkpoint._conformance import check_saver
+from anabranch.checkpoint._memory import InMemorySaver
+from anabranch.checkpoint._saver import Claim, Record, Saver
+
+if TYPE_CHECKING:
+    from anabranch.checkpoint._sqlite import SqliteSaver
+else:
+
+    def __getattr__(name: str) -> Any:
+        """Some builds of Python have no sqlite3, and most programs have no use for it."""
+        if name != "SqliteSaver":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from anabranch.checkpoint._sqlite import SqliteSaver
+
+        return SqliteSaver
+
+
+__all__ = ["Claim", "InMemorySaver", "Record", "Saver", "SqliteSaver", "check_saver"]

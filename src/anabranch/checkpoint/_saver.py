@@ -1,0 +1,75 @@
+"""The interface of a store. It keeps text, and knows nothing of graphs or of state."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractAsyncContextManager
+from typing import NamedTuple, Protocol
+
+from anyio.from_thread import start_blocking_portal
+
+from anabranch._protocol.errors import ThreadBusy
+
+
+class Record(NamedTuple):
+    """One entry in the log of a thread."""
+
+    path: str
+    """`""` for the graph's own steps. Work within a step is at `"|a"`, `"|a|b"` and so on."""
+    body: str
+    base: bool = False
+    """Whether it stands alone, so that earlier records at its path are only history."""
+
+
+class Claim(Protocol):
+    """The right to write to one thread."""
+
+    async def append(self, record: Record, *, prune: bool = False) -> None:
+        """Store `record` durably. Cancellation does not interrupt this.
+
+        With `prune`, also delete, in the same transaction, every record whose path starts with
+        `record.path + "|"`. Raises `ThreadBusy` if the claim has been lost. Several tasks may
+        call this at once.
+        """
+
+
+class Saver(ABC):
+    """A store of threads, for any number of graphs, event loops and threads at once."""
+
+    @abstractmethod
+    def claim(self, thread_id: str) -> AbstractAsyncContextManager[Claim]:
+        """Hold a thread for a block. Entering raises `ThreadBusy` if someone else holds it."""
+
+    @abstractmethod
+    async def read(self, thread_id: str, *, history: bool = False) -> list[Record]:
+        """The records of a thread, oldest first.
+
+        Without `history`, leave out those at path `""` that come before its last base.
+        """
+
+    @abstractmethod
+    async def alist_threads(self, *, after: str | None = None, limit: int = 100) -> list[str]:
+        """The ids of the first `limit` threads that have records and sort after `after`."""
+
+    @abstractmethod
+    async def adelete_thread(self, thread_id: str) -> None:
+        """Delete every record of a thread. Raises `ThreadBusy` while someone holds it."""
+
+    def delete_thread(self, thread_id: str) -> None:
+        """`adelete_thread`, for sync code."""
+        with start_blocking_portal() as portal:  # this thread may have a loop, as in a notebook
+            portal.call(self.adelete_thread, thread_id)
+
+
+def thread_busy(thread_id: str) -> ThreadBusy:
+    return ThreadBusy(f"Thread {thread_id!r} is in use by another run. Wait for it, or stop it.")
+
+
+def claim_lost(thread_id: str) -> ThreadBusy:
+    return ThreadBusy(
+        f"This run no longer holds thread {thread_id!r}, so it cannot write to it: "
+        "its claim has ended, or it expired and another run took the thread over."
+    )
+
+
+def check_limit(limit: int) -> None:
+    if limit < 0:
+        raise ValueError(f"limit must be 0 or more, not {limit!r}.")
