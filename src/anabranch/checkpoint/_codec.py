@@ -17,7 +17,7 @@ from typing import Any
 from anabranch._protocol.errors import CheckpointError
 from anabranch._protocol.interrupts import Interrupt
 from anabranch._protocol.messages import Message, RemoveMessage
-from anabranch.checkpoint._codec_builtins import PLAIN_FACTORIES, READERS, form_of
+from anabranch.checkpoint._codec_builtins import PLAIN_FACTORIES, READERS, expect, form_of
 from anabranch.checkpoint._codec_classes import Classes
 from anabranch.checkpoint._codec_shapes import Misfit, shape_of
 
@@ -218,16 +218,19 @@ class Codec:
         (content,) = found.values()
         if reader := READERS.get(tag):
             stored_as, read = reader
-            return read(_expect(stored_as, content, tag))
+            return read(expect(stored_as, content, tag))
         if cls := _own_classes().get(tag):
-            return shape_of(cls).build(True, _expect(dict, content, tag))
+            try:
+                return shape_of(cls).build(True, expect(dict, content, tag))
+            except Misfit as misfit:
+                raise ValueError(f"in a {cls.__name__}, {misfit}") from None
         if tag not in _CLASS_TAGS:
             raise ValueError(f"there is no tag {tag!r}")
-        name, *parts = _expect(list, content, tag)
+        name, *parts = expect(list, content, tag)
         for part in parts if tag != "$enum" else ():
-            _expect(dict, part, tag)
+            expect(dict, part, tag)
         try:
-            cls, trusted = self._classes.find(_expect(str, name, tag))
+            cls, trusted = self._classes.find(expect(str, name, tag))
             if (shape := shape_of(cls)).tag != tag[1:]:
                 raise Misfit(
                     f"it was stored as {tag[1:]}, and the class is of the kind {shape.tag}"
@@ -235,9 +238,3 @@ class Codec:
             return shape.build(trusted, *parts)
         except Misfit as misfit:
             raise CheckpointError(f"Cannot load a stored {name!r:.200}: {misfit}.") from None
-
-
-def _expect(kind: type, content: Any, tag: str) -> Any:
-    if type(content) is not kind:
-        raise TypeError(f"{tag} holds a {type(content).__name__} in place of a {kind.__name__}")
-    return content

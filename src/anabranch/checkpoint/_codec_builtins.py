@@ -22,12 +22,18 @@ class Form(NamedTuple):
     read: Callable[[Any], Any]
 
 
+def expect(kind: type, content: Any, tag: str) -> Any:
+    if type(content) is not kind:
+        raise TypeError(f"{tag} holds a {type(content).__name__} in place of a {kind.__name__}")
+    return content
+
+
 _zone_keys = cache(available_timezones)
 
 
 def _known_zone(key: str | None) -> str:
     # ZoneInfo would open the file, or import the part of tzdata, that any other key names.
-    if key is None or key not in _zone_keys():
+    if key is None or key.removeprefix("posix/").removeprefix("right/") not in _zone_keys():
         raise ValueError(f"{key!r:.80} is not in this system's time zone database")
     return key
 
@@ -92,12 +98,11 @@ def form_of(kind: type) -> Form | None:
 
 
 def _read_pairs(pairs: list[Any]) -> dict[Any, Any]:
-    if any(type(pair) is not list for pair in pairs):
-        raise TypeError("an entry of a dict is not a pair")
-    return dict(pairs)
+    return dict(expect(list, pair, "$dict") for pair in pairs)
 
 
 def _read_defaultdict(factory: str | None, items: dict[Any, Any]) -> Any:
+    expect(dict, items, "$defaultdict")
     return defaultdict(None if factory is None else PLAIN_FACTORIES[factory], items)
 
 
@@ -115,6 +120,6 @@ READERS: dict[str, tuple[type, Callable[[Any], Any]]] = {
     "$ordereddict": (dict, OrderedDict),
     "$counter": (dict, Counter),
     "$defaultdict": (list, lambda v: _read_defaultdict(*v)),
-    "$deque": (list, lambda v: deque(v[1], v[0])),
+    "$deque": (list, lambda v: deque(expect(list, v[1], "$deque"), v[0])),
 }
 """By tag: the type of what follows it, and what makes the value from that."""
