@@ -1,0 +1,119 @@
+"""Graphs for the tests of the stores, and what their child processes run."""
+
+import operator
+import signal
+from typing import Annotated, TypedDict
+
+import anyio
+from support import chain
+
+from anabranch import END, START, CheckpointError, Send, StateGraph, add_messages
+from anabranch.checkpoint import SqliteSaver
+
+ROUNDS = 4
+
+
+def on(thread):
+    return {"configurable": {"thread_id": thread}, "recursion_limit": 1000}
+
+
+def logs(*entries):
+    async def node(state):
+        return {"log": list(entries)}
+
+    return node
+
+
+def three_steps(saver, middle=None):
+    """Logs "a", "b" and "c", and calls `middle` in the second step."""
+
+    async def b(state):
+        if middle:
+            await middle()
+        return {"log": ["b"]}
+
+    return chain(a=logs("a"), b=b, c=logs("c")).compile(checkpointer=saver)
+
+
+class Rounds(TypedDict, total=False):
+    round: int
+    sent: Annotated[list, operator.add]
+    messages: Annotated[list, add_messages]
+
+
+class Inner(TypedDict, total=False):
+    round: int
+    messages: Annotated[list, add_messages]
+
+
+def busy_graph(saver, report=lambda round: None):
+    """Rounds of parallel tasks, Sends and a subgraph, which meet at a join."""
+
+    def says(name):
+        async def node(state):
+            report(state["round"])
+            key = f"{name} {state['round']}"
+            return {"messages": [{"role": "assistant", "content": key * 20, "id": key}]}
+
+        return node
+
+    async def work(state):
+        report(state["round"])
+        return {"sent": [(state["round"], state["part"])]}
+
+    def scatter(state):
+        return [Send("work", {"round": state["round"], "part": part}) for part in range(2)]
+
+    builder = StateGraph(Rounds).add_node("work", work)
+    builder.add_node("inner", chain(Inner, x=says("x"), y=says("y")).compile())
+    builder.add_node("meet", lambda state: {"round": state["round"] + 1})
+    for name in ("open", "left", "further"):
+        builder.add_node(name, says(name))
+    builder.add_edge(START, "open").add_edge("open", "left").add_edge("open", "inner")
+    builder.add_edge("left", "further").add_edge(["further", "inner", "work"], "meet")
+    builder.add_conditional_edges("open", scatter)
+    builder.add_conditional_edges("meet", lambda state: "open" if state["round"] < ROUNDS else END)
+    return builder.compile(checkpointer=saver)
+
+
+async def start_or_resume(graph, thread):
+    begun = (await graph.aget_state(on(thread))).values
+    return await graph.ainvoke(None if begun else {"round": 0}, on(thread))
+
+
+def run_until_killed(pipe, path, thread, backend):
+    anyio.run(start_or_resume, busy_graph(SqliteSaver(path), pipe.send), thread, backend=backend)
+    pipe.send(None)
+    pipe.recv()
+
+
+def hold(pipe, path, lease):
+    """Wait in mid-run until told to go on, and report how the run ended."""
+
+    async def wait():
+        pipe.send("holding")
+        pipe.recv()
+
+    with SqliteSaver(path, lease=lease) as saver:
+        try:
+            pipe.send(three_steps(saver, wait).invoke({}, on("t")))
+        except CheckpointError as error:
+            pipe.send(error)
+
+
+def run_when_told(pipe, path, thread):
+    pipe.send("ready")
+    pipe.recv()
+    with SqliteSaver(path, timeout=30) as saver:
+        pipe.send(three_steps(saver).invoke({}, on(thread)))
+
+
+def run_out_of_room(pipe, path, size):
+    import resource
+
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+    try:
+        anyio.run(start_or_resume, busy_graph(SqliteSaver(path)), "t")
+    except Exception as error:
+        pipe.send(error)
