@@ -90,7 +90,7 @@ async def test_a_bad_run(builder, kind, words):
             await collect(run.values)
 
 
-@pytest.mark.parametrize("given", [None, "text", [("n", 1)]])
+@pytest.mark.parametrize("given", ["text", [("n", 1)]])
 async def test_a_bad_input(given):
     with pytest.raises(InvalidUpdateError, match="input is a dict with keys from: n, log"):
         await GRAPH.ainvoke(given)

@@ -145,7 +145,7 @@ async def test_a_stored_state_is_redacted_in_a_copy(make):
     state = {"value": make("sk-1")}
     parts = source([part("values", state, interrupts=(Note("sk-1"),))])
     async with project(parts, transformers=[redact(KEY)]) as run:
-        assert await run.output == {"value": make(X)}
+        assert await run.output == {"value": make(X), "__interrupt__": [Note(X)]}
         assert list(await run.interrupts) == [Note(X)]
     assert state == {"value": make("sk-1")}
 

@@ -12,6 +12,7 @@ from anabranch._emitting.outbox import Outbox
 from anabranch._emitting.threads import probe_worker, run_in_thread
 from anabranch._protocol.errors import RunAborted
 from anabranch._protocol.ids import new_id
+from anabranch._protocol.interrupts import Ledger
 from anabranch._protocol.sink import Sink
 
 T = TypeVar("T")
@@ -75,6 +76,9 @@ class TaskContext:
 
     calls = 0
     """Subgraphs that it has called."""
+    stored_id: str | None = None
+    """Its id in a stored thread, which stays the same when it runs again."""
+    ledger: Ledger | None = None
     threaded = False
     """Whether it holds one of the graph's threads."""
 
@@ -88,7 +92,7 @@ class TaskContext:
 
     @property
     def id(self) -> str:
-        return f"{self.graph.id}-{self.step}-{self.position}"
+        return self.stored_id or f"{self.graph.id}-{self.step}-{self.position}"
 
     def on_loop(self) -> bool:
         return get_ident() == self.graph.loop_thread

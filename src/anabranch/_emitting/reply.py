@@ -10,6 +10,7 @@ from anabranch._emitting.context import TaskContext, require_task
 from anabranch._protocol.assembler import MessageAssembler
 from anabranch._protocol.errors import ErrorText, RunAborted
 from anabranch._protocol.ids import new_id
+from anabranch._protocol.interrupts import interrupts_in
 from anabranch._protocol.messages import Message
 from anabranch._protocol.sink import Sink
 
@@ -201,6 +202,8 @@ class Reply:
     def _failing(self, error: BaseException) -> dict[str, Any]:
         if isinstance(error, Exception) and not isinstance(error, RunAborted):
             return {"event": "error", "message": ErrorText.of(error), "code": type(error).__name__}
+        if interrupts_in(error) is not None:
+            return {"event": "error", "message": "The node paused.", "code": "interrupted"}
         text = ErrorText.of(self._task.graph.cancellation(), "The message was cancelled.")
         return {"event": "error", "message": text, "code": "cancelled"}
 

@@ -7,10 +7,12 @@ from anabranch._emitting.context import TaskContext
 from anabranch._protocol.errors import ErrorText, RunAborted
 from anabranch._protocol.events import Cause
 from anabranch._protocol.ids import new_id
+from anabranch._protocol.interrupts import Ledger
 
 
 class ToolCallContext:
-    def __init__(self, task: TaskContext, call_id: str) -> None:
+    def __init__(self, task: TaskContext, call_id: str, ledger: Ledger | None) -> None:
+        self.ledger = ledger
         self.task = task
         self.id = call_id
         self._ended = False
@@ -47,6 +49,12 @@ class ToolCallContext:
 
 
 current_call: ContextVar[ToolCallContext | None] = ContextVar("anabranch_tool_call", default=None)
+
+
+def ledger_in(task: TaskContext) -> Ledger | None:
+    """Each tool call has its own, as the calls of one task run in no fixed order."""
+    call = current_call.get()
+    return call.ledger if call is not None and call.task is task else task.ledger
 
 
 def cause_in(task: TaskContext) -> Cause | None:

@@ -1,14 +1,16 @@
 """A checked graph, and the rules that turn results into writes and next steps. No I/O."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from anabranch._engine.add_messages import add_messages
-from anabranch._engine.commands import END, Send
+from anabranch._engine.commands import END, Command, Send
 from anabranch._engine.nodes import Node, Router
 from anabranch._engine.schema import Reducer, Schema, fields_of
-from anabranch._protocol.errors import InvalidGraphError, InvalidUpdateError
+from anabranch._protocol.errors import CheckpointError, InvalidGraphError, InvalidUpdateError
 from anabranch._protocol.snapshot import detach
+
+Breakpoints: TypeAlias = Sequence[str] | None
 
 
 class Join(NamedTuple):
@@ -25,7 +27,11 @@ class Blueprint:
         keys: dict[str, Reducer | None],
         input_schema: Schema,
         output_schema: Schema,
+        schemas: tuple[type, ...],
     ) -> None:
+        self.schemas = schemas
+        self.interrupt_before: frozenset[str] = frozenset()
+        self.interrupt_after: frozenset[str] = frozenset()
         self.entry = entry
         self.nodes = nodes
         self.keys = keys
@@ -40,7 +46,27 @@ class Blueprint:
             for source in join.sources:
                 self.joins_after.setdefault(source, []).append(join)
 
+    def set_breakpoints(self, before: Breakpoints, after: Breakpoints) -> None:
+        self.interrupt_before = self._read_breakpoints(before, "interrupt_before")
+        self.interrupt_after = self._read_breakpoints(after, "interrupt_after")
+
+    def _read_breakpoints(self, names: Breakpoints, argument: str) -> frozenset[str]:
+        if isinstance(names, str):
+            names = list(self.nodes) if names == "*" else [names]
+        for name in names or ():
+            if name not in self.nodes:
+                raise InvalidGraphError(
+                    f"{argument} names {name!r}, which is not a node. "
+                    f"Use '*' or some of: {', '.join(self.nodes)}."
+                )
+        return frozenset(names or ())
+
     def read_input(self, given: Any) -> dict[str, Any]:
+        if given is None or isinstance(given, Command):
+            raise CheckpointError(
+                f"An input of {'a Command' if given else 'None'} carries on a stored thread, "
+                "and this graph has no checkpointer. Give compile() one, or pass a dict."
+            )
         fields = fields_of(given)
         if fields is None:
             raise InvalidUpdateError(
@@ -58,7 +84,7 @@ class Blueprint:
             )
         if fields.keys() <= self.keys.keys():
             return fields
-        if node.is_graph:  # the rest is the subgraph's private state
+        if node.subgraph is not None:  # the rest is the subgraph's private state
             return {key: value for key, value in fields.items() if key in self.keys}
         unknown = next(key for key in fields if key not in self.keys)
         raise InvalidUpdateError(

@@ -18,6 +18,7 @@ class GraphBuilder:
         self, schema: type, input_schema: type | None = None, output_schema: type | None = None
     ) -> None:
         self._keys: dict[str, Reducer | None] = {}
+        self._schemas: dict[type, None] = {}
         self._schema = self._add_schema(schema)
         self._input = self._add_schema(input_schema or schema)
         self._output = self._add_schema(output_schema or schema)
@@ -45,6 +46,7 @@ class GraphBuilder:
             raise InvalidGraphError(f"There is already a node {name!r}. Give this one a new name.")
         if isinstance(work, Graph):
             schema = self._add_schema(input_schema) if input_schema else self._schema
+            self._schemas.update(dict.fromkeys(work._blueprint.schemas))
             call = Action(work.ainvoke, True, (), schema)
         elif callable(work):
             cls = input_schema or annotated_schema(work)
@@ -55,7 +57,12 @@ class GraphBuilder:
                 f"Node {name!r} needs a function or a compiled graph, "
                 f"not {type(work).__name__}.{hint}"
             )
-        self._nodes[name] = Node(name, call, _retries(name, retry_policy), isinstance(work, Graph))
+        self._nodes[name] = Node(
+            name,
+            call,
+            _retries(name, retry_policy),
+            work._blueprint if isinstance(work, Graph) else None,
+        )
         return self
 
     def add_edge(self, start_key: str | Sequence[str], end_key: str) -> Self:
@@ -103,6 +110,7 @@ class GraphBuilder:
 
     def _add_schema(self, cls: type) -> Schema:
         schema = read_schema(cls)
+        self._schemas[cls] = None
         for key, reducer in schema.keys.items():
             known = self._keys.get(key)
             if known and reducer and known.combine != reducer.combine:
@@ -125,7 +133,13 @@ class GraphBuilder:
         }
         joins = [join for join in self._joins if join.target != END]
         return Blueprint(
-            nodes.pop(START), nodes, joins, dict(self._keys), self._input, self._output
+            nodes.pop(START),
+            nodes,
+            joins,
+            dict(self._keys),
+            self._input,
+            self._output,
+            tuple(self._schemas),
         )
 
     def _check(self) -> None:

@@ -7,6 +7,14 @@ from typing import Any, Final, Generic, TypedDict, TypeVar
 START: Final = "__start__"
 END: Final = "__end__"
 
+
+class _NoAnswer:
+    def __repr__(self) -> str:
+        return "<no answer>"
+
+
+NO_ANSWER: Final = _NoAnswer()
+
 NodeNameT = TypeVar("NodeNameT")
 
 
@@ -20,10 +28,12 @@ class Send:
 
 @dataclass(frozen=True, kw_only=True)
 class Command(Generic[NodeNameT]):
-    """A node's update together with where to go next."""
+    """A node's update together with where to go next. As an input, it carries a thread on."""
 
     update: Any = None
     goto: str | Send | Sequence[str | Send] = ()
+    resume: Any = NO_ANSWER
+    """The answer to the pending interrupt, or a dict of answers by interrupt id."""
 
 
 class RunConfig(TypedDict, total=False):

@@ -4,10 +4,13 @@ import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, get_type_hints
+from typing import TYPE_CHECKING, Any, get_type_hints
 
 from anabranch._engine.retry import RetryPolicy
 from anabranch._engine.schema import Schema, is_schema
+
+if TYPE_CHECKING:
+    from anabranch._engine.blueprint import Blueprint
 
 
 @dataclass(slots=True)
@@ -31,7 +34,7 @@ class Node:
     name: str
     action: Action
     retries: Sequence[RetryPolicy] = ()
-    is_graph: bool = False
+    subgraph: "Blueprint | None" = None
     targets: Sequence[str] = ()
     routers: Sequence[Router] = ()
 

@@ -1,6 +1,6 @@
 """The superstep loop: run the due tasks, apply their writes, and find the next ones."""
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from typing import Any
 
 from anyio import CancelScope, create_task_group
@@ -27,27 +27,49 @@ class Supersteps:
         self._step = 0
 
     async def run(self, given: Any) -> Outcome:
-        blueprint, context, state = self._blueprint, self._context, self._state
-        limit = context.config.get("recursion_limit", DEFAULT_RECURSION_LIMIT)
-        entry = Task(context, blueprint.entry, None, 0, 0)
-        await entry.accept(blueprint, state, blueprint.read_input(given), given)
-        tasks = self._advance([entry])
+        context = self._context
+        limit = steps_left = context.config.get("recursion_limit", DEFAULT_RECURSION_LIMIT)
+        tasks = await self._begin(given)
         while tasks:
-            if self._step > limit:
+            if not steps_left:
                 raise GraphRecursionError(
                     f"The graph took {limit} steps and was still going, next to "
                     f"{tasks[0].node!r}. Give the loop a way to END, or allow more steps with "
                     "config={'recursion_limit': ...}."
                 )
+            steps_left -= 1
             await context.sink.ready()
             if context.caller is not None:
                 context.check_wanted()
-            if len(tasks) == 1:
-                await tasks[0].run(blueprint, state)
+            if len(tasks) == 1 and tasks[0].writes is None:
+                await self._run_task(tasks[0])
             else:
-                await self._run_together(tasks)
-            tasks = self._advance(tasks)
-        return Outcome("completed", state.values)
+                await self._run_together([task for task in tasks if task.writes is None])
+            tasks = await self._finish_step(tasks)
+        return self._outcome()
+
+    # A graph with a checkpointer extends these four.
+
+    async def _begin(self, given: Any) -> list[Task]:
+        return await self._finish_step([await self._enter(given)])
+
+    def _run_task(self, task: Task) -> Awaitable[None]:
+        return task.run(self._blueprint, self._state)
+
+    async def _finish_step(self, done: list[Task]) -> list[Task]:
+        self._apply(done)
+        self._show_values(done)
+        return self._plan(done)
+
+    def _outcome(self) -> Outcome:
+        return Outcome("completed", self._state.values)
+
+    async def _enter(self, given: Any) -> Task:
+        """The input, as the result of a task that has just finished."""
+        blueprint = self._blueprint
+        entry = Task(self._context, blueprint.entry, None, self._step, 0)
+        await entry.accept(blueprint, self._state, blueprint.read_input(given), given)
+        return entry
 
     async def _run_together(self, tasks: list[Task]) -> None:
         failures: list[BaseException] = []
@@ -66,7 +88,7 @@ class Supersteps:
             if failures:  # even if the step was cancelled too: a real error outranks that
                 raise as_one(failures)
         for task in tasks:
-            if task.writes is None:
+            if task.writes is None and task.interrupts is None:
                 raise RuntimeError(f"Node {task.node!r} raised a cancellation of its own.")
 
     async def _work(
@@ -76,7 +98,7 @@ class Supersteps:
             for task in tasks:
                 if self._context.stop_reason() is not None or step.cancel_called:
                     await self._context.sink.ready()  # raises the cancellation
-                await task.run(self._blueprint, self._state)
+                await self._run_task(task)
         except self._context.token.backend_class.cancelled_exception_class():
             raise
         except BaseException as error:
@@ -84,20 +106,20 @@ class Supersteps:
             step.cancel()
             self._context.failure = failures[0]
 
-    def _advance(self, done: list[Task]) -> list[Task]:
-        """Apply a finished step, and plan the next."""
-        state, sink = self._state, self._context.sink
+    def _apply(self, done: list[Task]) -> None:
         if len(done) == 1 and done[0].preview is not None:
-            state.values = done[0].preview
+            self._state.values = done[0].preview
         else:
-            state.apply([(task.node, task.writes or {}) for task in done])
+            self._state.apply([(task.node, task.writes or {}) for task in done])
+        self._step += 1
+
+    def _show_values(self, done: list[Task]) -> None:
+        state, sink = self._state, self._context.sink
         if "values" in sink.modes:
             for task in done:
                 if task.writes and state.is_visible(task.writes):
                     sink.emit("values", state.show(state.values), ())
-                    break
-        self._step += 1
-        return self._plan(done)
+                    return
 
     def _plan(self, done: list[Task]) -> list[Task]:
         """Nodes in the order of their names, then sends as given: writes apply in this order."""

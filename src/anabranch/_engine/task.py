@@ -14,10 +14,12 @@ from anabranch._emitting.writer import StreamWriter
 from anabranch._engine.add_messages import read_messages
 from anabranch._engine.blueprint import Blueprint
 from anabranch._engine.commands import START, Command, Send
+from anabranch._engine.debug import emit_debug
 from anabranch._engine.nodes import Action, Node
 from anabranch._engine.schema import Schema
 from anabranch._engine.state import State
 from anabranch._protocol.errors import ErrorText, RunAborted
+from anabranch._protocol.interrupts import Interrupt, failures_first, interrupts_in
 from anabranch._protocol.messages import Message
 from anabranch._protocol.snapshot import detach, snapshot
 
@@ -26,6 +28,10 @@ class Task(TaskContext):
     writes: Mapping[str, Any] | None = None
     """None until the task has succeeded."""
     goto: Sequence[str | Send] = ()
+    commanded = False
+    """Whether a `Command` chose some of `goto`."""
+    interrupts: tuple[Interrupt, ...] | None = None
+    """Set if the task has paused. A breakpoint below it asks nothing."""
     preview: dict[str, Any] | None = None
     """The state with this task's writes, if its routers needed that."""
 
@@ -38,7 +44,7 @@ class Task(TaskContext):
 
     async def run(self, blueprint: Blueprint, state: State) -> None:
         sink = self.graph.sink
-        tracked = "tasks" in sink.modes
+        tracked = "tasks" in sink.modes or "debug" in sink.modes
         if tracked:
             self._emit_start(state)
         token = current_task.set(self)
@@ -48,17 +54,23 @@ class Task(TaskContext):
                 try:
                     result = await self._call(state)
                     break
-                except Exception as error:
-                    await self._back_off(error, attempt)
+                except (Exception, BaseExceptionGroup) as error:
+                    await self._back_off(failures_first(error), attempt)
                     attempt += 1
             if isinstance(result, Command):
                 self.goto = blueprint.read_route(self.spec, result.goto, None)
+                self.commanded = bool(self.goto)
                 update = blueprint.read_update(self.spec, result.update)
             else:
                 update = blueprint.read_update(self.spec, result)
             self.flush()
             await self.accept(blueprint, state, update, result)
         except BaseException as error:
+            if self.ledger is not None and (asked := interrupts_in(error)) is not None:
+                self.interrupts = asked
+                if tracked:
+                    self._emit_end({}, None)
+                return
             if tracked:
                 cancelled = not isinstance(error, Exception)
                 self._emit_end({}, ErrorText.of(error, "cancelled" if cancelled else None))
@@ -81,7 +93,7 @@ class Task(TaskContext):
                 # Read here, once, so that a message has one id everywhere.
                 writes = {**writes, key: self._read_messages(key, writes[key])}
         if writes and "messages" in self.graph.sink.modes:
-            self._show_messages(writes)
+            self.show_messages(writes)
         if self.spec.routers:
             values = self.preview = state.preview(self.node, writes)
             for router in self.spec.routers:
@@ -124,8 +136,10 @@ class Task(TaskContext):
         extras = {"config": self.graph.config, "writer": StreamWriter(self)}
         return partial(action.function, **{name: extras[name] for name in action.extras})
 
-    async def _back_off(self, error: Exception, attempt: int) -> None:
+    async def _back_off(self, error: BaseException, attempt: int) -> None:
         """Wait for the next attempt, or raise `error` if there is none."""
+        if not isinstance(error, Exception):
+            raise error
         if isinstance(error, RunAborted):
             # This is how a thread unwinds when its node is cancelled. It is no failure.
             await checkpoint_if_cancelled()
@@ -133,6 +147,8 @@ class Task(TaskContext):
         if policy is None or attempt >= policy.max_attempts:
             raise error
         await sleep(policy.delay_after(attempt))
+        if self.ledger is not None:
+            await self.ledger.restart()
 
     def _read_messages(self, key: str, update: Any) -> list[Any]:
         try:
@@ -141,7 +157,7 @@ class Task(TaskContext):
             error.add_note(f"In the write to {key!r} from {self.node!r}.")
             raise
 
-    def _show_messages(self, writes: Mapping[str, Any]) -> None:
+    def show_messages(self, writes: Mapping[str, Any]) -> None:
         for value in writes.values():
             if isinstance(value, list) and value and isinstance(value[-1], Message):
                 messages = [item for item in value if isinstance(item, Message)]
@@ -162,7 +178,7 @@ class Task(TaskContext):
         else:
             given, trigger = snapshot(detach(self.send.arg)), "__pregel_push"
         start = {"id": self.id, "name": self.node, "input": given, "triggers": (trigger,)}
-        self.graph.sink.emit("tasks", start)
+        self._report("task", start)
 
     def _emit_end(self, result: Mapping[str, Any], error: str | None) -> None:
         end: dict[str, Any] = {
@@ -170,6 +186,14 @@ class Task(TaskContext):
             "name": self.node,
             "error": error,
             "result": result,
-            "interrupts": [],
+            "interrupts": [{"value": i.value, "id": i.id} for i in self.interrupts or ()],
         }
-        self.emit("tasks", end)
+        self._report("task_result", end)
+
+    def _report(self, kind: str, payload: dict[str, Any]) -> None:
+        self.flush()
+        sink = self.graph.sink
+        if "debug" in sink.modes:
+            emit_debug(sink, kind, self.step, snapshot(payload))
+        if "tasks" in sink.modes:
+            sink.emit("tasks", payload)

@@ -2,25 +2,29 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Generic, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
+from anabranch._engine.blueprint import Breakpoints
 from anabranch._engine.builder import GraphBuilder
 from anabranch._engine.commands import RunConfig
-from anabranch._engine.execution import Graph
 from anabranch._graph.streamable import Streamable
+from anabranch._graph.threads import ThreadMethods
 from anabranch._protocol.sink import Source
 from anabranch._stream.run import StateT
 from anabranch._stream.transformer import TransformerFactory, check_factories
 from anabranch._sync.handles import run_sync
 
+if TYPE_CHECKING:
+    from anabranch.checkpoint import Saver
+
 TypedDictT = TypeVar("TypedDictT", bound=Mapping[str, object])
 
 
-class CompiledGraph(Graph, Streamable[StateT]):
+class CompiledGraph(ThreadMethods, Streamable[StateT]):
     """Made by `StateGraph.compile()`. One can serve any number of runs at once."""
 
     async def ainvoke(self, input: Any, config: RunConfig | None = None) -> StateT:
-        """Run to the end, and return the final state."""
+        """Run to the end or to a pause, and return the state."""
         state: StateT = await super().ainvoke(input, config)
         return state
 
@@ -61,10 +65,15 @@ class StateGraph(GraphBuilder, Generic[StateT]):
 
     def compile(
         self,
+        checkpointer: "Saver | None" = None,
         *,
+        interrupt_before: Breakpoints = None,
+        interrupt_after: Breakpoints = None,
         stream_transformers: Sequence[TransformerFactory] | None = None,
         name: str | None = None,
     ) -> CompiledGraph[StateT]:
         """Check the graph. Later changes to the builder do not reach the result."""
         transformers = check_factories(stream_transformers, "stream_transformers")
-        return CompiledGraph(self._blueprint(), name, transformers)
+        blueprint = self._blueprint()
+        blueprint.set_breakpoints(interrupt_before, interrupt_after)
+        return CompiledGraph(blueprint, name, transformers, checkpointer)

@@ -8,6 +8,7 @@ from anyio import CancelScope, create_task_group, get_cancelled_exc_class
 
 from anabranch._protocol.errors import RunAborted, as_one
 from anabranch._protocol.events import Namespace
+from anabranch._protocol.interrupts import Paused
 from anabranch._protocol.sink import Outcome, ScopeInfo, Source
 from anabranch._stream.channel import current_owner
 from anabranch._stream.ending import announce_start
@@ -47,6 +48,7 @@ class Mux:
         self.seq = 0
         self.failure: BaseException | None = None
         self._failures: list[BaseException] = []
+        self._pause: Paused | None = None
         self._source_scope = CancelScope()
 
     async def start(self) -> Scope:
@@ -78,6 +80,8 @@ class Mux:
     def raise_unseen(self, raised: BaseException | None) -> None:
         """On leaving the block, raise a failure that no reader saw. `raised` is the block's."""
         failure = self.failure
+        if failure is None and raised is None and self._pause is not None:
+            raise self._pause
         if failure is None or any(failure is seen for seen in (raised, *self.flow.errors_seen)):
             return
         parts = failure.exceptions if isinstance(failure, BaseExceptionGroup) else ()
@@ -120,6 +124,9 @@ class Mux:
                     outcome = await self.plan.source(self.root)
         except get_cancelled_exc_class():
             self.abort()  # from outside the block; this task has nothing more to wait for
+        except Paused as pause:  # a node streams this run, and must pause with it
+            self._pause = pause
+            outcome = Outcome("interrupted", pause.state, pause)  # its readers unwind too
         except BaseException as error:
             outcome = Outcome("failed", error=error)
         if not started and self.plan.discard is not None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from anabranch._protocol.events import ProtocolEvent
+from anabranch._protocol.interrupts import as_output
 from anabranch._protocol.messages import add_usage, no_usage
 from anabranch._protocol.sink import ScopeInfo
 from anabranch._protocol.snapshot import snapshot
@@ -45,7 +46,4 @@ class Results(StreamTransformer):
         return True
 
     def output(self) -> Any:
-        state, keys = self.state, self._output_keys
-        if keys is not None and isinstance(state, dict):
-            state = {key: value for key, value in state.items() if key in keys}
-        return snapshot(state)
+        return snapshot(as_output(self.state, self._output_keys, self.interrupts.values()))

@@ -6,19 +6,37 @@ from copy import deepcopy
 from inspect import isasyncgen, isawaitable, isgenerator
 from typing import Any
 
-from anyio import get_cancelled_exc_class
+from anyio import get_cancelled_exc_class, get_current_task
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from anabranch._emitting.context import TaskContext
 from anabranch._emitting.tool_call import ToolCallContext, ToolWriter, current_call
 from anabranch._protocol.errors import RunAborted
+from anabranch._protocol.interrupts import Ledger, failures_first
 from anabranch._protocol.messages import Message
 from anabranch._tools.tool import Tool
 
 
-async def answer(task: TaskContext, tools: Mapping[str, Tool], call: Mapping[str, Any]) -> Message:
+async def answer_once(
+    task: TaskContext, tools: Mapping[str, Tool], call: Mapping[str, Any], position: int
+) -> Message:
+    """On a stored thread, a call that has finished is not made again when its node reruns."""
+    if task.ledger is None:
+        return await _answer(task, tools, call, None)
+    # By its arguments too: a call that was edited meanwhile is a new one, and asks again.
+    ledger = task.ledger.branch([position, call["id"], call["name"], call["args"]])
+    message: Message | None = ledger.recall().get("result")
+    if message is None:
+        message = await _answer(task, tools, call, ledger)
+        await ledger.note(result=message)
+    return message
+
+
+async def _answer(
+    task: TaskContext, tools: Mapping[str, Tool], call: Mapping[str, Any], ledger: Ledger | None
+) -> Message:
     """An `Exception` becomes an error result. Anything else passes, and leaves the call open."""
-    context = ToolCallContext(task, call["id"])
+    context = ToolCallContext(task, call["id"], ledger)
     # Copied, so that no transformer can edit the call in the state.
     context.start(call["name"], deepcopy(call["args"]) if "tools" in task.graph.sink.modes else {})
     fields = {"tool_call_id": call["id"], "name": call["name"]}
@@ -52,6 +70,8 @@ def _find(tools: Mapping[str, Tool], call: Mapping[str, Any]) -> Tool:
 async def _run(context: ToolCallContext, tool: Tool, args: dict[str, Any]) -> Any:
     arguments = tool._signature.validate(args)
     writer = ToolWriter(context)
+    if context.ledger is not None and tool._is_async:
+        context.ledger.owner = get_current_task().id
 
     def call() -> Any:
         result = tool.function(**arguments)
@@ -62,6 +82,8 @@ async def _run(context: ToolCallContext, tool: Tool, args: dict[str, Any]) -> An
         if isasyncgen(result):
             return await _adrain(result, writer)
         return await result if isawaitable(result) else result
+    except BaseExceptionGroup as group:
+        raise failures_first(group) from group.__cause__
     except RunAborted:
         await checkpoint_if_cancelled()  # this is how a cancelled thread unwinds
         raise

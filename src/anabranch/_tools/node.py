@@ -7,8 +7,9 @@ from anyio import CancelScope, create_task_group, get_cancelled_exc_class
 
 from anabranch._emitting.context import TaskContext, require_task
 from anabranch._protocol.errors import as_one
+from anabranch._protocol.interrupts import Interrupt, Paused, interrupts_in
 from anabranch._protocol.messages import Message, to_message
-from anabranch._tools.call import answer
+from anabranch._tools.call import answer_once
 from anabranch._tools.tool import Tool
 
 
@@ -41,6 +42,7 @@ class ToolNode:
 
     async def _answer_all(self, task: TaskContext, calls: list[Any]) -> list[Message]:
         results: dict[int, Message] = {}
+        asked: dict[int, tuple[Interrupt, ...]] = {}
         escaped: list[BaseException] = []
         queue = enumerate(calls)
         limit = task.graph.config.get("max_concurrency") or len(calls)
@@ -49,7 +51,12 @@ class ToolNode:
             try:
                 for position, call in own:
                     await task.graph.sink.ready()
-                    results[position] = await answer(task, self._by_name, call)
+                    try:
+                        results[position] = await answer_once(task, self._by_name, call, position)
+                    except BaseException as error:
+                        if (interrupts := interrupts_in(error)) is None:
+                            raise
+                        asked[position] = interrupts  # its siblings go on
             except get_cancelled_exc_class():
                 raise
             except BaseException as error:  # kept, so that the group does not wrap it
@@ -63,6 +70,8 @@ class ToolNode:
                 group.create_task(work(own, group.cancel_scope))
         if escaped:
             raise as_one(escaped)
+        if asked:
+            raise Paused(tuple(item for position in sorted(asked) for item in asked[position]))
         if len(results) < len(calls):
             raise RuntimeError(f"A tool of {task.node!r} raised a cancellation of its own.")
         return [results[position] for position in range(len(calls))]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from anabranch._protocol.events import Namespace, ProtocolEvent, StreamPart, check_modes
+from anabranch._protocol.interrupts import INTERRUPT
 from anabranch._stream.channel import StreamChannel
 from anabranch._transformers.modes import NativeTransformer
 
@@ -22,12 +23,19 @@ def as_part(event: ProtocolEvent) -> StreamPart:
     return part
 
 
+def _v1_data(event: ProtocolEvent) -> Any:
+    params = event["params"]
+    if "interrupts" in params and params["interrupts"] and isinstance(params["data"], dict):
+        return {**params["data"], INTERRUPT: params["interrupts"]}
+    return params["data"]
+
+
 # By whether a chunk has the namespace, and whether it has the mode.
 _V1_SHAPES: dict[tuple[bool, bool], Shape] = {
-    (False, False): lambda e: e["params"]["data"],
-    (False, True): lambda e: (e["method"], e["params"]["data"]),
-    (True, False): lambda e: (tuple(e["params"]["namespace"]), e["params"]["data"]),
-    (True, True): lambda e: (tuple(e["params"]["namespace"]), e["method"], e["params"]["data"]),
+    (False, False): _v1_data,
+    (False, True): lambda e: (e["method"], _v1_data(e)),
+    (True, False): lambda e: (tuple(e["params"]["namespace"]), _v1_data(e)),
+    (True, True): lambda e: (tuple(e["params"]["namespace"]), e["method"], _v1_data(e)),
 }
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from anabranch._protocol.assembler import MessageAssembler
 from anabranch._protocol.events import Namespace, ProtocolEvent
+from anabranch._protocol.interrupts import as_output
 from anabranch._protocol.snapshot import snapshot
 from anabranch._stream.channel import StreamChannel
 from anabranch._transformers.flat_spans import FlatEvent, MessageChunk, Span
@@ -21,6 +22,9 @@ class _Graph:
         self.span = span
         self.namespace = namespace
         self.state: Any = {}
+        self.interrupts: Collection[Any] = ()
+        self.paused_below: set[str] = set()
+        """The ids of the spans above each subgraph that has paused."""
         self.tasks: dict[str | None, Span] = {}
         self.tasks_by_node: dict[str, dict[str | None, Span]] = {}
         self.tools: dict[str | None, Span] = {}
@@ -57,7 +61,7 @@ class FlatTransformer(NativeTransformer):
             self._open_graph(namespace, data)
         elif (graph := self._graphs.get(namespace)) is not None:
             if method == "values":
-                graph.state = data
+                graph.state, graph.interrupts = data, event["params"].get("interrupts", ())
             self._start_graph(graph)
             if method == "messages":
                 self._on_message(graph, *data)
@@ -91,20 +95,26 @@ class FlatTransformer(NativeTransformer):
     def _end_graph(self, graph: _Graph, data: Mapping[str, Any]) -> None:
         del self._graphs[graph.namespace]
         replies = [span for span, _ in graph.replies.values()]
+        paused = data["event"] == "interrupted"
         for span in (*replies, *graph.tools.values(), *graph.tasks.values()):
-            self._fail(span, "Its graph ended first.")
+            self._pause(span) if paused else self._fail(span, "Its graph ended first.")
         is_root, output = not graph.namespace, snapshot(graph.state)
         if is_root:
             self._flush_updates(graph)
             if self._v1:
                 output = snapshot(self._last_update)
-            elif self._output_keys is not None and isinstance(output, dict):
-                output = {key: output[key] for key in output if key in self._output_keys}
+            else:
+                output = as_output(output, self._output_keys, graph.interrupts)
         if data["event"] in ("failed", "cancelled"):
             if not (is_root and self._v1):
                 self._fail(graph.span, data.get("error", data["event"]))
         elif is_root:
-            self._push(graph.span, "end", {"output": output})
+            mark = {"interrupted": True} if paused else {}
+            self._push(graph.span, "end", {"output": output, **mark})
+        elif paused:
+            if (above := self._graphs.get(graph.namespace[:-1])) is not None:
+                above.paused_below.update(graph.span.parent_ids)
+            self._pause(graph.span, output)
         else:
             self._end(graph.span, output)
 
@@ -118,6 +128,10 @@ class FlatTransformer(NativeTransformer):
             del graph.tasks_by_node[span.name][key]
             if task.get("error") is not None:
                 self._fail(span, task["error"])
+            elif task.get("interrupts") or (span.id in graph.paused_below and not task["result"]):
+                for call in [k for k, tool in graph.tools.items() if span.id in tool.parent_ids]:
+                    self._pause(graph.tools.pop(call))
+                self._pause(span)
             else:
                 self._push(span, "stream", {"chunk": snapshot(task["result"]) or None})
                 self._end(span, task["result"] or None)
@@ -152,6 +166,8 @@ class FlatTransformer(NativeTransformer):
             assembler.mark(payload)
             if kind == "message-finish":
                 self._end(graph.replies.pop(key)[0], assembler.message())
+            elif kind == "error" and payload.get("code") == "interrupted":
+                self._pause(graph.replies.pop(key)[0], assembler.message())
             elif kind == "error":
                 self._fail(graph.replies.pop(key)[0], payload.get("message"))
 
@@ -178,6 +194,9 @@ class FlatTransformer(NativeTransformer):
 
     def _end(self, span: Span, output: Any) -> None:
         self._push(span, "end", {"output": output, **(span.given or {})})
+
+    def _pause(self, span: Span, output: Any = None) -> None:
+        self._push(span, "end", {"output": output, "interrupted": True, **(span.given or {})})
 
     def _fail(self, span: Span, error: object) -> None:
         # Only the text: filters cannot rewrite an exception.

@@ -162,6 +162,8 @@ class MessagesTransformer(NativeTransformer):
             message._assembler.mark(payload)
             if kind == "message-finish":
                 self._open.pop(key)._end("completed")
+            elif kind == "error" and payload.get("code") == "interrupted":
+                self._open.pop(key)._end("interrupted")
             elif kind == "error":
                 status: Status = "cancelled" if payload.get("code") == "cancelled" else "failed"
                 self._open.pop(key)._end(status, exception_behind(payload.get("message")))

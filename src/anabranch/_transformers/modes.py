@@ -42,3 +42,15 @@ class TasksTransformer(_ModeTransformer):
     """Adds `run.tasks`: the start and the result of each task."""
 
     required_stream_modes = routed_methods = ("tasks",)
+
+
+class CheckpointsTransformer(_ModeTransformer):
+    """Adds `run.checkpoints`: each checkpoint, once it is stored."""
+
+    required_stream_modes = routed_methods = ("checkpoints",)
+
+
+class DebugTransformer(_ModeTransformer):
+    """Adds `run.debug`: tasks and checkpoints, with their step and time."""
+
+    required_stream_modes = routed_methods = ("debug",)

@@ -32,6 +32,10 @@ class Run(BaseRun[StateT]):
     lifecycle: Projection[LifecyclePayload]
     tasks: Projection[dict[str, Any]]
     """Needs `TasksTransformer`."""
+    checkpoints: Projection[dict[str, Any]]
+    """Needs `CheckpointsTransformer`."""
+    debug: Projection[dict[str, Any]]
+    """Needs `DebugTransformer`."""
 
 
 class SubgraphTransformer(NativeTransformer):

@@ -1,0 +1,259 @@
+"""Supersteps that are stored as they go, and so can pause and carry on."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from time import time
+from typing import Any
+
+from anyio import get_current_task
+
+from anabranch._emitting.context import GraphContext
+from anabranch._engine.blueprint import Blueprint, Join
+from anabranch._engine.commands import START, RunConfig, Send
+from anabranch._engine.debug import emit_debug
+from anabranch._engine.snapshots import StateSnapshot, TaskSnapshot
+from anabranch._engine.state import State
+from anabranch._engine.supersteps import Supersteps
+from anabranch._engine.task import Task
+from anabranch._protocol.errors import CheckpointError, ErrorText
+from anabranch._protocol.ids import new_id
+from anabranch._protocol.interrupts import INTERRUPT, Interrupt
+from anabranch._protocol.sink import Outcome
+from anabranch._protocol.snapshot import snapshot
+from anabranch.checkpoint._saver import Record
+from anabranch.checkpoint._steps import Step, damaged, encode
+from anabranch.checkpoint._thread import Journal
+
+
+class DurableSupersteps(Supersteps):
+    def __init__(
+        self, blueprint: Blueprint, context: GraphContext, journal: Journal, *, output_only: bool
+    ) -> None:
+        super().__init__(blueprint, context, output_only=output_only)
+        self._journal = journal
+        self._thread = journal.thread
+        self._last: Step | None = None
+        self._planned: list[Task] = []
+        self._paused: Outcome | None = None
+
+    async def _begin(self, given: Any) -> list[Task]:
+        """A subgraph carries on from its last step, if it has one."""
+        if records := self._thread.stored.get(self._journal.path):
+            self._load(records)
+            return self._carry_on(self._stored_tasks())
+        return await super()._begin(given)
+
+    async def _run_task(self, task: Task) -> None:
+        ledger = task.ledger
+        assert ledger is not None  # `_adopt` gave it one
+        if task.spec.action.is_async:
+            ledger.owner = get_current_task().id
+        try:
+            await super()._run_task(task)
+        except Exception as error:
+            if not self._journal.path and self._context.stop_reason() is None:
+                with suppress(Exception):  # the node's own error is the one to report
+                    await ledger.note(error=str(ErrorText.of(error)))
+            raise
+        if task.writes is None:
+            if not self._journal.path:
+                await ledger.note(interrupts=task.interrupts)
+        elif len(self._planned) > 1:  # a lone task is stored with its step
+            await self._note_result(task)
+
+    async def _note_result(self, task: Task) -> None:
+        assert task.ledger is not None
+        goto = [[to.node, to.arg] if isinstance(to, Send) else to for to in task.goto]
+        await task.ledger.note(writes=dict(task.writes or {}), goto=goto)
+
+    async def _finish_step(self, done: list[Task]) -> list[Task]:
+        if any(task.writes is None for task in done):
+            return self._pause(done)
+        self._apply(done)
+        tasks = self._plan(done)
+        first = done[0]
+        routed = len(done) == 1 and first.spec.routers and not first.commanded
+        source = "input" if first.node == START else "loop"
+        await self._commit(tasks, source, first.node if routed else None)
+        self._show_values(done)
+        self._show_checkpoint()
+        before, after = self._blueprint.interrupt_before, self._blueprint.interrupt_after
+        if (before and any(task.node in before for task in tasks)) or (
+            after and tasks and any(task.node in after for task in done)
+        ):
+            return self._pause(tasks)
+        return tasks
+
+    def _outcome(self) -> Outcome:
+        return self._paused or super()._outcome()
+
+    def _pause(self, tasks: list[Task]) -> list[Task]:
+        interrupts = tuple(item for task in tasks for item in task.interrupts or ())
+        values = self._with_writes([(task.node, task.writes) for task in tasks if task.writes])
+        sink = self._context.sink
+        if "updates" in sink.modes:
+            sink.emit("updates", {INTERRUPT: interrupts})
+        if "values" in sink.modes and (interrupts or values is not self._state.values):
+            sink.emit("values", self._state.show(values), interrupts)
+        self._paused = Outcome("interrupted", values, interrupts=interrupts)
+        return []
+
+    def _with_writes(self, step: list[tuple[str, Mapping[str, Any]]]) -> dict[str, Any]:
+        """The state as the finished tasks of an unfinished step would leave it."""
+        if not step:
+            return self._state.values
+        trial = State(self._blueprint.reducers, None)
+        trial.values.update(snapshot(self._state.values))
+        trial.apply(step)
+        return trial.values
+
+    # Storing
+
+    async def _commit(
+        self, tasks: list[Task], source: str, routed_by: str | None, plan: str | None = None
+    ) -> None:
+        """Store the state with `tasks` next. Given the last `plan`, their progress is kept."""
+        codec, step_id = self._thread.codec, new_id()
+        due = [
+            [task.node]
+            if task.send is None
+            else [task.node, encode(codec, task.send.arg, f"the Send to {task.node!r}")]
+            for task in tasks
+        ]
+        joins = [[sorted(j.sources), j.target, sorted(seen)] for j, seen in self._arrived.items()]
+        parent = self._last and self._last.id
+        step = Step(
+            step_id,
+            parent or None,
+            plan or step_id,
+            self._step - 1,
+            source,
+            time(),
+            routed_by,
+            due,
+            joins,
+        )
+        await self._journal.add(step, self._state.values, prune=plan is None)
+        self._last = step
+        self._adopt(tasks, step)
+
+    def _adopt(self, tasks: list[Task], step: Step) -> None:
+        self._planned = tasks
+        for position, task in enumerate(tasks):
+            task.stored_id = f"{step.plan}-{position}"
+            task.ledger = self._journal.ledger(task.stored_id)
+
+    # Loading
+
+    def _load(self, records: Sequence[Record]) -> Step:
+        step, values = self._journal.log.load(records)
+        self._state.values.update(values)
+        self._last = step
+        try:
+            self._step = step.number + 1
+            self._arrived = {Join(frozenset(s), to): set(seen) for s, to, seen in step.joins}
+        except (TypeError, ValueError) as error:
+            raise damaged(error) from error
+        return step
+
+    def _stored_tasks(self) -> list[Task]:
+        """The tasks of the last step, with the results of those that have finished."""
+        step, tasks = self._last, []
+        assert step is not None
+        for position, (name, *argument) in enumerate(step.next):
+            send = Send(name, self._thread.codec.loads(argument[0])) if argument else None
+            tasks.append(Task(self._context, self._stored_node(name), send, self._step, position))
+        self._adopt(tasks, step)
+        for task in tasks:
+            if task.ledger is not None and "writes" in (noted := task.ledger.recall()):
+                task.writes = noted["writes"]
+                task.goto = [to if isinstance(to, str) else Send(*to) for to in noted["goto"]]
+                for to in task.goto:
+                    self._stored_node(to if isinstance(to, str) else to.node)
+        return tasks
+
+    def _check_subgraphs(self, tasks: list[Task]) -> None:
+        """Raise now if a subgraph that is a node could not carry on."""
+        for task in tasks:
+            if task.writes is None and (blueprint := task.spec.subgraph) is not None:
+                for journal in self._journal.ledger(task.id).stored_calls(()):
+                    below = DurableSupersteps(blueprint, self._context, journal, output_only=False)
+                    below._load(self._thread.stored[journal.path])
+                    below._check_subgraphs(below._stored_tasks())
+
+    def _stored_node(self, name: str) -> Any:
+        if name not in self._blueprint.nodes:
+            raise CheckpointError(
+                f"Thread {self._thread.id!r} is waiting to run {name!r}, which this graph does not "
+                "have. Restore the node, move on with update_state(as_node=...), or give new input."
+            )
+        return self._blueprint.nodes[name]
+
+    def _carry_on(self, tasks: list[Task]) -> list[Task]:
+        self._mark_history(tasks)
+        self._show_state()
+        self._show_checkpoint()
+        return tasks
+
+    def _mark_history(self, tasks: Sequence[Task] = ()) -> None:
+        """Stored messages are no replies of this run, even if a subgraph returns them."""
+        if "messages" in self._context.sink.modes:
+            entry = Task(self._context, self._blueprint.entry, None, 0, 0)
+            for values in (self._state.values, *(task.writes or {} for task in tasks)):
+                entry.show_messages(values)
+
+    # Showing
+
+    def _show_state(self) -> None:
+        if "values" in self._context.sink.modes:
+            self._context.sink.emit("values", self._state.show(self._state.values), ())
+
+    def _show_checkpoint(self) -> None:
+        sink = self._context.sink
+        if self._last is not None and "checkpoints" in sink.modes:
+            sink.emit("checkpoints", self._checkpoint_payload(self._last))
+        if self._last is not None and "debug" in sink.modes:
+            emit_debug(sink, "checkpoint", self._last.number, self._checkpoint_payload(self._last))
+
+    def _checkpoint_payload(self, step: Step) -> dict[str, Any]:
+        shown = self._snapshot(step, self._tasks_of(step))
+        return {
+            "config": shown.config,
+            "parent_config": shown.parent_config,
+            "values": self._state.show(self._state.values),
+            "metadata": shown.metadata,
+            "next": list(shown.next),
+            "tasks": [task._asdict() for task in shown.tasks],
+        }
+
+    def _tasks_of(self, step: Step) -> tuple[TaskSnapshot, ...]:
+        tasks = []
+        for position, (name, *_) in enumerate(step.next):
+            task_id = f"{step.plan}-{position}"
+            noted = self._journal.ledger(task_id).recall()
+            asked: tuple[Interrupt, ...] = noted.get("interrupts", ())
+            waiting = tuple(item for item in asked if not self._thread.is_answered(item.id))
+            tasks.append(
+                TaskSnapshot(task_id, name, noted.get("writes"), noted.get("error"), waiting)
+            )
+        return tuple(tasks)
+
+    def _snapshot(self, step: Step, tasks: tuple[TaskSnapshot, ...]) -> StateSnapshot:
+        # A step whose tasks have all finished is not over until a run has applied their writes.
+        unfinished = [task for task in tasks if task.result is None] or tasks
+        return StateSnapshot(
+            self._state.values,
+            tuple(task.name for task in unfinished),
+            self._config_of(step.id),
+            {"source": step.source, "step": step.number},
+            datetime.fromtimestamp(step.at, UTC).isoformat(),
+            None if step.parent is None else self._config_of(step.parent),
+            tasks,
+            tuple(item for task in tasks for item in task.interrupts),
+        )
+
+    def _config_of(self, checkpoint_id: str) -> RunConfig:
+        namespace = "|".join(self._context.namespace) if self._journal.path else ""
+        place = {"thread_id": self._thread.id, "checkpoint_ns": namespace}
+        return {"configurable": {**place, "checkpoint_id": checkpoint_id}}
