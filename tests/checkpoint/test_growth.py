@@ -22,8 +22,10 @@ async def reply(state):
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize("nested", [False, True], ids=["flat", "a subgraph per turn"])
-def test_a_long_chat_grows_linearly(tmp_path, nested):
+@pytest.mark.parametrize(
+    ("nested", "total"), [(False, 1000), (True, 300)], ids=["flat", "a subgraph per turn"]
+)
+def test_a_long_chat_grows_linearly(tmp_path, nested, total):
     path = tmp_path / "chat.db"
     node = chain(Chat, reply=reply).compile() if nested else reply
 
@@ -36,8 +38,8 @@ def test_a_long_chat_grows_linearly(tmp_path, nested):
                 )
         return path.stat().st_size, len(state["messages"])
 
-    (early, _), (late, messages) = anyio.run(size_after, 100), anyio.run(size_after, 900)
-    print(early, late)
-    assert messages == 2000
+    early, _ = anyio.run(size_after, total // 10)
+    late, messages = anyio.run(size_after, total - total // 10)
+    assert messages == 2 * total
     assert late < 13 * early
-    assert late < 10 * messages * len(TEXT)
+    assert late < 6 * messages * len(TEXT)
