@@ -3,16 +3,19 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from anabranch._emitting.interrupt import interrupt
 from anabranch._emitting.reply import Reply, stream_message
 from anabranch._emitting.tool_call import ToolWriter, get_tool_writer
 from anabranch._emitting.writer import StreamWriter, get_stream_writer
 from anabranch._engine.add_messages import MessagesState, add_messages
 from anabranch._engine.commands import END, START, Command, RunConfig, Send
 from anabranch._engine.retry import RetryPolicy
+from anabranch._engine.snapshots import StateSnapshot, TaskSnapshot
 from anabranch._graph.graph import CompiledGraph, StateGraph
 from anabranch._graph.session import RunContext, project
 from anabranch._protocol.errors import (
     AnabranchError,
+    CheckpointError,
     GraphRecursionError,
     InvalidGraphError,
     InvalidUpdateError,
@@ -20,8 +23,10 @@ from anabranch._protocol.errors import (
     ReaderLagged,
     RunAborted,
     SourceError,
+    ThreadBusy,
 )
 from anabranch._protocol.events import LifecyclePayload, ProtocolEvent, StreamMode, StreamPart
+from anabranch._protocol.interrupts import Interrupt
 from anabranch._protocol.messages import Message, RemoveMessage, ToolCall, Usage
 from anabranch._stream.channel import Projection, StreamChannel
 from anabranch._stream.limits import Limits
@@ -31,7 +36,9 @@ from anabranch._stream.transformer import Emitter, StreamTransformer
 from anabranch._sync.handles import SyncChatModelStream, SyncRun, SyncToolCallStream
 from anabranch._transformers.messages import ChatModelStream, ToolCallChunk
 from anabranch._transformers.modes import (
+    CheckpointsTransformer,
     CustomTransformer,
+    DebugTransformer,
     TasksTransformer,
     UpdatesTransformer,
 )
@@ -69,12 +76,16 @@ __all__ = [
     "START",
     "AnabranchError",
     "ChatModelStream",
+    "CheckpointError",
+    "CheckpointsTransformer",
     "Command",
     "CompiledGraph",
     "CustomTransformer",
+    "DebugTransformer",
     "Emitter",
     "FlatEvent",
     "GraphRecursionError",
+    "Interrupt",
     "InvalidGraphError",
     "InvalidUpdateError",
     "LifecyclePayload",
@@ -99,6 +110,7 @@ __all__ = [
     "Send",
     "SourceError",
     "StateGraph",
+    "StateSnapshot",
     "StreamChannel",
     "StreamMode",
     "StreamPart",
@@ -107,7 +119,9 @@ __all__ = [
     "SyncChatModelStream",
     "SyncRun",
     "SyncToolCallStream",
+    "TaskSnapshot",
     "TasksTransformer",
+    "ThreadBusy",
     "Token",
     "Tool",
     "ToolCall",
@@ -120,6 +134,7 @@ __all__ = [
     "add_messages",
     "get_stream_writer",
     "get_tool_writer",
+    "interrupt",
     "project",
     "redact",
     "smooth",

@@ -65,7 +65,7 @@ async def test_a_broken_attempt_fails_before_its_retry(api, way, fault):
         "drop": ([DROP], "(?i)connection"),
         "error": ([ERRORS[api.name]], "Overloaded"),
     }[fault]
-    retry = RetryPolicy(initial_interval=0, retry_on=Exception)
+    retry = RetryPolicy(initial_interval=0)
     with model_server(503, up_to_hel(api) + ending, api.reply("Hello")) as url:
         builder = StateGraph(MessagesState).add_node("m", api.node(url, way), retry_policy=retry)
         async with builder.add_edge(START, "m").compile().stream_events({"messages": "Hi"}) as run:

@@ -75,6 +75,7 @@ class DurableSupersteps(Supersteps):
         first = done[0]
         routed = len(done) == 1 and first.spec.routers and not first.commanded
         source = "input" if first.node == START else "loop"
+        self._journal.log.expect([task.writes or {} for task in done], self._state.values)
         await self._commit(tasks, source, first.node if routed else None)
         self._show_values(done)
         self._show_checkpoint()

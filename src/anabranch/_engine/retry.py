@@ -25,7 +25,7 @@ _MISTAKES = (
 def may_pass(error: Exception) -> bool:
     """The default `retry_on`: all but programming mistakes and refused HTTP requests."""
     status = getattr(getattr(error, "response", None), "status_code", None)
-    if isinstance(status, int):
+    if isinstance(status, int) and status >= 400:  # an error in mid-stream comes with 200
         return status >= 500 or status in (408, 429)
     return isinstance(error, ConnectionError | TimeoutError) or not isinstance(error, _MISTAKES)
 

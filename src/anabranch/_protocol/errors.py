@@ -7,7 +7,9 @@ AnabranchError
 ├── SourceError
 ├── InvalidGraphError (a ValueError)
 ├── InvalidUpdateError (a ValueError)
-└── GraphRecursionError (a RecursionError)
+├── GraphRecursionError (a RecursionError)
+└── CheckpointError
+    └── ThreadBusy
 """
 
 from collections.abc import Iterable
@@ -44,6 +46,14 @@ class InvalidUpdateError(AnabranchError, ValueError):
 
 class GraphRecursionError(AnabranchError, RecursionError):
     """A run took more supersteps than `recursion_limit` allows."""
+
+
+class CheckpointError(AnabranchError):
+    """A thread cannot be stored, read or resumed as asked."""
+
+
+class ThreadBusy(CheckpointError):
+    """Another run holds the thread, or has taken it over."""
 
 
 class ErrorText(str):

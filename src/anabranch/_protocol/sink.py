@@ -22,6 +22,7 @@ class Outcome(NamedTuple):
     status: Status
     output: Any = None
     error: BaseException | None = None
+    interrupts: tuple[Any, ...] = ()
 
 
 class Sink(Protocol):

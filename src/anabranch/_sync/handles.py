@@ -70,6 +70,8 @@ class SyncRun(_SyncHandle, Generic[StateT]):
     subgraphs: "Projection[SyncRun[Any]]"
     lifecycle: Projection[LifecyclePayload]
     tasks: Projection[dict[str, Any]]
+    checkpoints: Projection[dict[str, Any]]
+    debug: Projection[dict[str, Any]]
     extensions: Mapping[str, Any]
     output: StateT
     interrupted: bool

@@ -7,7 +7,7 @@ base, with the whole state, which bounds the work of loading.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -122,6 +122,21 @@ class StepLog:
         """Make the next record a base, as it does not follow the last one stored."""
         self._since_base = None
 
+    def expect(self, step: Iterable[Mapping[str, Any]], values: Mapping[str, Any]) -> None:
+        """Encode a key anew unless the step only appended to it.
+
+        A node may edit a message's tool calls in place and return that same message.
+        """
+        counts: dict[str, int] = {}
+        for writes in step:
+            for key, value in writes.items():
+                counts[key] = counts.get(key, 0) + (len(value) if type(value) is list else 1)
+        for key, count in counts.items():
+            if (old := self._values.get(key)) is not None:
+                lists = type(old.same) is list and type(values[key]) is list
+                if not lists or len(old.same) + count != len(values[key]):
+                    self._values[key] = _Value(old.text, _UNKNOWN)
+
     def record(self, step: Step, values: Mapping[str, Any]) -> Record:
         old = self._values
         new = {key: self._encode(key, value, old.get(key)) for key, value in values.items()}
@@ -150,7 +165,7 @@ class StepLog:
             if both and 0 < len(old.same) <= len(value) and all(map(is_, old.same, value)):
                 if not (added := value[len(old.same) :]):
                     return old
-                tail = _remember(encode(self._codec, added, what), added)
+                tail = _remember(encode(self._codec, added, f"what was added to {what}"), added)
                 same = _UNKNOWN if tail.same is _UNKNOWN else value.copy()
                 return _Value(f"{old.text[:-1]},{tail.text[1:]}", same)
         return _remember(encode(self._codec, value, what), value)
