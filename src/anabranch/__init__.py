@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from anabranch._emitting.interrupt import interrupt
+from anabranch._emitting.message_writer import MessageWriter
 from anabranch._emitting.reply import Reply, stream_message
 from anabranch._emitting.tool_call import ToolWriter, get_tool_writer
 from anabranch._emitting.writer import StreamWriter, get_stream_writer
@@ -11,6 +12,7 @@ from anabranch._engine.add_messages import MessagesState, add_messages
 from anabranch._engine.commands import END, START, Command, RunConfig, Send
 from anabranch._engine.retry import RetryPolicy
 from anabranch._engine.snapshots import StateSnapshot, TaskSnapshot
+from anabranch._graph.external import ExternalGraph
 from anabranch._graph.graph import CompiledGraph, StateGraph
 from anabranch._graph.session import RunContext, project
 from anabranch._protocol.errors import (
@@ -83,6 +85,7 @@ __all__ = [
     "CustomTransformer",
     "DebugTransformer",
     "Emitter",
+    "ExternalGraph",
     "FlatEvent",
     "GraphRecursionError",
     "Interrupt",
@@ -92,6 +95,7 @@ __all__ = [
     "Limits",
     "Message",
     "MessageChunk",
+    "MessageWriter",
     "MessagesState",
     "OpenedTooLate",
     "Projection",

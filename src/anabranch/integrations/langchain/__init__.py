@@ -1,0 +1,60 @@
+"""LangChain's chat models and messages. Needs the extra `langchain`."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
+from contextlib import aclosing, closing
+from inspect import iscoroutine
+from typing import Any
+
+from anyio import get_cancelled_exc_class
+from langchain_core.messages import AIMessage
+
+from anabranch import Message, Reply
+from anabranch.integrations._relay import Decoder, drive, drive_sync
+from anabranch.integrations.langchain._chunks import ChunkReader
+from anabranch.integrations.langchain._converter import MessageConverter
+from anabranch.integrations.langchain._history import to_langchain
+
+__all__ = ["MessageConverter", "relay", "relay_sync", "to_langchain"]
+
+
+async def relay(stream: AsyncIterator[AIMessage], *, hidden: bool = False) -> Message:
+    """Stream `model.astream(...)` as this node's reply. LangChain needs asyncio for that."""
+    if not isinstance(stream, AsyncGenerator):
+        raise _not_a_stream(stream)
+    if get_cancelled_exc_class().__module__.startswith("trio"):
+        await stream.aclose()
+        raise RuntimeError(
+            "LangChain's astream() runs only on asyncio. On trio, make the node a plain "
+            "function that calls relay_sync(model.stream(...))."
+        )
+    return await drive(aclosing(stream), _ChunkDecoder, hidden)
+
+
+def relay_sync(stream: Iterator[AIMessage], *, hidden: bool = False) -> Message:
+    """`relay` for `model.stream(...)`, in a plain node, on either backend."""
+    if not isinstance(stream, Generator):
+        raise _not_a_stream(stream)
+    return drive_sync(closing(stream), _ChunkDecoder, hidden)
+
+
+class _ChunkDecoder(Decoder):
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(reply)
+        self._reader = ChunkReader(reply)
+
+    def feed(self, event: Any) -> None:
+        if not isinstance(event, AIMessage):
+            raise TypeError(
+                f"The stream gave a {type(event).__name__}, not a message. "
+                "Relay the chat model itself, with no output parser after it."
+            )
+        self.finished |= self._reader.read(event)
+
+
+def _not_a_stream(value: object) -> TypeError:
+    if iscoroutine(value):
+        value.close()
+    return TypeError(
+        f"Cannot relay a {type(value).__name__}. Give `model.astream(...)` to `await relay()`, "
+        "or `model.stream(...)` to `relay_sync()`."
+    )

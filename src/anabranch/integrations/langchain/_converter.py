@@ -1,0 +1,102 @@
+"""Turns the `messages` parts of one LangGraph run into our message events."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
+
+from anabranch import MessageWriter, RunAborted, SourceError
+from anabranch.integrations.langchain._chunks import ChunkReader
+
+Namespace: TypeAlias = tuple[str, ...]
+Data: TypeAlias = tuple[dict[str, Any], dict[str, Any]]
+
+
+class _OpenReply:
+    def __init__(self, namespace: Namespace, id: str | None, metadata: Mapping[str, Any]) -> None:
+        self.namespace = namespace
+        self.source = metadata
+        self.task_id: str = metadata.get("langgraph_checkpoint_ns", "").rpartition(":")[2]
+        self.writer = MessageWriter(id=id, metadata={**metadata, "task_id": self.task_id})
+        self.reader = ChunkReader(self.writer)
+
+    @property
+    def from_model(self) -> bool:
+        """False for a chunk that a node returned, which is all there is of its message."""
+        return "ls_model_type" in self.source or "ls_provider" in self.source
+
+
+_Key: TypeAlias = tuple[Namespace, str | None, str | None]
+
+
+class MessageConverter:
+    """One per run. Its methods give the `(payload, metadata)` of `messages` events."""
+
+    def __init__(self) -> None:
+        self._open: dict[_Key, _OpenReply] = {}
+        self._tasks: dict[str, dict[_Key, None]] = {}
+
+    def feed(
+        self, namespace: Namespace, message: BaseMessage, metadata: Mapping[str, Any]
+    ) -> list[Data]:
+        """The events for one part. Only a model's replies have any."""
+        if type(message) is not AIMessageChunk and not isinstance(message, AIMessage):
+            return []
+        key = (namespace, metadata.get("langgraph_checkpoint_ns"), message.id)
+        reply = self._open.get(key) or self._start(key, metadata)
+        if reply.reader.read(message):
+            reply.writer.finish()
+            self._forget(key)
+        return reply.writer.take()
+
+    def end_task(
+        self, task_id: str, error: BaseException | None = None
+    ) -> list[tuple[Namespace, Data]]:
+        """End what a task left open. LangGraph tells of a failed model call in no other way."""
+        stopped = isinstance(error, RunAborted) or not isinstance(error, Exception)
+        return self._end(list(self._tasks.get(task_id, ())), error, stopped)
+
+    def end_all(self, error: BaseException | None = None) -> list[tuple[Namespace, Data]]:
+        """End what the run left open: as cancelled, if `error` stopped it."""
+        return self._end(list(self._open), error, stopped=True)
+
+    def _start(self, key: _Key, metadata: Mapping[str, Any]) -> _OpenReply:
+        reply = _OpenReply(key[0], key[2], metadata)
+        # LangChain names a reply itself until the provider does, which can be after its first
+        # chunk. All chunks of one call share one metadata object.
+        for other in self._tasks.get(reply.task_id, ()) if not _is_stand_in(key) else ():
+            if _is_stand_in(other) and self._open[other].source is metadata:
+                reply = self._forget(other)
+                break
+        self._open[key] = reply
+        self._tasks.setdefault(reply.task_id, {})[key] = None
+        return reply
+
+    def _forget(self, key: _Key) -> _OpenReply:
+        reply = self._open.pop(key)
+        del self._tasks[reply.task_id][key]
+        if not self._tasks[reply.task_id]:
+            del self._tasks[reply.task_id]
+        return reply
+
+    def _end(
+        self, keys: list[_Key], error: BaseException | None, stopped: bool
+    ) -> list[tuple[Namespace, Data]]:
+        events: list[tuple[Namespace, Data]] = []
+        for reply in map(self._forget, keys):
+            if error is None and not reply.from_model:
+                reply.writer.finish()
+            elif error is None:
+                reply.writer.fail(SourceError("The model call stopped before its reply ended."))
+            elif not stopped:
+                reply.writer.fail(error)
+            elif isinstance(error, Exception):
+                reply.writer.cancel(error)
+            else:  # raising a cancellation in a reader would cancel the reader
+                reply.writer.cancel(RunAborted("The model call was cancelled."))
+            events += ((reply.namespace, data) for data in reply.writer.take())
+        return events
+
+
+def _is_stand_in(key: _Key) -> bool:
+    return (key[2] or "").startswith("lc_run-")
