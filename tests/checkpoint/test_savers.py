@@ -13,7 +13,7 @@ from contextlib import closing
 import anyio
 import pytest
 from checkpoint.saver_support import logs, on, three_steps
-from support import chain
+from support import chain, parallel
 
 from anabranch import CheckpointError, ThreadBusy
 from anabranch.checkpoint import InMemorySaver, Record, SqliteSaver, check_saver
@@ -267,3 +267,13 @@ def test_a_saver_that_is_never_closed_survives_a_fork_and_exits_cleanly(tmp_path
     command = [sys.executable, "-X", "dev", "-W", "error", "-c", UNCLOSED]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr, os.listdir(tmp_path)) == (0, "", ["threads.db"])
+
+
+async def test_a_fault_that_meets_parallel_tasks_is_one_error(path, other):
+    async def lock(state):
+        if not other.in_transaction:
+            other.execute("BEGIN IMMEDIATE")
+
+    async with SqliteSaver(path, timeout=0.05) as saver:
+        with pytest.raises(CheckpointError, match="database is locked"):
+            await parallel(a=lock, b=lock, c=lock).compile(saver).ainvoke({}, on("t"))

@@ -78,5 +78,7 @@ def exception_behind(error: object) -> BaseException:
 
 def as_one(errors: Iterable[BaseException]) -> BaseException:
     """A lone error as itself, and several as a group."""
-    distinct = list({id(error): error for error in errors}.values())
+    # One fault of a store meets every task that writes to it.
+    by_fault = {str(e) if isinstance(e, CheckpointError) else id(e): e for e in errors}
+    distinct = list(by_fault.values())
     return distinct[0] if len(distinct) == 1 else BaseExceptionGroup("several failures", distinct)
