@@ -3,17 +3,18 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from threading import Lock, get_ident
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from anyio import CapacityLimiter
 from anyio.lowlevel import EventLoopToken, current_token
 
-from anabranch._emitting.outbox import Outbox
-from anabranch._emitting.threads import probe_worker, run_in_thread
 from anabranch._protocol.errors import RunAborted
 from anabranch._protocol.ids import new_id
 from anabranch._protocol.interrupts import Ledger
 from anabranch._protocol.sink import Sink
+
+if TYPE_CHECKING:  # the thread machinery is loaded on first use: it is a tenth of the import
+    from anabranch._emitting.outbox import Outbox
 
 T = TypeVar("T")
 
@@ -125,7 +126,7 @@ class TaskContext:
         """Raise in a thread whose node is over or being stopped."""
         if self.ended:
             raise RunAborted(f"Node {self.node!r} has ended, so it can emit nothing more.")
-        if self.graph.stop_reason() is not None or probe_worker():
+        if self.graph.stop_reason() is not None or (self.outbox or self._open_outbox()).cancelled():
             raise RunAborted(f"Node {self.node!r} is being stopped.")
 
     def _emit_from_thread(self, method: str, data: Any) -> None:
@@ -141,7 +142,9 @@ class TaskContext:
         if not outbox.post(method, data):
             self.check_running()
 
-    def _open_outbox(self) -> Outbox:
+    def _open_outbox(self) -> "Outbox":
+        from anabranch._emitting.outbox import Outbox
+
         with _outbox_lock:
             if self.outbox is None:
                 self.outbox = Outbox(self.graph.sink, self.graph.token)
@@ -149,6 +152,8 @@ class TaskContext:
 
     async def run_blocking(self, function: Callable[[], T]) -> T:
         """Run plain code in a thread. Cancelling waits for it, and its next emit raises."""
+        from anabranch._emitting.threads import run_in_thread
+
         self.threaded = True
         return await run_in_thread(function, self.graph.limiter)
 

@@ -10,7 +10,7 @@ from typing import Any
 from anyio import CancelScope, from_thread, sleep
 from anyio.lowlevel import EventLoopToken
 
-from anabranch._emitting.threads import await_from_thread
+from anabranch._emitting.threads import await_from_thread, probe_worker
 from anabranch._protocol.sink import Sink
 
 _COLLECT_EVERY = 0.001
@@ -18,7 +18,9 @@ _MOST_HELD = 1024
 
 
 class Outbox:
-    """Threads call `wait_for_room` and `post`. All else runs on the loop."""
+    """Threads call `cancelled`, `wait_for_room` and `post`. All else runs on the loop."""
+
+    cancelled = staticmethod(probe_worker)
 
     def __init__(self, sink: Sink, token: EventLoopToken) -> None:
         self._sink = sink
