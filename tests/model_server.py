@@ -85,6 +85,32 @@ def anthropic_reply(*words):
     return anthropic_message(blocks, output_tokens=len(words))
 
 
+def anthropic_thinking(*words):
+    """Signed reasoning in two pieces, then the words."""
+    thinking = anthropic_block(
+        0,
+        event("thinking", thinking="", signature=""),
+        event("thinking_delta", thinking="Let me "),
+        event("thinking_delta", thinking="think."),
+        event("signature_delta", signature="sig"),
+    )
+    text = anthropic_block(1, event("text", text=""), *(event("text_delta", text=w) for w in words))
+    return anthropic_message([*thinking, *text], input_tokens=5, output_tokens=9)
+
+
+def langchain_model(api, url, **options):
+    """A real LangChain chat model that talks to the server at `url`."""
+    options = {"model": "m", "api_key": "none", "max_retries": 0, **options}
+    if api == "anthropic":
+        from langchain_anthropic import ChatAnthropic
+
+        return ChatAnthropic(base_url=url.removesuffix("/v1"), max_tokens=16, **options)
+    from langchain_openai import ChatOpenAI
+
+    responses = api == "responses"
+    return ChatOpenAI(base_url=url, stream_usage=True, use_responses_api=responses, **options)
+
+
 DROP = object()
 """In place of an event: break the connection in the middle of the body."""
 
@@ -138,14 +164,16 @@ class _Handler(BaseHTTPRequestHandler):
 def model_server(*replies, requests=None):
     """Gives a base URL that answers with each reply in turn, then repeats the last.
 
-    A reply is a list of events, or an HTTP error status. Bodies are appended to `requests`.
+    A reply is a list of events, an HTTP error status, or a function from the request's body to
+    either. Bodies are appended to `requests`.
     """
     turns = count()
 
     def reply_to(body):
         if requests is not None:
             requests.append(body)
-        return replies[min(next(turns), len(replies) - 1)]
+        reply = replies[min(next(turns), len(replies) - 1)]
+        return reply(body) if callable(reply) else reply
 
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.reply_to = reply_to

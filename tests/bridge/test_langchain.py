@@ -1,0 +1,146 @@
+"""Real LangChain chat models in our own nodes."""
+
+import anyio
+import pytest
+from langchain_core.language_models import FakeListChatModel
+from langchain_core.output_parsers import StrOutputParser
+from model_server import (
+    Hold,
+    anthropic_block,
+    anthropic_message,
+    anthropic_reply,
+    anthropic_thinking,
+    chat_call,
+    chat_chunk,
+    chat_reply,
+    event,
+    langchain_model,
+    model_server,
+    responses_reply,
+)
+from support import chain, collect
+
+from anabranch import Message, MessagesState, ToolNode
+from anabranch.integrations.langchain import relay, relay_sync, to_langchain
+
+REPLIES = {"chat": chat_reply, "responses": responses_reply, "anthropic": anthropic_reply}
+HELLO = {"messages": ["Hello"]}
+
+
+@pytest.fixture(params=["async on asyncio", "plain on asyncio", "plain on trio"])
+def way(request):
+    return request.param
+
+
+@pytest.fixture
+def anyio_backend(way):
+    return way.split()[-1]
+
+
+@pytest.fixture
+def node(way):
+    def make(model, **options):
+        async def call(state):
+            stream = model.astream(to_langchain(state["messages"]))
+            return {"messages": [await relay(stream, **options)]}
+
+        def plain_call(state):
+            stream = model.stream(to_langchain(state["messages"]))
+            return {"messages": [relay_sync(stream, **options)]}
+
+        return call if way.startswith("async") else plain_call
+
+    return make
+
+
+def graph(**nodes):
+    return chain(MessagesState, **nodes).compile()
+
+
+@pytest.mark.parametrize("api", REPLIES)
+@pytest.mark.parametrize("hidden", [False, True])
+async def test_a_model_streams_and_returns_our_message(node, api, hidden):
+    with model_server(REPLIES[api]("Hel", "lo")) as url:
+        model = node(langchain_model(api, url), hidden=hidden)
+        async with graph(model=model).stream_events(HELLO) as run:
+            tokens = [token.text async for token in run.tokens]
+            message = (await run.output)["messages"][-1]
+            assert (await run.usage)["output_tokens"] == 2
+    assert tokens == (["Hello"] if hidden else ["Hel", "lo"])  # the node returned it
+    assert (type(message), message.text) == (Message, "Hello")
+    assert message.normalized_finish_reason == "stop"
+
+
+async def test_calls_and_results_go_back_in_the_next_turn(node):
+    def double(n: int):
+        return 2 * n
+
+    calls = [chat_call('{"n"', "c1", "double"), chat_call(": 2}"), chat_chunk({}, "tool_calls")]
+    requests = []
+    with model_server([chat_reply()[0], *calls], chat_reply("4"), requests=requests) as url:
+        model = node(langchain_model("chat", url))
+        await graph(ask=model, tools=ToolNode([double]), answer=model).ainvoke(HELLO)
+    _, asked, result = requests[1]["messages"]
+    assert asked["tool_calls"][0]["function"] == {"name": "double", "arguments": '{"n": 2}'}
+    assert result == {"role": "tool", "tool_call_id": "c1", "content": "4"}
+
+
+REDACTED = event("redacted_thinking", data="opaque")
+SIGNED = event("thinking", thinking="Let me think.", signature="sig")
+
+
+@pytest.mark.parametrize(
+    ("reply", "blocks"),
+    [
+        (anthropic_thinking("Hi"), [SIGNED, event("text", text="Hi")]),
+        (
+            anthropic_message(
+                [*anthropic_block(0, REDACTED), *anthropic_thinking("Hi")[6:-2]], output_tokens=1
+            ),
+            [REDACTED, event("text", text="Hi")],
+        ),
+    ],
+)
+async def test_reasoning_goes_back_to_its_provider(node, reply, blocks):
+    requests = []
+    with model_server(reply, requests=requests) as url:
+        model = node(langchain_model("anthropic", url, thinking={"type": "adaptive"}))
+        await graph(a=model, b=lambda _: {"messages": ["More"]}, c=model).ainvoke(HELLO)
+    assert requests[1]["messages"][1]["content"] == blocks
+
+
+async def test_a_failed_request_fails_the_message_with_the_models_error(node):
+    with model_server(500) as url:
+        async with graph(m=node(langchain_model("chat", url))).stream_events(HELLO) as run:
+            message = await anext(run.messages)
+            with pytest.raises(Exception, match="500") as caught:
+                await run.output
+    assert (message.status, caught.value.status_code) == ("failed", 500)
+
+
+@pytest.mark.parametrize("way", ["async on asyncio"])
+async def test_leaving_closes_the_connection(node):
+    hold = Hold()
+    with model_server([*chat_reply("Hel")[:2], hold]) as url:
+        async with graph(m=node(langchain_model("chat", url))).stream_events(HELLO) as run:
+            message = await anext(run.messages)
+            assert await anext(aiter(message.text)) == "Hel"
+        assert await anyio.to_thread.run_sync(hold.closed.wait, 10)
+    assert message.status == "cancelled"
+
+
+@pytest.mark.parametrize("way", ["async on trio"])
+async def test_on_trio_the_error_names_the_way_that_works(node):
+    with pytest.raises(RuntimeError, match="relay_sync"):
+        await graph(m=node(FakeListChatModel(responses=["x"]))).ainvoke(HELLO)
+
+
+async def test_what_is_no_stream_of_messages_is_refused(node):
+    model = FakeListChatModel(responses=["x"])
+    with pytest.raises(TypeError, match="output parser"):
+        async with graph(m=node(model | StrOutputParser())).stream_events(HELLO) as run:
+            await collect(run.tokens)
+    with pytest.raises(TypeError, match="astream"):
+        await relay(model.ainvoke("x"))
+    with pytest.raises(TypeError, match="astream"):
+        relay_sync(model.astream("x"))
