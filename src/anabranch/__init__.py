@@ -18,6 +18,7 @@ from anabranch._graph.session import RunContext, project
 from anabranch._protocol.errors import (
     AnabranchError,
     CheckpointError,
+    ErrorText,
     GraphRecursionError,
     InvalidGraphError,
     InvalidUpdateError,
@@ -85,6 +86,7 @@ __all__ = [
     "CustomTransformer",
     "DebugTransformer",
     "Emitter",
+    "ErrorText",
     "ExternalGraph",
     "FlatEvent",
     "GraphRecursionError",

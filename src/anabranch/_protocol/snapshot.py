@@ -17,7 +17,7 @@ def detach(value: Any) -> Any:
 def snapshot(state: Any) -> Any:
     """A copy of a state dict and of the lists, dicts and sets directly in it."""
     if not isinstance(state, dict):
-        return state
+        return detach(state)
     result = state.copy()
     for key, value in state.items():
         if type(value) not in _SCALARS and isinstance(value, _CONTAINERS):

@@ -1,7 +1,8 @@
 """A source made of stream parts, for `project()`.
 
 Parts of type `lifecycle` announce subgraphs and their outcomes. Without them, a subgraph
-starts with its first part and ends with the task that its namespace names.
+starts with its first part and ends with the task that its namespace names. A part of
+type `demand` is no event: the source is not read again until some reader waits.
 """
 
 from collections.abc import AsyncIterable, Mapping
@@ -60,6 +61,8 @@ class PartFeeder:
         if method == "lifecycle":
             self._lifecycle(namespace, graph, data)
             return True  # these take no credit, so a run of them would never wait
+        if method == "demand":
+            return True
         graph = graph or self._start(namespace, {})
         if method == "values":
             graph.state = snapshot(data)
@@ -110,7 +113,8 @@ class PartFeeder:
             return
         graph = graph or self._start(namespace, {})
         if status in ("completed", "interrupted"):
-            outcome = Outcome(status, graph.state)
+            graph.interrupted = status == "interrupted"
+            outcome = graph.success()
         elif status == "failed":
             outcome = Outcome(status, error=exception_behind(data.get("error") or "It failed."))
         elif status == "cancelled":
@@ -150,6 +154,7 @@ class PartFeeder:
                 error = SourceError("The source ended before this subgraph did.")
                 self._end(child, Outcome("failed", error=error))
             else:
+                child.interrupted |= graph.interrupted  # its task never ended
                 self._end(child, child.success())
 
 

@@ -17,6 +17,8 @@ MAX_DEPTH = 100
 _CONTAINERS = frozenset({dict, list, set, tuple, deque, defaultdict, OrderedDict})
 _BLOCK_STRUCTURE = frozenset({"type", "id", "index"})
 _BLOCK_LISTS = ("reasoning_blocks", "tool_calls", "invalid_tool_calls")
+_LANGCHAIN_STRUCTURE = frozenset({"type", "id", "role", "tool_call_id", "status", "usage_metadata"})
+_LANGCHAIN_BLOCKS = frozenset({"content", "tool_calls", "invalid_tool_calls", "tool_call_chunks"})
 
 
 class Walk:
@@ -145,11 +147,23 @@ class Walk:
         )
         return replace(message, **changes)
 
+    def _fields(self, value: Any) -> dict[str, Any]:
+        """An object's attributes, redacted, without those that are its structure."""
+        if not _is_langchain_message(value):
+            # An interrupt, ours or LangGraph's, is resumed by its id.
+            keep = "id" if type(value).__name__ == "Interrupt" else None
+            return {name: self._value(part) for name, part in _attributes(value) if name != keep}
+        fields: dict[str, Any] = {}
+        for name, part in _attributes(value):
+            if name in _LANGCHAIN_BLOCKS and isinstance(part, list):
+                fields[name] = [self.block(b) if type(b) is dict else self._value(b) for b in part]
+            elif name not in _LANGCHAIN_STRUCTURE:
+                fields[name] = self._value(part)
+        return fields
+
     def _object(self, value: Any) -> Any:
         hits, result = self._hits, value
-        # An interrupt, ours or LangGraph's, is resumed by its id.
-        keep = "id" if type(value).__name__ == "Interrupt" else None
-        attributes = {name: self._value(part) for name, part in _attributes(value) if name != keep}
+        attributes = self._fields(value)
         if self._hits > hits or _is_record(value):
             try:
                 result = copy(value)
@@ -175,6 +189,10 @@ class Walk:
 def _is_record(value: Any) -> bool:
     kind = type(value)
     return kind is SimpleNamespace or is_dataclass(kind) or hasattr(kind, "model_fields")
+
+
+def _is_langchain_message(value: Any) -> bool:
+    return any(kind.__module__ == "langchain_core.messages.base" for kind in type(value).__mro__)
 
 
 def _is_plain(message: Message) -> bool:

@@ -1,0 +1,69 @@
+"""Turns our commands and messages, in an input, into LangGraph's and LangChain's."""
+
+from typing import Any
+
+from langchain_core import messages as theirs
+from langgraph import types
+
+from anabranch import Command, InvalidUpdateError, Message, RemoveMessage, Send
+
+_NO_ANSWER = Command[str]().resume
+
+
+def to_langgraph(input: Any) -> Any:
+    if isinstance(input, Command):
+        return _command(input)
+    if type(input) is dict:
+        return {key: _value(value) for key, value in input.items()}
+    return _value(input)
+
+
+def own_config(config: Any) -> Any:
+    """A node's config ties a run to that node's graph, but this run is a root of its own."""
+    if not isinstance(config, dict | None):
+        raise TypeError(f"config is a dict, not {type(config).__name__}.")
+    configurable = (config or {}).get("configurable") or {}
+    if not any(key.startswith("__pregel_") for key in configurable):
+        return config or {}
+    ties = ("__pregel_", "checkpoint_")
+    kept = {key: value for key, value in configurable.items() if not key.startswith(ties)}
+    return {**(config or {}), "configurable": kept}
+
+
+def _command(command: Command[Any]) -> types.Command[Any]:
+    if command.resume is None:
+        raise InvalidUpdateError(
+            "LangGraph reads resume=None as no answer. Give it by id: resume={interrupt.id: None}."
+        )
+    targets = [command.goto] if isinstance(command.goto, str | Send) else command.goto
+    return types.Command(
+        update=to_langgraph(command.update),
+        goto=[
+            types.Send(to.node, to_langgraph(to.arg)) if isinstance(to, Send) else to
+            for to in targets
+        ],
+        resume=None if command.resume is _NO_ANSWER else command.resume,
+    )
+
+
+def _value(value: Any) -> Any:
+    return [_item(item) for item in value] if type(value) is list else _item(value)
+
+
+def _item(item: Any) -> Any:
+    if isinstance(item, RemoveMessage):
+        return theirs.RemoveMessage(id=item.id)
+    if not isinstance(item, Message):
+        return item
+    fields: dict[str, Any] = {"content": item.content, "id": item.id, "name": item.name}
+    if item.role == "ai":
+        return theirs.AIMessage(
+            **fields,
+            tool_calls=item.tool_calls,
+            invalid_tool_calls=item.invalid_tool_calls,
+            usage_metadata=item.usage,
+        )
+    if item.role == "tool":
+        status = item.status or "success"
+        return theirs.ToolMessage(**fields, tool_call_id=item.tool_call_id, status=status)
+    return (theirs.HumanMessage if item.role == "human" else theirs.SystemMessage)(**fields)

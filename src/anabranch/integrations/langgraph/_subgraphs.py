@@ -1,0 +1,81 @@
+"""Announces subgraphs and their outcomes, from the watcher's notes."""
+
+from typing import Any
+
+from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
+
+from anabranch import ErrorText, RunAborted, StreamPart
+from anabranch.integrations.langgraph._watcher import Ended, Started
+
+Namespace = tuple[str, ...]
+
+
+class Subgraphs:
+    """A subgraph's first parts come just before the note with its name, and wait for it."""
+
+    def __init__(self, out: list[StreamPart]) -> None:
+        self._out = out
+        self.open: set[Namespace] = {()}
+        self._held: dict[Namespace, list[StreamPart]] = {}
+        self._unnamed: set[Namespace] = set()
+
+    def admit(self, part: StreamPart) -> None:
+        """Take a part whose subgraph is not open yet."""
+        namespace, mode = part["ns"], part["type"]
+        self._held.setdefault(namespace, []).append(part)
+        if mode in ("messages", "custom", "tools") or (
+            mode == "tasks" and "result" in part["data"]
+        ):
+            self._release(namespace)  # a node has run, so no note is coming
+
+    def start(self, note: Started) -> None:
+        data: dict[str, Any] = {"event": "started", "graph_name": note.name}
+        if note.tool_call_id is not None:
+            data["cause"] = {"type": "toolCall", "tool_call_id": note.tool_call_id}
+        self._out.append({"type": "lifecycle", "ns": note.namespace, "data": data})
+        self._out.extend(self._held.pop(note.namespace, ()))
+        self.open.add(note.namespace)
+
+    def end(self, note: Ended) -> None:
+        if note.namespace in self.open:
+            if note.error is not None:  # a child may have stopped before its first node
+                depth = len(note.namespace)
+                for child in [held for held in self._held if held[:depth] == note.namespace]:
+                    self._release(child)
+            self.open.remove(note.namespace)
+            data = _outcome(note.error)
+            self._out.append({"type": "lifecycle", "ns": note.namespace, "data": data})
+
+    def end_task(self, namespace: Namespace, task: dict[str, Any]) -> None:
+        if (child := (*namespace, f"{task['name']}:{task['id']}")) in self._held:
+            self._release(child)
+
+    def settle(self) -> None:
+        """Between the root's steps, no subgraph runs."""
+        for namespace in list(self._held):
+            self._release(namespace)
+        self.open -= self._unnamed
+        self._unnamed.clear()
+
+    def _release(self, namespace: Namespace) -> None:
+        """Let it start unannounced. It then ends with its parent's task."""
+        self._out.extend(self._held.pop(namespace))
+        self.open.add(namespace)
+        self._unnamed.add(namespace)
+
+
+def error_text(error: BaseException) -> ErrorText:
+    """A cancellation must not be raised in a reader, whom nobody has cancelled."""
+    if not isinstance(error, Exception):
+        error = RunAborted("The task was cancelled.")
+    return ErrorText.of(error)
+
+
+def _outcome(error: BaseException | None) -> dict[str, Any]:
+    if error is None or isinstance(error, ParentCommand):
+        return {"event": "completed"}
+    if isinstance(error, GraphInterrupt):
+        return {"event": "interrupted"}
+    if isinstance(error, GraphBubbleUp) or not isinstance(error, Exception):
+        return {"event": "cancelled"}
+    return {"event": "failed", "error": ErrorText.of(error)}

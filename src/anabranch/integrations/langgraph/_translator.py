@@ -1,0 +1,120 @@
+"""Turns LangGraph's stream parts into ours, as each arrives."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from langchain_core.messages import ToolMessage
+
+from anabranch import ExternalGraph, StreamPart
+from anabranch.integrations.langchain import MessageConverter
+from anabranch.integrations.langgraph._subgraphs import Namespace, Subgraphs, error_text
+from anabranch.integrations.langgraph._watcher import Ended, Started, Watcher
+
+snapshot = ExternalGraph.snapshot
+
+
+class Translator:
+    def __init__(self, out: list[StreamPart], watcher: Watcher, modes: Collection[str]) -> None:
+        self._out = out
+        self._tool_errors = watcher.tool_errors
+        self._wants_tools = "tools" in modes
+        self._subgraphs = Subgraphs(out)
+        self._messages = MessageConverter()
+        self._tool_calls: set[str] = set()
+        """Those started in this step of the root, whose message has not come yet."""
+        self._starting = False
+
+    def starts_step(self, part: StreamPart) -> bool:
+        """Whether this `tasks` part opens a step of the root, whose nodes have not run yet."""
+        if part["ns"]:
+            return False
+        was_starting, self._starting = self._starting, "result" not in part["data"]
+        return self._starting and not was_starting
+
+    def feed(self, part: Any) -> None:
+        mode, namespace, data = part["type"], part["ns"], part["data"]
+        if mode == "messages":
+            return self._message(namespace, *data)
+        if mode == "custom":
+            if type(data) is Started:
+                return self._subgraphs.start(data)
+            if type(data) is Ended:
+                return self._subgraphs.end(data)
+        elif mode == "values":
+            part["data"] = snapshot(data)
+            if not namespace and not part.get("interrupts"):
+                self._end_step()
+        elif mode == "updates":
+            part["data"] = {node: snapshot(update) for node, update in data.items()}
+        elif mode == "tools":
+            part["data"] = self._tool_event(data)
+        elif mode == "debug":
+            part["data"] = {**data, "payload": _detached(data["payload"])}
+        else:
+            part["data"] = _detached(data)
+            if mode == "tasks" and "result" in data:
+                self._subgraphs.end_task(namespace, data)
+                error = part["data"]["error"]
+                self._close(self._messages.end_task(data["id"], getattr(error, "exception", None)))
+        self._put(part)
+
+    def finish(self, error: BaseException | None) -> None:
+        self._subgraphs.settle()
+        self._close(self._messages.end_all(error))
+
+    def _end_step(self) -> None:
+        self._starting = False  # a cached task gives no result
+        self._subgraphs.settle()
+        self._tool_calls.clear()
+        self._tool_errors.clear()
+
+    def _put(self, part: StreamPart) -> None:
+        if part["ns"] in self._subgraphs.open:
+            self._out.append(part)
+        else:
+            self._subgraphs.admit(part)
+
+    def _message(self, namespace: Namespace, message: Any, metadata: dict[str, Any]) -> None:
+        if message.type == "tool":
+            self._tool_message(namespace, message)
+        for data in self._messages.feed(namespace, message, metadata):
+            self._put({"type": "messages", "ns": namespace, "data": data})
+
+    def _close(self, leftovers: Iterable[tuple[Namespace, Any]]) -> None:
+        for namespace, data in leftovers:
+            if namespace in self._subgraphs.open:  # or else they ended with their subgraph
+                self._out.append({"type": "messages", "ns": namespace, "data": data})
+
+    def _tool_event(self, data: dict[str, Any]) -> dict[str, Any]:
+        if data["event"] == "tool-started":
+            self._tool_calls.add(data["tool_call_id"])
+            return snapshot(data)  # type: ignore[no-any-return]
+        if data["event"] == "tool-error" and (
+            error := self._tool_errors.pop(data["tool_call_id"], None)
+        ):
+            return {**data, "message": error_text(error)}
+        return data
+
+    def _tool_message(self, namespace: Namespace, message: ToolMessage) -> None:
+        """A call that never reached a tool, as when its name is unknown, has only this message."""
+        call_id = message.tool_call_id
+        if call_id in self._tool_calls:
+            self._tool_calls.remove(call_id)
+        elif self._wants_tools and message.status == "error":
+            for event in (
+                {"event": "tool-started", "tool_name": message.name or ""},
+                {"event": "tool-error", "message": str(message.text)},
+            ):
+                data = {**event, "tool_call_id": call_id}
+                self._put({"type": "tools", "ns": namespace, "data": data})
+
+
+def _detached(record: dict[str, Any]) -> dict[str, Any]:
+    """A task or a checkpoint, with its own copy of the state and its error as text."""
+    result = record.copy()
+    for key in ("input", "result", "values"):
+        if key in record:
+            result[key] = snapshot(record[key])
+    if isinstance(error := record.get("error"), BaseException):
+        result["error"] = error_text(error)
+    return result

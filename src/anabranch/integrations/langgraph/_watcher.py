@@ -1,0 +1,106 @@
+"""Learns from LangChain's callbacks what `astream` leaves out: subgraphs' names, causes and ends.
+
+It reports by writing notes to the run's `custom` stream, so that each arrives in its true
+place among the parts, from any thread.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langgraph.config import get_stream_writer
+
+
+class Started(NamedTuple):
+    namespace: tuple[str, ...]
+    name: str | None
+    tool_call_id: str | None
+
+
+class Ended(NamedTuple):
+    namespace: tuple[str, ...]
+    error: BaseException | None
+
+
+@dataclass(slots=True)
+class _Call:
+    """A graph, node, tool or other runnable that is running."""
+
+    name: str | None
+    tool_call_id: str | None
+    """The tool call that it runs in, within its own node."""
+    namespace: tuple[str, ...] | None = None
+    """Set once it proves to be a graph."""
+
+
+def given_name(name: str | None) -> str | None:
+    return None if name == "LangGraph" else name
+
+
+class Watcher(BaseCallbackHandler):
+    run_inline = True
+    ignore_llm = ignore_chat_model = ignore_retriever = ignore_retry = ignore_custom_event = True
+
+    def __init__(self) -> None:
+        self.tool_errors: dict[str, BaseException] = {}
+        self._calls: dict[UUID | None, _Call] = {}
+        self._write: Callable[[Any], None] | None = None
+
+    def on_chain_start(
+        self,
+        serialized: Any,
+        inputs: Any,
+        *,
+        run_id: UUID,
+        parent_run_id: UUID | None = None,
+        tags: list[str] | None = None,
+        metadata: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        parent = self._calls.get(parent_run_id)
+        call = self._calls[run_id] = _Call(kwargs.get("name"), None)
+        if parent is None:
+            return
+        if not (tags and metadata and any(tag.startswith("graph:step:") for tag in tags)):
+            call.tool_call_id = parent.tool_call_id
+        elif parent.namespace is None and not _is_task_call(metadata):
+            # Only a graph is the parent of a node.
+            parent.namespace = tuple(metadata["langgraph_checkpoint_ns"].split("|")[:-1])
+            if parent.namespace:
+                self._note(Started(parent.namespace, given_name(parent.name), parent.tool_call_id))
+
+    def on_chain_end(self, outputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        self._end(run_id, None)
+
+    def on_chain_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        self._end(run_id, error)
+
+    def on_tool_start(
+        self, serialized: Any, input_str: str, *, run_id: UUID, **kwargs: Any
+    ) -> None:
+        self._calls[run_id] = _Call(None, kwargs.get("tool_call_id") or str(run_id))
+
+    def on_tool_end(self, output: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        self._calls.pop(run_id, None)
+
+    def on_tool_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        if (call := self._calls.pop(run_id, None)) and call.tool_call_id:
+            self.tool_errors[call.tool_call_id] = error
+
+    def _end(self, run_id: UUID, error: BaseException | None) -> None:
+        if (call := self._calls.pop(run_id, None)) and call.namespace:
+            self._note(Ended(call.namespace, error))
+
+    def _note(self, note: Started | Ended) -> None:
+        with suppress(RuntimeError):  # outside a node there is no writer: the end is inferred
+            # The first note is written in a node of the root, so this is the root's writer.
+            self._write = self._write or get_stream_writer()
+            self._write(note)
+
+
+def _is_task_call(metadata: dict[str, Any]) -> bool:
+    """A `@task` looks like a node, but its parent is whatever called it."""
+    return metadata.get("langgraph_path", (None,))[-1] is True

@@ -1,0 +1,258 @@
+"""Plain LangGraph graphs through the bridge: state, subgraphs, tools and inputs."""
+
+import operator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated, TypedDict
+
+import anyio
+import pytest
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.runnables import RunnableLambda
+from langchain_core.tools import tool
+from langgraph.config import get_stream_writer
+from langgraph.func import entrypoint, task
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
+from pydantic import BaseModel
+
+import anabranch
+from anabranch.integrations.langgraph import from_langgraph
+
+
+class State(TypedDict, total=False):
+    log: Annotated[list, operator.add]
+
+
+def side_by_side(schema=State, name=None, output_schema=None, **nodes):
+    builder = StateGraph(schema, output_schema=output_schema)
+    for node, function in nodes.items():
+        builder.add_node(node, function).add_edge(START, node)
+    return builder.compile(name=name)
+
+
+async def work(state):
+    get_stream_writer()("working")
+    return {"log": ["work"]}
+
+
+async def fail(state):
+    raise KeyError("broken")
+
+
+async def outcomes(graph, input=None):
+    ends = {}
+    with suppress(KeyError):
+        async with from_langgraph(graph).stream_events(input or {"log": []}) as run:
+            async for event in run.lifecycle:
+                if event["namespace"]:
+                    ends[event["graph_name"]] = event["event"]
+    return ends
+
+
+async def test_subgraphs_to_any_depth_have_names_and_their_own_streams():
+    graph = side_by_side(middle=side_by_side(inner=side_by_side(name="leaf", work=work)))
+    async with from_langgraph(graph).stream_events({"log": []}) as run:
+        assert await run.output == {"log": ["work"]}
+        (middle,) = [child async for child in run.subgraphs]
+        (leaf,) = [child async for child in middle.subgraphs]
+        assert (middle.graph_name, leaf.graph_name, leaf.status) == ("middle", "leaf", "completed")
+        assert [state async for state in leaf.values] == [{"log": []}, {"log": ["work"]}]
+        assert [item async for item in leaf.custom] == ["working"]
+        assert [item async for item in run.custom] == []
+
+
+async def test_a_failing_child_s_sibling_is_cancelled():
+    async def wait(state):
+        await anyio.sleep_forever()
+
+    pair = side_by_side(bad=side_by_side(fail=fail), slow=side_by_side(wait=wait))
+    assert await outcomes(pair) == {"bad": "failed", "slow": "cancelled"}
+    expected = {"pair": "failed", "bad": "failed", "slow": "cancelled"}
+    assert await outcomes(side_by_side(pair=pair)) == expected
+
+
+async def test_a_child_s_status_is_its_own_and_not_its_node_s():
+    async def forgiving(state):
+        with suppress(KeyError):
+            await side_by_side(name="bad", fail=fail).ainvoke(state)
+
+    def careless(state):
+        side_by_side(name="good", work=lambda state: None).invoke(state)
+        side_by_side(name="again", work=lambda state: None).invoke(state)
+        raise KeyError("later")
+
+    assert await outcomes(side_by_side(node=forgiving)) == {"bad": "failed"}
+    assert await outcomes(side_by_side(node=careless)) == {
+        "good": "completed",
+        "again": "completed",
+    }
+
+
+class Model(BaseModel):
+    log: list
+    unset: int = 7
+
+
+@dataclass
+class Record:
+    log: list
+    unset: int = 7
+
+
+class Answer(BaseModel):
+    answer: int
+
+
+class Both(TypedDict):
+    log: list
+    answer: int
+
+
+async def call_other_schema(state):
+    await side_by_side(Answer, node=lambda state: None).ainvoke({"answer": 1})
+    return {"log": ["called"]}
+
+
+@task
+async def double(log):
+    return log * 2
+
+
+@entrypoint()
+async def functional(state):
+    return await double(state["log"]), await side_by_side(work=work).ainvoke(state)
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        side_by_side(Model, node=call_other_schema),
+        side_by_side(Record, node=call_other_schema),
+        side_by_side(Both, output_schema=Answer, node=lambda state: {"answer": 4}),
+        side_by_side(
+            Both, output_schema=TypedDict("Out", {"answer": int}), n=lambda s: {"answer": 4}
+        ),
+        functional,
+    ],
+)
+async def test_the_output_equals_ainvoke(graph):
+    bridge = from_langgraph(graph)
+    async with bridge.stream_events({"log": ["in"]}) as run:
+        assert await run.output == await bridge.ainvoke({"log": ["in"]})
+
+
+async def test_a_failure_arrives_as_itself_and_as_text_in_its_task():
+    bridge = from_langgraph(side_by_side(fail=fail), [anabranch.TasksTransformer])
+    tasks = []
+    with pytest.raises(KeyError, match="broken") as caught:
+        async with bridge.stream_events({}) as run:
+            async for item in run.tasks:
+                tasks.append(item)
+    assert (tasks[-1]["error"], tasks[-1]["error"].exception) == ("'broken'", caught.value)
+
+
+async def test_tool_calls_and_the_graphs_that_they_cause():
+    @tool
+    async def delegate(name: str) -> str:
+        """Run a graph."""
+        await side_by_side(name=name, work=work).ainvoke({})
+        return name
+
+    @tool
+    async def broken(name: str) -> str:
+        """Fail."""
+        raise KeyError(name)
+
+    names = {"a": "delegate", "b": "delegate", "c": "broken", "d": "unknown"}
+    calls = [{"id": id, "name": name, "args": {"name": id}} for id, name in names.items()]
+    graph = side_by_side(MessagesState, tools=ToolNode([delegate, broken], handle_tool_errors=True))
+    input = {"messages": [anabranch.Message("ai", tool_calls=calls)]}
+    async with from_langgraph(graph).stream_events(input) as run:
+        await run.output
+        causes = {c.graph_name: c.cause["tool_call_id"] async for c in run.subgraphs}
+        handles = [call async for call in run.tool_calls]
+        by_id = {call.tool_call_id: call for call in handles}
+        assert (await by_id["a"].output).content == "a"
+        with pytest.raises(KeyError):
+            await by_id["c"].output
+    assert causes == {"a": "a", "b": "b"}
+    assert sorted(call.status for call in handles) == ["completed"] * 2 + ["failed"] * 2
+
+
+async def test_redact_covers_langchain_s_messages_and_leaves_them_usable():
+    async def reply(state):
+        model = GenericFakeChatModel(messages=iter(["it is tool 12"]))
+        call = {"id": "call_12", "name": "f", "args": {"key": "12"}}
+        return {
+            "messages": [
+                await model.ainvoke("hi"),
+                AIMessage([{"type": "text", "text": "12"}], tool_calls=[call], id="m12"),
+                ToolMessage("12", tool_call_id="call_12", artifact={"raw": "12"}),
+            ]
+        }
+
+    hide = anabranch.redact("12", "tool", replacement="#")
+    bridge = from_langgraph(side_by_side(MessagesState, reply=reply), [hide])
+    question = HumanMessage("is it 12?")
+    async with bridge.stream_events({"messages": [question]}) as run:
+        human, streamed, ai, result = (await run.output)["messages"]
+        assert "".join([token.text async for token in run.tokens]) == "it is # ##"
+    assert (type(human), human.content, question.content) == (HumanMessage, "is it #?", "is it 12?")
+    assert (streamed.text, ai.text, ai.tool_calls[0]["args"]) == ("it is # #", "#", {"key": "#"})
+    assert (result.content, result.artifact) == ("#", {"raw": "#"})
+    assert (ai.id, result.type, ai.tool_calls[0]["type"]) == ("m12", "tool", "tool_call")
+    assert result.tool_call_id == ai.tool_calls[0]["id"] == "call_12"
+
+
+async def test_raw_chunks_have_only_the_modes_asked_for():
+    bridge = from_langgraph(side_by_side(child=side_by_side(work=work)))
+    async with bridge.stream({}, stream_mode="custom", subgraphs=True) as chunks:
+        assert [data async for _, data in chunks] == ["working"]
+
+
+@pytest.mark.parametrize("place", ["graph", "config", "caller"])
+def test_the_user_s_callbacks_still_run(place):
+    names = []
+
+    class Handler(BaseCallbackHandler):
+        def on_chain_start(self, *args, name, **kwargs):
+            names.append(name)
+
+    config, graph = {"callbacks": [Handler()]}, side_by_side(work=work)
+    bridge = from_langgraph(graph.with_config(config) if place == "graph" else graph)
+
+    def read(input):
+        with bridge.stream_events(input, config if place == "config" else None) as run:
+            return run.output
+
+    assert RunnableLambda(read).invoke({}, config if place == "caller" else None)["log"] == ["work"]
+    assert names.count("work") == 1
+
+
+def test_a_graph_that_is_not_compiled_is_refused():
+    with pytest.raises(TypeError, match="compiled LangGraph graph"):
+        from_langgraph(StateGraph(State))
+
+
+@pytest.mark.parametrize("pass_config", [False, True])
+async def test_a_bridge_inside_a_langgraph_node_is_a_run_of_its_own(pass_config):
+    async def node(state, config):
+        inner = from_langgraph(side_by_side(work=work))
+        async with inner.stream_events({}, config if pass_config else None) as run:
+            assert [item async for item in run.custom] == ["working"]
+            return await run.output
+
+    async with from_langgraph(side_by_side(node=node)).stream_events({}) as run:
+        assert await run.output == {"log": ["work"]}
+        assert [child async for child in run.subgraphs] == []
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+async def test_flat_events(version):
+    bridge = from_langgraph(side_by_side(name="top", work=work))
+    async with bridge.stream_events({"log": []}, version=version) as events:
+        ends = [event["name"] async for event in events if event["event"] == "on_chain_end"]
+    assert ends == ["work", "top"]

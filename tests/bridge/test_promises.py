@@ -1,0 +1,141 @@
+"""The promises, where LangGraph runs the graph."""
+
+import asyncio
+import threading
+from contextvars import ContextVar
+from typing import Annotated, TypedDict
+
+import anyio
+import pytest
+from langgraph.config import get_stream_writer
+from langgraph.graph import START, StateGraph
+
+from anabranch import RunAborted
+from anabranch.integrations.langgraph import from_langgraph
+
+
+def extend_in_place(log, more):
+    log.extend(more)
+    return log
+
+
+class State(TypedDict):
+    log: Annotated[list, extend_in_place]
+
+
+def chain(*nodes):
+    named = [(f"n{index}", node) for index, node in enumerate(nodes)]
+    return StateGraph(State).add_sequence(named).add_edge(START, "n0").compile()
+
+
+def stuck(cleaned, started=lambda: get_stream_writer()("started")):
+    async def node(state):
+        started()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(0.01)
+            cleaned.append(True)
+
+    return node
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("way", ["break", "abort", "scope"])
+async def test_leaving_stops_and_joins_the_nodes(way, nested):
+    cleaned = []
+    graph = chain(chain(stuck(cleaned)) if nested else stuck(cleaned))
+    with anyio.CancelScope() as scope:
+        async with from_langgraph(graph).stream_events({"log": []}) as run:
+            async for event in run:
+                if event["method"] == "custom":
+                    break
+            if way == "abort":
+                run.abort()
+            elif way == "scope":
+                scope.cancel()
+                await anyio.sleep_forever()
+    assert (cleaned, run.status) == ([True], "cancelled")
+    with pytest.raises(RunAborted):
+        await run.output
+
+
+async def test_cancelling_ainvoke_joins_the_nodes():
+    cleaned, started = [], threading.Event()
+    async with anyio.create_task_group() as group:
+        group.start_soon(from_langgraph(chain(stuck(cleaned, started.set))).ainvoke, {"log": []})
+        await anyio.to_thread.run_sync(started.wait)
+        group.cancel_scope.cancel()
+    assert cleaned == [True]
+
+
+def test_sync_code_leaves_cleanly():
+    cleaned = []
+    with from_langgraph(chain(stuck(cleaned))).stream_events({"log": []}) as run:
+        assert next(iter(run.custom)) == "started"
+    assert cleaned == [True]
+    assert from_langgraph(chain(lambda state: {"log": [1]})).invoke({"log": []}) == {"log": [1]}
+
+
+async def test_a_blocking_node_is_joined():
+    finished = []
+
+    def node(state):
+        get_stream_writer()("started")
+        threading.Event().wait(0.1)
+        finished.append(True)
+
+    async with from_langgraph(chain(node)).stream_events({"log": []}) as run:
+        await anext(aiter(run.custom))
+    assert finished == [True]
+
+
+async def test_a_step_waits_for_demand():
+    ran = []
+
+    async def node(state):
+        ran.append(True)
+        return {"log": [1]}
+
+    async with from_langgraph(chain(node, node, node)).stream_events({"log": []}) as run:
+        values = aiter(run.values)
+        for steps in range(2):
+            assert await anext(values) == {"log": [1] * steps}
+            await anyio.wait_all_tasks_blocked()
+            assert len(ran) == steps
+    assert len(ran) == 1
+
+
+async def test_snapshots_and_updates_stay_as_they_were():
+    async def node(state):
+        return {"log": [len(state["log"])]}
+
+    async with from_langgraph(chain(node, node)).stream_events({"log": []}) as run:
+        assert await run.output == {"log": [0, 1]}
+        assert [state["log"] async for state in run.values] == [[], [0], [0, 1]]
+        assert [u async for u in run.updates] == [{"n0": {"log": [0]}}, {"n1": {"log": [1]}}]
+
+
+async def test_runs_share_a_loop_and_see_the_caller_s_context():
+    user = ContextVar("user")
+
+    async def node(state):
+        await anyio.sleep(0)  # as an HTTP client does, this asks which backend runs
+        return {"log": [asyncio.get_running_loop(), user.get()]}
+
+    logs = []
+    for name in "ab":
+        user.set(name)
+        async with from_langgraph(chain(node)).stream_events({"log": []}) as run:
+            logs.append((await run.output)["log"])
+    assert logs == [[logs[0][0], "a"], [logs[0][0], "b"]]
+
+
+async def test_a_burst_larger_than_a_batch_arrives_in_order():
+    async def node(state):
+        write = get_stream_writer()
+        for n in range(3000):
+            write(n)
+
+    async with from_langgraph(chain(node)).stream_events({"log": []}) as run:
+        assert [n async for n in run.custom] == list(range(3000))
