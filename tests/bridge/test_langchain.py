@@ -16,6 +16,7 @@ from model_server import (
     event,
     langchain_model,
     model_server,
+    response_item,
     responses_reply,
 )
 from support import chain, collect
@@ -107,6 +108,25 @@ async def test_reasoning_goes_back_to_its_provider(node, reply, blocks):
         model = node(langchain_model("anthropic", url, thinking={"type": "adaptive"}))
         await graph(a=model, b=lambda _: {"messages": ["More"]}, c=model).ainvoke(HELLO)
     assert requests[1]["messages"][1]["content"] == blocks
+
+
+async def test_encrypted_reasoning_goes_back_to_responses(node):
+    place = {"item_id": "rs_1", "output_index": 1, "summary_index": 0}
+    part = event("summary_text", text="Hm.")
+    item = {"id": "rs_1", "encrypted_content": "opaque"}
+    created, *answer = responses_reply("Hi")
+    thought = [
+        response_item("added", 1, "reasoning", id="rs_1", summary=[]),
+        event("response.reasoning_summary_part.added", part={**part, "text": ""}, **place),
+        event("response.reasoning_summary_text.delta", delta="Hm.", **place),
+        response_item("done", 1, "reasoning", summary=[part], **item),
+    ]
+    requests = []
+    with model_server([created, *thought, *answer], requests=requests) as url:
+        model = node(langchain_model("responses", url))
+        await graph(a=model, b=model).ainvoke(HELLO)
+    sent = [turn for turn in requests[1]["input"] if turn.get("type") == "reasoning"]
+    assert sent == [event("reasoning", summary=[part], **item)]
 
 
 async def test_a_failed_request_fails_the_message_with_the_models_error(node):
