@@ -59,8 +59,15 @@ WORKLOADS = [
         "Bridge: `tee(8)`, burst",
         20_000,
         partial(tee.ours, n=8, paced=False, graph=from_langgraph(THEIR_EVENTS)),
-        {V3: partial(tee.v3, n=8, paced=False), RAW: raw(THEIR_EVENTS, is_custom)},
-        goals={V3: 4, RAW: AT_MOST_30_PERCENT_MORE},
+        {V3: partial(tee.v3, n=8, paced=False)},
+        goals={V3: 4},
+    ),
+    Workload(
+        "Bridge: custom events, burst",
+        20_000,
+        partial(events.our_events, paced=False, graph=from_langgraph(THEIR_EVENTS)),
+        {V3: partial(events.v3_events, paced=False), RAW: raw(THEIR_EVENTS, is_custom)},
+        goals={RAW: AT_MOST_30_PERCENT_MORE},
     ),
     Workload(
         "Bridge: supersteps",

@@ -33,6 +33,7 @@ from anabranch._protocol.interrupts import Interrupt
 from anabranch._protocol.messages import Message, RemoveMessage, ToolCall, Usage
 from anabranch._stream.channel import Projection, StreamChannel
 from anabranch._stream.limits import Limits
+from anabranch._stream.parts import PartFeeder
 from anabranch._stream.promise import Promise, ReplayChannel
 from anabranch._stream.reader import Reader
 from anabranch._stream.transformer import Emitter, StreamTransformer
@@ -100,6 +101,7 @@ __all__ = [
     "MessageWriter",
     "MessagesState",
     "OpenedTooLate",
+    "PartFeeder",
     "Projection",
     "Promise",
     "ProtocolEvent",

@@ -1,11 +1,11 @@
 """A source made of stream parts, for `project()`.
 
 Parts of type `lifecycle` announce subgraphs and their outcomes. Without them, a subgraph
-starts with its first part and ends with the task that its namespace names. A part of
-type `demand` is no event: the source is not read again until some reader waits.
+starts with its first part and ends with the task that its namespace names.
 """
 
-from collections.abc import AsyncIterable, Mapping
+from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any
 
 from anyio import CancelScope, get_cancelled_exc_class
@@ -40,9 +40,16 @@ class PartFeeder:
     """Checks parts and passes each to the sink of its graph."""
 
     def __init__(self, sink: Sink) -> None:
+        self.modes = sink.modes
+        self.ready = sink.ready
         self._root = _Graph(sink, (), None)
         self._open: dict[Namespace, _Graph] = {(): self._root}
         self._reported: Outcome | None = None
+
+    @property
+    def stopping(self) -> bool:
+        """`ready` no longer waits then, and the producer is about to be cancelled."""
+        return self._root.sink.stop_reason is not None
 
     def feed(self, part: Any) -> bool:
         """True asks the caller to wait for demand."""
@@ -61,8 +68,6 @@ class PartFeeder:
         if method == "lifecycle":
             self._lifecycle(namespace, graph, data)
             return True  # these take no credit, so a run of them would never wait
-        if method == "demand":
-            return True
         graph = graph or self._start(namespace, {})
         if method == "values":
             graph.state = snapshot(data)
@@ -154,11 +159,19 @@ class PartFeeder:
                 error = SourceError("The source ended before this subgraph did.")
                 self._end(child, Outcome("failed", error=error))
             else:
-                child.interrupted |= graph.interrupted  # its task never ended
+                if graph.announced or graph is self._root:
+                    child.interrupted |= graph.interrupted  # a breakpoint ends no task
                 self._end(child, child.success())
 
 
 def _check_message(data: Any) -> None:
+    try:  # a token, which is nearly every part: the patterns below are slow
+        if type(data[0]["delta"]["type"]) is type(data[0]["event"]) is str:
+            _, metadata = data
+            if type(metadata) is dict:
+                return
+    except (TypeError, LookupError, ValueError):
+        pass
     match data:
         case ({"event": "content-block-delta", "delta": {"type": str()}}, {}):
             return
@@ -175,12 +188,23 @@ def _check_message(data: Any) -> None:
 
 
 async def feed_parts(parts: AsyncIterable[Any], sink: Sink) -> Outcome:
-    feeder = PartFeeder(sink)
     iterator = aiter(parts)
     try:
-        async for part in iterator:
-            if feeder.feed(part):
-                await sink.ready()
+        return await run_producer(partial(feed_all, iterator), sink)
+    finally:
+        await close_source(iterator)
+
+
+async def feed_all(parts: AsyncIterable[Any], feeder: PartFeeder) -> None:
+    async for part in parts:
+        if feeder.feed(part):
+            await feeder.ready()
+
+
+async def run_producer(produce: Callable[[PartFeeder], Awaitable[None]], sink: Sink) -> Outcome:
+    feeder = PartFeeder(sink)
+    try:
+        await produce(feeder)
         return feeder.finish()
     except get_cancelled_exc_class():
         feeder.stop(sink.stop_reason or RunAborted("The run was cancelled."))
@@ -188,8 +212,6 @@ async def feed_parts(parts: AsyncIterable[Any], sink: Sink) -> Outcome:
     except BaseException as error:
         feeder.stop(error)
         raise
-    finally:
-        await close_source(iterator)
 
 
 async def close_source(source: object) -> None:

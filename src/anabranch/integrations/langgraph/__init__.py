@@ -1,13 +1,13 @@
 """LangGraph's own graphs, read through anabranch. Needs `anabranch[langgraph]`."""
 
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from typing import Any
 
 from langgraph.pregel import Pregel
 from langgraph.types import Durability, StateSnapshot
 
-from anabranch import ExternalGraph, StreamPart
+from anabranch import ExternalGraph, PartFeeder
 from anabranch.integrations.langgraph._inputs import own_config, to_langgraph
 from anabranch.integrations.langgraph._loop import call
 from anabranch.integrations.langgraph._pump import Pump
@@ -34,9 +34,8 @@ class LangGraphBridge(ExternalGraph[Any]):
         self.graph = graph
         self._options = options
 
-    def parts(self, input: Any, config: Any, modes: Collection[str]) -> AsyncIterator[StreamPart]:
-        config = own_config(config)
-        return Pump(self.graph, to_langgraph(input), config, modes, self._options).parts()
+    async def produce(self, input: Any, config: Any, feeder: PartFeeder) -> None:
+        await Pump(self.graph, to_langgraph(input), own_config(config), feeder, self._options).run()
 
     async def ainvoke(self, input: Any, config: Any = None) -> Any:
         """The graph's own `ainvoke`. Cancelling it stops and joins the nodes."""

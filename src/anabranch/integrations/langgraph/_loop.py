@@ -35,9 +35,13 @@ def _claim_for_asyncio() -> None:
         sniffio.current_async_library_cvar.set("asyncio")
 
 
+def on_asyncio() -> bool:
+    return get_cancelled_exc_class() is asyncio.CancelledError
+
+
 async def on_loop(coroutine: Coroutine[Any, Any, T]) -> T:
     """Await a coroutine on LangGraph's loop, in a copy of this context if that is elsewhere."""
-    if get_cancelled_exc_class() is asyncio.CancelledError:
+    if on_asyncio():
         return await coroutine
     with _starting:
         loop = _shared_loop(os.getpid())

@@ -1,7 +1,6 @@
-"""Reads `astream` on LangGraph's loop, and hands the parts over in batches, on demand."""
+"""Reads `astream` on LangGraph's loop, and feeds the run as far as there is demand."""
 
 import asyncio  # noqa: TID251
-from collections.abc import AsyncIterator, Collection
 from contextlib import aclosing
 from dataclasses import is_dataclass
 from typing import Any
@@ -10,84 +9,107 @@ from langchain_core.runnables.config import merge_configs
 from langgraph.pregel import Pregel
 from pydantic import BaseModel
 
-from anabranch import StreamPart
-from anabranch.integrations.langgraph._loop import Job, on_loop
+from anabranch import PartFeeder, StreamPart
+from anabranch.integrations.langgraph._loop import Job, on_asyncio, on_loop
 from anabranch.integrations.langgraph._translator import Translator
 from anabranch.integrations.langgraph._watcher import Watcher
 
 MAX_BATCH = 1024
 # The output, the pauses, the steps and the watcher's notes come by these, asked for or not.
 _NEEDED_MODES = ("values", "updates", "tasks", "custom")
-_DEMAND: StreamPart = {"type": "demand", "ns": (), "data": None}
 
 
 class Pump:
-    """One run. LangGraph starts a step only when `astream` is read, so that is where it waits."""
+    """One run. LangGraph starts a step only when `astream` is read, so that is where it waits.
+
+    On asyncio the pump feeds each part itself. From trio, parts cross over in batches.
+    """
 
     def __init__(
         self,
         graph: Pregel[Any, Any, Any, Any],
         input: Any,
         config: Any,
-        modes: Collection[str],
+        feeder: PartFeeder,
         options: dict[str, Any],
     ) -> None:
         self._graph, self._input, self._config = graph, input, config
-        self._options = {**options, "stream_mode": [*{*_NEEDED_MODES, *modes}], "subgraphs": True}
+        modes = [*{*_NEEDED_MODES, *feeder.modes}]
+        self._options = {**options, "stream_mode": modes, "subgraphs": True}
+        self._feeder = feeder
         self._batch: list[StreamPart] = []
         self._watcher = Watcher()
-        self._translator = Translator(self._batch, self._watcher, modes)
+        self._direct = on_asyncio()
+        put = self._feed if self._direct else self._gather
+        self._translator = Translator(put, self._watcher, feeder.modes)
         self._job = Job(self._pump)
-        self._filled, self._wanted = asyncio.Event(), asyncio.Event()
-        self._ended = False
+        self._news, self._resumed = asyncio.Event(), asyncio.Event()
+        self._ahead = self._paused = self._ended = False
 
-    async def parts(self) -> AsyncIterator[StreamPart]:
+    async def run(self) -> None:
+        feeder, ended = self._feeder, False
         try:
-            while batch := await on_loop(self._take()):
+            resume = False
+            while not ended:
+                batch, resume, ended = await on_loop(self._take(resume))
                 for part in batch:
-                    yield part
+                    if feeder.feed(part):
+                        await feeder.ready()
+                if resume:
+                    await feeder.ready()
         finally:
             await self._job.stop()
         self._job.result()
 
-    async def _take(self) -> list[StreamPart]:
-        """All that is ready, once the batch before it has been used. Empty at the end."""
+    async def _take(self, resume: bool) -> tuple[list[StreamPart], bool, bool]:
+        """The parts that have gathered, whether the pump has paused, and whether it has ended."""
         self._job.start()
-        if not self._batch and not self._ended:
-            self._wanted.set()
-            self._filled.clear()
-            await self._filled.wait()
-        batch = self._batch.copy()
-        self._batch.clear()
-        return batch
+        if resume:
+            self._paused = False
+            self._resumed.set()
+        await self._news.wait()
+        self._news.clear()
+        batch, self._batch = self._batch, []
+        return batch, self._paused, self._ended
+
+    def _feed(self, part: StreamPart) -> None:
+        # A subgraph always has other parts, and those count against the limit.
+        if self._feeder.feed(part) and part["type"] != "lifecycle":
+            self._ahead = True
+
+    def _gather(self, part: StreamPart) -> None:
+        self._batch.append(part)
+        self._ahead = len(self._batch) >= MAX_BATCH
+        self._news.set()
 
     async def _pump(self) -> None:
-        translator, batch, filled = self._translator, self._batch, self._filled
+        translator = self._translator
         try:
             async with aclosing(self._astream()) as stream:
                 async for part in stream:
                     if type(part) is tuple:
                         part = _from_v1(*part)
-                    if part["type"] == "tasks" and translator.starts_step(part):
-                        batch.append(_DEMAND)
-                        await self._hand_over()
+                    if (part["type"] == "tasks" and translator.starts_step(part)) or self._ahead:
+                        await self._pause()
                     translator.feed(part)
-                    if len(batch) >= MAX_BATCH:
-                        await self._hand_over()
-                    elif batch:
-                        filled.set()
             translator.finish(None)
         except Exception as error:
             translator.finish(error)
             raise
         finally:
             self._ended = True
-            filled.set()
+            self._news.set()
 
-    async def _hand_over(self) -> None:
-        self._wanted.clear()
-        self._filled.set()
-        await self._wanted.wait()
+    async def _pause(self) -> None:
+        self._ahead = False
+        if self._direct:
+            await self._feeder.ready()
+            if not self._feeder.stopping:
+                return
+        self._paused = True
+        self._resumed.clear()
+        self._news.set()
+        await self._resumed.wait()
 
     def _astream(self) -> Any:
         watching = merge_configs(

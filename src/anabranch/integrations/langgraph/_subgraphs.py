@@ -1,5 +1,6 @@
 """Announces subgraphs and their outcomes, from the watcher's notes."""
 
+from collections.abc import Callable
 from typing import Any
 
 from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
@@ -8,13 +9,14 @@ from anabranch import ErrorText, RunAborted, StreamPart
 from anabranch.integrations.langgraph._watcher import Ended, Started
 
 Namespace = tuple[str, ...]
+Put = Callable[[StreamPart], None]
 
 
 class Subgraphs:
     """A subgraph's first parts come just before the note with its name, and wait for it."""
 
-    def __init__(self, out: list[StreamPart]) -> None:
-        self._out = out
+    def __init__(self, put: Put) -> None:
+        self._put = put
         self.open: set[Namespace] = {()}
         self._held: dict[Namespace, list[StreamPart]] = {}
         self._unnamed: set[Namespace] = set()
@@ -32,9 +34,8 @@ class Subgraphs:
         data: dict[str, Any] = {"event": "started", "graph_name": note.name}
         if note.tool_call_id is not None:
             data["cause"] = {"type": "toolCall", "tool_call_id": note.tool_call_id}
-        self._out.append({"type": "lifecycle", "ns": note.namespace, "data": data})
-        self._out.extend(self._held.pop(note.namespace, ()))
-        self.open.add(note.namespace)
+        self._put({"type": "lifecycle", "ns": note.namespace, "data": data})
+        self._open(note.namespace)
 
     def end(self, note: Ended) -> None:
         if note.namespace in self.open:
@@ -44,7 +45,7 @@ class Subgraphs:
                     self._release(child)
             self.open.remove(note.namespace)
             data = _outcome(note.error)
-            self._out.append({"type": "lifecycle", "ns": note.namespace, "data": data})
+            self._put({"type": "lifecycle", "ns": note.namespace, "data": data})
 
     def end_task(self, namespace: Namespace, task: dict[str, Any]) -> None:
         if (child := (*namespace, f"{task['name']}:{task['id']}")) in self._held:
@@ -59,9 +60,13 @@ class Subgraphs:
 
     def _release(self, namespace: Namespace) -> None:
         """Let it start unannounced. It then ends with its parent's task."""
-        self._out.extend(self._held.pop(namespace))
-        self.open.add(namespace)
+        self._open(namespace)
         self._unnamed.add(namespace)
+
+    def _open(self, namespace: Namespace) -> None:
+        self.open.add(namespace)
+        for part in self._held.pop(namespace, ()):
+            self._put(part)
 
 
 def error_text(error: BaseException) -> ErrorText:

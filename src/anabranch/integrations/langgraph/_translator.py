@@ -7,18 +7,18 @@ from langchain_core.messages import ToolMessage
 
 from anabranch import ExternalGraph, StreamPart
 from anabranch.integrations.langchain import MessageConverter
-from anabranch.integrations.langgraph._subgraphs import Namespace, Subgraphs, error_text
+from anabranch.integrations.langgraph._subgraphs import Namespace, Put, Subgraphs, error_text
 from anabranch.integrations.langgraph._watcher import Ended, Started, Watcher
 
 snapshot = ExternalGraph.snapshot
 
 
 class Translator:
-    def __init__(self, out: list[StreamPart], watcher: Watcher, modes: Collection[str]) -> None:
-        self._out = out
+    def __init__(self, put: Put, watcher: Watcher, modes: Collection[str]) -> None:
+        self._out = put
         self._tool_errors = watcher.tool_errors
         self._wants_tools = "tools" in modes
-        self._subgraphs = Subgraphs(out)
+        self._subgraphs = Subgraphs(put)
         self._messages = MessageConverter()
         self._tool_calls: set[str] = set()
         """Those started in this step of the root, whose message has not come yet."""
@@ -40,6 +40,8 @@ class Translator:
                 return self._subgraphs.start(data)
             if type(data) is Ended:
                 return self._subgraphs.end(data)
+            if not namespace:
+                return self._out(part)
         elif mode == "values":
             part["data"] = snapshot(data)
             if not namespace and not part.get("interrupts"):
@@ -70,20 +72,21 @@ class Translator:
 
     def _put(self, part: StreamPart) -> None:
         if part["ns"] in self._subgraphs.open:
-            self._out.append(part)
+            self._out(part)
         else:
             self._subgraphs.admit(part)
 
     def _message(self, namespace: Namespace, message: Any, metadata: dict[str, Any]) -> None:
         if message.type == "tool":
             self._tool_message(namespace, message)
+        put = self._put if namespace else self._out
         for data in self._messages.feed(namespace, message, metadata):
-            self._put({"type": "messages", "ns": namespace, "data": data})
+            put({"type": "messages", "ns": namespace, "data": data})
 
     def _close(self, leftovers: Iterable[tuple[Namespace, Any]]) -> None:
         for namespace, data in leftovers:
             if namespace in self._subgraphs.open:  # or else they ended with their subgraph
-                self._out.append({"type": "messages", "ns": namespace, "data": data})
+                self._out({"type": "messages", "ns": namespace, "data": data})
 
     def _tool_event(self, data: dict[str, Any]) -> dict[str, Any]:
         if data["event"] == "tool-started":
