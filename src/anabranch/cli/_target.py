@@ -1,0 +1,108 @@
+"""Finds the graph that `file.py:name` or `module:name` names."""
+
+import os
+import sys
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from anabranch import CompiledGraph, ExternalGraph, InvalidGraphError, StateGraph
+from anabranch.cli._errors import UsageError, missing_extra, report_failure
+
+Graph = CompiledGraph[Any] | ExternalGraph[Any]
+
+TARGET_HELP = "file.py:name or module:name, of an anabranch or LangGraph graph, compiled or not"
+
+
+def load_graph(target: str) -> Graph:
+    """Import the target's module, and give its graph ready to stream."""
+    place, _, name = target.rpartition(":")
+    if not place:
+        place, name = target, ""
+    module = _import(place)
+    found = vars(module).get(name)
+    if not _is_graph(found):
+        if name in vars(module):
+            problem = f"{target} is a {type(found).__name__}, not a graph."
+        elif name:
+            problem = f"{place} has no {name!r}."
+        else:
+            problem = f"Name the graph, as in {place}:name."
+        graphs = [key for key, value in vars(module).items() if _is_graph(value)]
+        raise UsageError(f"{problem} Graphs there: {', '.join(graphs) or 'none'}.")
+    try:
+        return _streamable(found)
+    except (InvalidGraphError, ValueError) as error:
+        raise UsageError(f"{target} does not compile: {error}") from error
+
+
+def _is_graph(value: object) -> bool:
+    ours = isinstance(value, CompiledGraph | ExternalGraph | StateGraph)
+    return ours or _is_langgraphs(value, "Pregel") or _is_langgraphs(value, "StateGraph")
+
+
+def _is_langgraphs(value: object, class_name: str) -> bool:
+    """By name, since LangGraph is slow to import and may be absent."""
+    return any(
+        base.__name__ == class_name and base.__module__.startswith("langgraph.")
+        for base in type(value).__mro__
+    )
+
+
+def _streamable(found: Any) -> Graph:
+    if isinstance(found, StateGraph) or _is_langgraphs(found, "StateGraph"):
+        found = found.compile()
+    if isinstance(found, CompiledGraph | ExternalGraph):
+        return found
+    from anabranch.integrations.langgraph import from_langgraph
+
+    return from_langgraph(found)
+
+
+def _import(place: str) -> ModuleType:
+    is_file = place.endswith(".py")
+    if is_file and not os.path.isfile(place):
+        raise UsageError(f"There is no file {place}.")
+    if not is_file and not all(part.isidentifier() for part in place.split(".")):
+        raise UsageError(f"A target is file.py:name or module:name, and {place!r} is neither.")
+    try:
+        if is_file:
+            return _import_file(Path(place).resolve())
+        _search_first(Path.cwd())
+        return import_module(place)
+    except (Exception, SystemExit) as error:
+        if advice := missing_extra(error):
+            raise UsageError(advice) from error
+        if isinstance(error, ModuleNotFoundError) and f"{place}.".startswith(f"{error.name}."):
+            raise UsageError(f"There is no module {place}.") from error
+        report_failure(error)
+        raise UsageError(f"{place} could not be imported.") from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Under the name that `import` gives it, by which stored threads know its classes."""
+    root = path.parent
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root = root.parent
+    _search_first(root)
+    if root != path.parent:
+        sys.path.append(str(path.parent))
+        parts = path.relative_to(root).with_suffix("").parts
+        return import_module(".".join(parts).removesuffix(".__init__"))
+    for name in (path.stem, f"{path.stem}_target", str(path)):
+        if name not in sys.modules:
+            break
+        if getattr(sys.modules[name], "__file__", None) == str(path):
+            return sys.modules[name]
+    spec = spec_from_file_location(name, path)
+    assert spec and spec.loader  # every .py file has them
+    module = sys.modules[name] = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _search_first(folder: Path) -> None:
+    if sys.path[:1] != [str(folder)]:
+        sys.path.insert(0, str(folder))

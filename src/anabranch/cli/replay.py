@@ -1,0 +1,48 @@
+"""Show a recording that `run --json` made."""
+
+import re
+import sys
+from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack
+from typing import BinaryIO
+
+import anyio
+
+from anabranch import SourceError
+from anabranch.cli._errors import Exit, UsageError, complain
+from anabranch.cli._output import Display, open_display, watch
+from anabranch.recording import read_runs
+
+# A recorded failure is a SourceError too, and the view has shown that one.
+_ABOUT_THE_FILE = re.compile(r"The recording |Line \d+ of the recording ")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="the recording, or - for standard input")
+
+
+def execute(args: Namespace) -> Exit:
+    with ExitStack() as stack:
+        try:
+            file = sys.stdin.buffer
+            if args.file != "-":
+                file = stack.enter_context(open(args.file, "rb"))
+        except OSError as error:
+            raise UsageError(f"{args.file} cannot be read: {error.strerror}.") from error
+        return anyio.run(_replay, file, stack.enter_context(open_display(as_json=False)))
+
+
+async def _replay(file: BinaryIO, display: Display) -> Exit:
+    ending = None
+    try:
+        for recording in read_runs(file, named_channels=True):
+            ending = await watch(recording.stream_events(None), display)
+            if isinstance(ending.error, SourceError) and _ABOUT_THE_FILE.match(str(ending.error)):
+                raise ending.error
+            if ending.stopped:
+                break
+    except SourceError as error:
+        complain(str(error))
+        return Exit.USAGE if ending is None else Exit.FAILED
+    assert ending is not None  # an empty file raises
+    return ending.code

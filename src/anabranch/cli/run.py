@@ -1,0 +1,115 @@
+"""Run a graph, and show it as it goes."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from contextlib import nullcontext
+from importlib import import_module
+from secrets import token_hex
+from typing import Any
+
+import anyio
+
+from anabranch import CheckpointError, CompiledGraph
+from anabranch.cli._asking import ask, can_ask
+from anabranch.cli._errors import Exit, UsageError, report_failure, say
+from anabranch.cli._output import Display, open_display, watch
+from anabranch.cli._reading import read_json
+from anabranch.cli._storing import storage_of, with_saver
+from anabranch.cli._target import TARGET_HELP, Graph, load_graph
+from anabranch.cli._thread import first_input, say_how_to_carry_on
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("target", metavar="TARGET", help=TARGET_HELP)
+    start = parser.add_mutually_exclusive_group().add_argument
+    start("--input", metavar="JSON", help="the input: JSON, @file, or - for stdin (default: {})")
+    start(
+        "--resume",
+        nargs="?",
+        const=True,
+        metavar="ANSWER",
+        help="carry a stored thread on, with an answer as JSON or text if it asked for one",
+    )
+    add("--config", metavar="JSON", help="the run's config, given as --input is")
+    add("--json", action="store_true", help="print the raw log as JSON Lines, for `replay`")
+    add("--backend", choices=["asyncio", "trio"], default="asyncio", help="the event loop")
+    add("--thread", metavar="ID", help="the stored thread to run on (default: a new one)")
+    store = parser.add_mutually_exclusive_group().add_argument
+    store("--db", metavar="FILE", help="keep threads in this SQLite file (default: in memory)")
+    store("--no-saver", action="store_true", help="add no saver: the run cannot pause")
+
+
+def execute(args: Namespace) -> Exit:
+    if args.input == args.config == "-":
+        raise UsageError("Only one of --input and --config can read standard input.")
+    given = {} if args.input is None else read_json("--input", args.input)
+    config = _config(args)
+    import_module(args.backend)  # a missing extra is reported before any of the user's code runs
+    with open_display(as_json=args.json) as display:
+        graph = load_graph(args.target)
+        _check_input(graph, given)
+        _check_storage(graph, args)
+        with nullcontext(graph) if args.no_saver else with_saver(graph, args.db) as stored:
+            return anyio.run(_converse, stored, given, config, args, display, backend=args.backend)
+
+
+def _config(args: Namespace) -> dict[str, Any]:
+    config = {} if args.config is None else read_json("--config", args.config)
+    if not isinstance(config, dict) or not isinstance(config.setdefault("configurable", {}), dict):
+        raise UsageError('--config takes an object, such as {"configurable": {"user": "ada"}}.')
+    if args.thread == "":
+        raise UsageError("--thread takes an id, and this one is empty.")
+    thread = args.thread or config["configurable"].get("thread_id")
+    if args.resume is not None and thread is None:
+        raise UsageError("--resume needs the --thread to carry on.")
+    config["configurable"]["thread_id"] = token_hex(6) if thread is None else thread
+    return config
+
+
+def _check_input(graph: Graph, given: Any) -> None:
+    if not isinstance(graph, CompiledGraph):
+        return
+    takes = f"The graph takes: {', '.join(sorted(graph.input_keys))}."
+    if not isinstance(given, dict):
+        raise UsageError(f"--input is not a JSON object. {takes}")
+    if unknown := given.keys() - graph.input_keys:
+        raise UsageError(f"--input has the unknown key {min(unknown)!r}. {takes}")
+
+
+def _check_storage(graph: Graph, args: Namespace) -> None:
+    if args.db is not None:
+        if args.resume is not None and not os.path.exists(args.db):
+            raise UsageError(f"There is no file {args.db} to resume from.")
+    elif (args.thread or args.resume is not None) and storage_of(graph) != "lasting":
+        raise UsageError("A thread lasts only if it is stored: add --db FILE.")
+
+
+async def _converse(
+    graph: Graph, given: Any, config: Any, args: Namespace, display: Display
+) -> Exit:
+    """Run, ask and resume, all on one loop, which the graph's async clients may be tied to."""
+    given = await first_input(graph, config, args, given)
+    while True:
+        ending = await watch(graph.stream_events(given, config), display)
+        config["configurable"].pop("checkpoint_id", None)  # or each resume would fork again
+        if ending.code != Exit.INTERRUPTED or not can_ask():
+            break
+        try:
+            given = ask(ending.questions)
+        except EOFError:
+            break
+        except KeyboardInterrupt:
+            ending = ending._replace(code=Exit.CANCELLED)
+            break
+    storage = storage_of(graph)
+    if ending.error is not None:
+        report_failure(ending.error, ending.shown_error)
+    if isinstance(ending.error, CheckpointError):
+        if storage == "memory":
+            say("If the graph never pauses, --no-saver runs it without storing its state.")
+    elif ending.code == Exit.INTERRUPTED or (ending.code and storage == "lasting"):
+        say_how_to_carry_on(graph, config, args, ending.questions)
+    elif args.db and not args.thread:
+        say(f"Stored as thread {config['configurable']['thread_id']}.")
+    return ending.code
