@@ -53,6 +53,15 @@ def terms(text):
     return {*stems, *pairwise(stems)}
 
 
+def as_prose(markdown):
+    """A link as its text, a list item without its dash, and a table row as `first cell: rest`."""
+    text = re.sub(r"\[([^]]*)]\([^)]*\)", r"\1", markdown).replace("**", "").removeprefix("- ")
+    if not text.startswith("|"):
+        return text
+    subject, *cells = text.partition("\n")[0].strip("| ").split(" | ")
+    return f"{subject}: {'; '.join(cells)}"
+
+
 def best_passages(question, paragraphs, count):
     """Rank (file, text) pairs by the question's words in them. Rare words count for more."""
     wanted = terms(question)
@@ -74,7 +83,7 @@ async def offline_model(question, passages):
         for passage in passages:
             for word in re.findall(r"\S+\s*", f"[{passage.file}] {passage.text}\n"):
                 await reply.text(word)
-                await anyio.sleep(0.005)  # about the pace of a quick model
+                await anyio.sleep(0.02)  # about the pace of a quick model
     return reply.message
 
 
@@ -138,8 +147,8 @@ def search(state):
             continue
         prose = re.sub(r"(?s)```.*?```", "", text)
         for paragraph in re.split(r"\n\s*\n|\n(?=[-|] )", prose):
-            if not paragraph.startswith("#"):
-                paragraphs.append((file, textwrap.shorten(paragraph, 400)))
+            if not paragraph.startswith("#") and paragraph.count(" | ") < 2:  # no wide tables
+                paragraphs.append((file, textwrap.shorten(as_prose(paragraph), 400)))
     passages = best_passages(state["question"], paragraphs, count=1)
     progress(f"searched {len(paragraphs)} passages in {len(state['files'])} files")
     return {"passages": passages}
@@ -171,13 +180,15 @@ class Research(TypedDict, total=False):
     answer: str
 
 
-def supervisor(state):
+def supervisor(state, config):
     folder = Path(state.get("folder", DOCS))
     paths = (path for path in folder.rglob("*") if path.suffix.lower() in (".md", ".rst", ".txt"))
     files = sorted(str(path.relative_to(folder)) for path in paths if path.is_file())
     if not files:
         raise FileNotFoundError(f"There are no .md, .rst or .txt files in {folder}.")
-    get_stream_writer()(f"sharing {len(files)} files among {min(AGENTS, len(files))} agents")
+    server = config["configurable"].get("server")
+    model = server[1] if server else "offline stand-in"
+    get_stream_writer()(f"model: {model}; {len(files)} files, {min(AGENTS, len(files))} agents")
     return {"folder": str(folder), "files": files}
 
 

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -50,3 +51,12 @@ def test_an_empty_folder_is_one_clear_line(tmp_path):
     assert (
         done.stderr == f"FileNotFoundError: There are no .md, .rst or .txt files in {tmp_path}.\n"
     )
+
+
+def test_the_command_names_the_stand_in_and_reads_a_table_row_as_prose(tmp_path):
+    (tmp_path / "a.md").write_text("| Who | Food |\n|---|---|\n| Otters | [Fish](f.md) |\n")
+    state = json.dumps({"question": "Otters?", "folder": str(tmp_path)})
+    command = [sys.executable, "-m", "anabranch", "run", f"{EXAMPLE}:team", "--input", state]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "model: offline stand-in" in done.stdout
+    assert "[conclude] > [a.md] Otters: Fish\n" in done.stdout

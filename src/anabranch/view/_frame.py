@@ -63,22 +63,26 @@ def _fold(item: Folded) -> Text:
 def _detail(item: Placed, width: int) -> Text:
     """What stands beside a row. A collapsed one speaks for the latest row below it."""
     row, detail = item.row, Text()
-    if row.arguments:
-        detail.append(f"({one_line(row.arguments)})", "dim")
-        if row.note or row.children:
-            detail.truncate(max(width // 2, 1), overflow="ellipsis")
-        detail.append(" ")
     while item.collapsed and row.children and not row.speaking and row.status != "failed":
         if row.note and not row.running:
             break
         row = next(reversed(row.running or row.children))
-    if row is not item.row and item.row.ended is None:
-        detail.append(f"{label(row)} ", "cyan")
+    if row is not item.row and (row.is_tool or item.row.ended is None):
+        detail.append(label(row), "magenta" if row.is_tool else "cyan")
+    if row.arguments:
+        detail.append(f"({one_line(row.arguments)})", "dim")
+        if row.note:
+            detail.truncate(max(width * 2 // 3, 1), overflow="ellipsis")
+    if detail:
+        detail.append(" ")
     if row.speaking and not item.speech_lines:
         text = _end_of(one_line(row.speaking.tail[-400:]), width - detail.cell_len)
         return detail.append(text, _SPEECH_STYLES[row.speaking.kind])
     troubled = row.status in ("failed", "interrupted")
-    return detail.append(one_line(row.note), MARKS[row.status][1] if troubled else "dim")
+    mark, colour = MARKS[row.status]
+    if troubled and row is not item.row:
+        detail.append(f"{mark} ", colour)
+    return detail.append(one_line(row.note), colour if troubled else "dim")
 
 
 def _end_of(text: str, width: int) -> str:

@@ -13,6 +13,9 @@ from anabranch.view._summary import closing_line, final_state
 from anabranch.view._text import clean
 from anabranch.view._tree import Tree
 
+_WORD_WRAP_LIMIT = 20_000
+"""Wrapping at words is slow, so the terminal wraps an answer with more characters."""
+
 
 class LiveTree(Listener):
     def __init__(self, console: Console) -> None:
@@ -47,6 +50,6 @@ class LiveTree(Listener):
         console.print(draw(tree, tree.now, console))
         answer = "".join(tree.answer.pieces) if tree.answer else final_state(tree)
         if answer:
-            # The terminal wraps it, so that it can be copied as it was written.
-            console.file.write(f"\n{clean(answer).strip(chr(10))}\n")
+            text = Text("\n" + clean(answer).strip("\n"))
+            console.print(text, soft_wrap=len(text) > _WORD_WRAP_LIMIT)
         console.print(Text("\n") + closing_line(tree), soft_wrap=True)

@@ -193,7 +193,7 @@ class Tree:
 
     def _open_graph(self, path: Path, data: dict[str, Any]) -> None:
         above = path[:-1]
-        node, _, task_id = path[-1].partition(":")
+        node, task_id, *_ = *path[-1].split(":"), None
         call_id = (data.get("cause") or {}).get("tool_call_id")
         name = str(data.get("graph_name") or node)
         parent = self._tools.get((above, call_id, None)) or self._task(above, task_id, node)
