@@ -41,9 +41,10 @@ class Blueprint:
         self.output_keys = output_schema.keys.keys()
         self.public_keys = None if self.output_keys == keys.keys() else self.output_keys
         """The output keys, or None if that is all of them."""
+        self.joins = joins
         self.joins_after: dict[str, list[Join]] = {}
         for join in joins:
-            for source in join.sources:
+            for source in join.sources if join.target != END else ():
                 self.joins_after.setdefault(source, []).append(join)
 
     def set_breakpoints(self, before: Breakpoints, after: Breakpoints) -> None:

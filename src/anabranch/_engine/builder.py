@@ -34,8 +34,12 @@ class GraphBuilder:
         *,
         input_schema: type | None = None,
         retry_policy: RetryPolicy | Sequence[RetryPolicy] | None = None,
+        destinations: Mapping[str, str] | Sequence[str] | None = None,
     ) -> Self:
-        """Add an async function, a plain one or a compiled graph. A name is optional."""
+        """Add an async function, a plain one or a compiled graph. A name is optional.
+
+        `destinations` tells a drawing where its `Command`s go: names, or `{name: label}`.
+        """
         name = node if isinstance(node, str) else _name_of(node)
         work = action if isinstance(node, str) else node
         if not name or name in (START, END, "__interrupt__") or ":" in name or "|" in name:
@@ -62,6 +66,7 @@ class GraphBuilder:
             call,
             _retries(name, retry_policy),
             work._blueprint if isinstance(work, Graph) else None,
+            destinations=_destinations(name, destinations),
         )
         return self
 
@@ -128,14 +133,14 @@ class GraphBuilder:
                 node,
                 targets=[target for target in self._edges.get(name, ()) if target != END],
                 routers=tuple(self._routers.get(name, ())),
+                finishes=END in self._edges.get(name, ()),
             )
             for name, node in {START: entry, **self._nodes}.items()
         }
-        joins = [join for join in self._joins if join.target != END]
         return Blueprint(
             nodes.pop(START),
             nodes,
-            joins,
+            list(self._joins),
             dict(self._keys),
             self._input,
             self._output,
@@ -146,6 +151,7 @@ class GraphBuilder:
         sources = [*self._edges, *self._routers, *(s for j in self._joins for s in j.sources)]
         targets = [target for ends in self._edges.values() for target in ends]
         targets += [join.target for join in self._joins]
+        targets += [name for node in self._nodes.values() for name in node.destinations or ()]
         for routers in self._routers.values():
             targets += [name for router in routers for name in (router.paths or {}).values()]
         for names, special, verb in ((sources, START, "starts at"), (targets, END, "leads to")):
@@ -169,6 +175,16 @@ def _retries(node: str, given: Any) -> tuple[RetryPolicy, ...]:
             f"The retry_policy of {node!r} is a RetryPolicy(...) or a list of them, not {given!r}."
         )
     return policies
+
+
+def _destinations(node: str, given: Any) -> dict[str, str] | None:
+    if given is None:
+        return None
+    if not isinstance(given, Mapping | list | tuple) or not all(isinstance(n, str) for n in given):
+        raise InvalidGraphError(
+            f"The destinations of {node!r} are a list of names or {{name: label}}, not {given!r}."
+        )
+    return {name: str(given[name]) if isinstance(given, Mapping) else "" for name in given}
 
 
 def _name_of(action: object) -> str:

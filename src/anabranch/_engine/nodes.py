@@ -37,6 +37,10 @@ class Node:
     subgraph: "Blueprint | None" = None
     targets: Sequence[str] = ()
     routers: Sequence[Router] = ()
+    finishes: bool = False
+    """Whether it has an edge to END, which `targets` leaves out."""
+    destinations: Mapping[str, str] | None = None
+    """Where its `Command`s may go, each with a label. Only drawing reads it."""
 
 
 def read_action(function: Callable[..., Any], schema: Schema | None) -> Action:

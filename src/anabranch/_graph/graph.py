@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, overload
 
 from anabranch._engine.blueprint import Breakpoints
 from anabranch._engine.builder import GraphBuilder
@@ -31,6 +31,29 @@ class CompiledGraph(ThreadMethods, Streamable[StateT]):
     def invoke(self, input: Any, config: RunConfig | None = None) -> StateT:
         """`ainvoke`, for sync code."""
         return run_sync(self.ainvoke, input, config)
+
+    @property
+    def input_keys(self) -> tuple[str, ...]:
+        return tuple(self._blueprint.input_keys)
+
+    @property
+    def output_keys(self) -> tuple[str, ...]:
+        return tuple(self._blueprint.output_keys)
+
+    @property
+    def stream_transformers(self) -> tuple[TransformerFactory, ...]:
+        """Those given to `compile`."""
+        return self._info.transformers
+
+    def with_checkpointer(self, checkpointer: "Saver | None") -> Self:
+        """A copy that keeps its threads in this saver, or with None keeps none."""
+        return type(self)(self._blueprint, self.name, self.stream_transformers, checkpointer)
+
+    def draw_mermaid(self) -> str:
+        """The graph and its subgraphs as a Mermaid flowchart."""
+        from anabranch._engine.drawing import draw_mermaid  # most programs never load it
+
+        return draw_mermaid(self._blueprint)
 
     def _source(self, input: Any, config: RunConfig | None) -> Source:
         return partial(self._execute, input, config)

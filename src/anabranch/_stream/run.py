@@ -34,6 +34,12 @@ class BaseRun(Generic[StateT]):
         return Promise(results.ended, results.output)
 
     @property
+    def output_keys(self) -> tuple[str, ...] | None:
+        """The keys of the state that `output` keeps. None if the source does not say: then all."""
+        keys = self._scope.info.output_keys
+        return None if keys is None else tuple(keys)
+
+    @property
     def interrupted(self) -> Promise[bool]:
         return Promise(self._scope.results.ended, lambda: self.status == "interrupted")
 

@@ -74,6 +74,7 @@ class SyncRun(_SyncHandle, Generic[StateT]):
     debug: Projection[dict[str, Any]]
     extensions: Mapping[str, Any]
     output: StateT
+    output_keys: tuple[str, ...] | None
     interrupted: bool
     interrupts: list[Any]
     usage: Usage

@@ -1,0 +1,76 @@
+"""One line of a recording as a stream part."""
+
+from json import JSONDecodeError, JSONDecoder
+from typing import Any
+
+from anabranch import Interrupt, SourceError
+from anabranch.recording._lines import Line
+from anabranch.recording._messages import restore
+from anabranch.recording._nesting import MAX_DEPTH, too_deep
+
+_decode = JSONDecoder(object_hook=restore).decode
+
+
+def bad_line(line: Line, problem: str) -> SourceError:
+    return SourceError(f"Line {line.number} of the recording {problem}")
+
+
+def read_part(line: Line) -> Any:
+    """Beside the keys of a `StreamPart`, it has the recorded `timestamp`."""
+    event = _parse(line)
+    try:
+        method, params = event["method"], event["params"]
+        namespace, data = params["namespace"], params["data"]
+        if type(method) is not str or type(namespace) is not list:
+            raise TypeError
+        part = {"type": method, "ns": tuple(namespace), "data": _restore_data(method, data)}
+        part["timestamp"] = params.get("timestamp")
+        if "interrupts" in params:
+            part["interrupts"] = tuple(_interrupts(params["interrupts"]))
+        if "output_keys" in event:
+            part["output_keys"] = tuple(event["output_keys"])
+    except (TypeError, LookupError, ValueError, AttributeError):
+        raise bad_line(
+            line,
+            "is not an event: it needs a 'method', and 'params' with its 'namespace' and 'data'.",
+        ) from None
+    return part
+
+
+def _parse(line: Line) -> Any:
+    try:
+        text = line.data.decode("utf-8-sig")
+        if too_deep(text):
+            raise bad_line(line, f"is nested more than {MAX_DEPTH} deep.")
+        return _decode(text)
+    except UnicodeDecodeError as error:
+        problem = "is not UTF-8. Save the file as UTF-8."
+        cut = error.end == len(error.object)
+    except JSONDecodeError as error:
+        problem, cut = f"is not JSON: {error.msg} (column {error.colno}).", True
+    except ValueError:
+        problem, cut = "has a number with too many digits.", False
+    if cut and not line.ended and line.data.startswith(b"{"):
+        problem = "is cut short, so the replay ends there."
+    raise bad_line(line, problem)
+
+
+def _restore_data(method: str, data: Any) -> Any:
+    """Interrupts are known by where they stand: `{id, value}` is too common a form to go by."""
+    if method == "messages":
+        payload, metadata = data
+        return payload, metadata
+    if method == "updates" and isinstance(data, dict) and "__interrupt__" in data:
+        data["__interrupt__"] = tuple(_interrupts(data["__interrupt__"]))
+    elif method == "debug" and data["type"] == "task":
+        _restore_data("tasks", data["payload"])
+    elif method == "tasks" and "triggers" in data:
+        data["triggers"] = tuple(data["triggers"])
+    return data
+
+
+def _interrupts(items: list[Any]) -> list[Any]:
+    return [
+        Interrupt(**item) if isinstance(item, dict) and item.keys() == {"id", "value"} else item
+        for item in items
+    ]

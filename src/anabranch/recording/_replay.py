@@ -1,0 +1,103 @@
+"""Recorded runs as sources."""
+
+from collections.abc import Collection, Iterator
+from typing import Any, Self, get_args
+
+from anabranch import ExternalGraph, SourceError, StreamMode, StreamPart
+from anabranch.recording._decoding import bad_line, read_part
+from anabranch.recording._lines import File, Lines
+
+_FROM_THE_SOURCE = frozenset({*get_args(StreamMode), "lifecycle"})
+
+
+class Recording(ExternalGraph[Any]):
+    """One recorded run, to read once: as parts, or as a graph that ignores its input."""
+
+    def __init__(self, lines: Lines, *, alone: bool, named_channels: bool) -> None:
+        self._lines = lines
+        self._alone = alone
+        self._named_channels = named_channels
+        self._opened = self._begun = self._ended = False
+        first = read_part(lines.ready[0])
+        if _root_status(first) != "started":
+            raise bad_line(lines.ready[0], "should start a run, with a lifecycle event.")
+        self.output_keys: tuple[str, ...] | None = first.get("output_keys")
+        super().__init__(name=first["data"].get("graph_name"), output_keys=self.output_keys)
+
+    def parts(self, input: Any, config: Any, modes: Collection[str]) -> Self:
+        return self
+
+    def __aiter__(self) -> Self:
+        if self._ended or (self._opened and self._begun):
+            raise SourceError("A recorded run is read once, and before the next. Open it again.")
+        self._opened = True
+        return self
+
+    async def __anext__(self) -> StreamPart:
+        lines = self._lines
+        while not self._ended:
+            if not lines.ready and not await lines.afill():
+                raise SourceError("The recording is cut short: it stops before the run's end.")
+            part: StreamPart | None = self._take()
+            if part is None:
+                raise SourceError("The recording is cut short: a new run starts before this ends.")
+            if self._named_channels or part["type"] in _FROM_THE_SOURCE:
+                return part
+        if self._alone and await lines.afill():
+            read_part(lines.ready[0])
+            raise bad_line(lines.ready[0], "follows the run's end. For several, use read_runs().")
+        raise StopAsyncIteration
+
+    async def aclose(self) -> None:
+        if self._alone:
+            self._lines.close()
+
+    def _take(self) -> Any:
+        """The next part. None if it starts another run, whose line is then left in place."""
+        part = read_part(self._lines.ready[0])
+        status = _root_status(part)
+        if status == "started" and self._begun:
+            self._ended = True
+            return None
+        self._lines.ready.popleft()
+        self._begun, self._ended = True, status not in (None, "started")
+        return part
+
+    def _skip_rest(self) -> None:
+        while not self._ended and self._lines.fill():
+            self._take()
+        self._ended = True
+
+
+def read_recording(file: File, *, named_channels: bool = False) -> Recording:
+    """The one run in a path or binary file, as a source for `project()`.
+
+    Transformers make the events of their named channels anew, so the recorded ones are left out.
+    `named_channels=True` keeps them, for a replay without those transformers.
+    """
+    return Recording(_open(file), alone=True, named_channels=named_channels)
+
+
+def read_runs(file: File, *, named_channels: bool = False) -> Iterator[Recording]:
+    """Each run in a file. Replay one before you take the next, which skips what is left of it."""
+    lines = _open(file)
+    try:
+        while lines.fill():
+            recording = Recording(lines, alone=False, named_channels=named_channels)
+            yield recording
+            recording._skip_rest()
+    finally:
+        lines.close()
+
+
+def _open(file: File) -> Lines:
+    lines = Lines(file)
+    if not lines.fill():
+        raise SourceError("The recording is empty.")
+    return lines
+
+
+def _root_status(part: Any) -> Any:
+    if part["type"] == "lifecycle" and not part["ns"] and isinstance(part["data"], dict):
+        return part["data"].get("event")
+    return None

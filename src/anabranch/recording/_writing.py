@@ -1,0 +1,54 @@
+"""A run's raw log as JSON Lines."""
+
+from collections.abc import Collection, Iterable
+from typing import IO, Any
+
+from anyio import CancelScope, to_thread
+
+from anabranch import ProtocolEvent, Run, SyncRun
+from anabranch.recording._encoding import to_json
+
+
+def to_line(event: ProtocolEvent, output_keys: Collection[str] | None = None) -> str:
+    """One line of a recording, with its line end. Pass `run.output_keys`, for the first line."""
+    if event["method"] == "lifecycle" and output_keys is not None:
+        params = event["params"]
+        if not params["namespace"] and params["data"]["event"] == "started":
+            return to_json({**event, "output_keys": list(output_keys)}) + "\n"
+    return to_json(event) + "\n"
+
+
+async def arecord(run: Run[Any], file: IO[bytes]) -> None:
+    """Write the raw log to a binary file as it comes. If the run fails, this raises after."""
+    _check(run, file)
+    async with aiter(run) as events:
+        async for batch in events.batches():
+            with CancelScope(shield=True):  # events that have been taken are written
+                await to_thread.run_sync(_write, file, _lines(batch, run.output_keys))
+
+
+def record(run: SyncRun[Any], file: IO[bytes]) -> None:
+    """`arecord`, for sync code."""
+    if isinstance(run, Run):
+        raise TypeError("In async code, write `await arecord(run, file)`.")
+    _check(run, file)
+    for batch in iter(run).batches():
+        _write(file, _lines(batch, run.output_keys))
+
+
+def _check(run: Run[Any] | SyncRun[Any], file: IO[bytes]) -> None:
+    if run.path:
+        raise ValueError("A recording is of a whole run. Pass the run, not one of its subgraphs.")
+    try:
+        file.write(b"")
+    except (AttributeError, TypeError):
+        raise TypeError("A recording goes to a binary file: pass open(path, 'wb').") from None
+
+
+def _lines(events: Iterable[ProtocolEvent], output_keys: Collection[str] | None) -> bytes:
+    return "".join([to_line(event, output_keys) for event in events]).encode()
+
+
+def _write(file: IO[bytes], data: bytes) -> None:
+    file.write(data)
+    file.flush()
