@@ -132,6 +132,7 @@ def test_a_target_that_fails_to_import_shows_where(cli):
         ("failing", "ValueError: bad sk-123 \\x1b[2J"),
         ("redacted", "ValueError: bad [REDACTED]"),
         ("piping", "BrokenPipeError: the node's own"),
+        ("leaving", "SystemExit: 0"),
     ],
 )
 def test_a_nodes_exception_shows_its_traceback(cli, name, text, form):

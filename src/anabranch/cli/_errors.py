@@ -22,7 +22,17 @@ _EXTRAS = {
 }
 """The extra that installs each module."""
 
-_RUNTIME = {"anabranch", "anyio", "asyncio", "concurrent", "importlib", "langgraph", "trio"}
+_RUNTIME = {
+    "anabranch",
+    "anyio",
+    "asyncio",
+    "concurrent",
+    "importlib",
+    "langchain_core",
+    "langgraph",
+    "trio",
+}
+"""A traceback is shown from its first frame that is in none of these."""
 
 
 class Exit(IntEnum):
