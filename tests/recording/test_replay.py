@@ -229,3 +229,8 @@ async def test_a_silent_pipe_does_not_hold_up_leaving():
         async with project(read_recording(source)) as run:
             assert (await anext(aiter(run.values)))["n"] == 1
         assert run.status == "cancelled"
+
+
+def test_events_run_together_are_not_taken_for_a_cut():
+    with pytest.raises(SourceError, match="a line of its own"):
+        replay(simple().replace(b"\n", b"\r"))

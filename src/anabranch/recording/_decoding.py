@@ -47,7 +47,10 @@ def _parse(line: Line) -> Any:
         problem = "is not UTF-8. Save the file as UTF-8."
         cut = error.end == len(error.object)
     except JSONDecodeError as error:
-        problem, cut = f"is not JSON: {error.msg} (column {error.colno}).", True
+        problem = f"is not JSON: {error.msg} (column {error.colno})."
+        cut = error.msg != "Extra data"
+        if not cut:
+            problem += " Each event needs a line of its own, ended by LF or CRLF."
     except ValueError:
         problem, cut = "has a number with too many digits.", False
     if cut and not line.ended and line.data.startswith(b"{"):
@@ -62,8 +65,12 @@ def _restore_data(method: str, data: Any) -> Any:
         return payload, metadata
     if method == "updates" and isinstance(data, dict) and "__interrupt__" in data:
         data["__interrupt__"] = tuple(_interrupts(data["__interrupt__"]))
-    elif method == "debug" and data["type"] == "task":
-        _restore_data("tasks", data["payload"])
+    elif method == "debug":
+        _restore_data("checkpoints" if data["type"] == "checkpoint" else "tasks", data["payload"])
+    elif method == "checkpoints":
+        for task in data.get("tasks", ()):
+            if "interrupts" in task:
+                task["interrupts"] = tuple(_interrupts(task["interrupts"]))
     elif method == "tasks" and "triggers" in data:
         data["triggers"] = tuple(data["triggers"])
     return data
