@@ -33,7 +33,9 @@ from anabranch import (
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 AGENTS = 3
 COMMON_WORDS = set(
-    re.findall(r"\w+", "a an and are can do does for how i in is it of on the to what when why")
+    re.findall(
+        r"\w+", "a an and are can do does for happens how i in is it of on the to what when why"
+    )
 )
 
 
@@ -54,12 +56,11 @@ def terms(text):
 
 
 def as_prose(markdown):
-    """A link as its text, a list item without its dash, and a table row as `first cell: rest`."""
+    """A link as its text, a list item without its dash, and a table row as `first cell: second`."""
     text = re.sub(r"\[([^]]*)]\([^)]*\)", r"\1", markdown).replace("**", "").removeprefix("- ")
     if not text.startswith("|"):
         return text
-    subject, *cells = text.partition("\n")[0].strip("| ").split(" | ")
-    return f"{subject}: {'; '.join(cells)}"
+    return ": ".join(text.partition("\n")[0].strip("| ").split(" | ")[:2])
 
 
 def best_passages(question, paragraphs, count):
@@ -147,7 +148,7 @@ def search(state):
             continue
         prose = re.sub(r"(?s)```.*?```", "", text)
         for paragraph in re.split(r"\n\s*\n|\n(?=[-|] )", prose):
-            if not paragraph.startswith("#") and paragraph.count(" | ") < 2:  # no wide tables
+            if not paragraph.startswith("#") and paragraph.count(" | ") < 3:  # no wide tables
                 paragraphs.append((file, textwrap.shorten(as_prose(paragraph), 400)))
     passages = best_passages(state["question"], paragraphs, count=1)
     progress(f"searched {len(paragraphs)} passages in {len(state['files'])} files")

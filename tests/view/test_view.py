@@ -20,7 +20,6 @@ from anabranch import (
     StateGraph,
     StreamChannel,
     StreamTransformer,
-    TasksTransformer,
     ToolNode,
     get_stream_writer,
     get_tool_writer,
@@ -35,7 +34,16 @@ from anabranch.testing import ScriptedModel, ScriptedReply
 from anabranch.view import clean, show, show_sync
 
 HOSTILE = "\x1b]0;x\x07\u202e[red]"
-TASKS = [TasksTransformer]
+
+
+class NoTasks(StreamTransformer):
+    def init(self):
+        return {}
+
+    def process(self, event):
+        return event["method"] != "tasks"
+
+
 both_renderers = pytest.mark.parametrize("terminal", [True, False])
 
 
@@ -62,7 +70,7 @@ class Screen(io.StringIO):
         """The last frame and all below it, without styles."""
         return re.sub(r"\x1b\[[\d;?]*[mhl]", "", self.getvalue().rpartition("\x1b[2K")[2])
 
-    async def watch(self, graph, state=None, transformers=TASKS):
+    async def watch(self, graph, state=None, transformers=()):
         config = {"recursion_limit": 5000, "configurable": {"thread_id": "t"}}
         async with graph.stream_events(state or {}, config, transformers=transformers) as run:
             await show(run, console=self.console)
@@ -87,7 +95,7 @@ def test_clean_spells_out_controls_and_keeps_the_rest():
 
 
 @both_renderers
-@pytest.mark.parametrize("transformers", [TASKS, []])
+@pytest.mark.parametrize("transformers", [[], [NoTasks]])
 async def test_a_nested_run_ends_with_its_whole_answer_and_usage(terminal, transformers):
     graph = chain(agent=chain(write=saying("draft")).compile(), last=saying(*["word\n"] * 60))
     text = await Screen(terminal).watch(graph.compile(), transformers=transformers)
@@ -171,7 +179,7 @@ async def test_reasoning_tools_and_named_channels_are_shown():
 
     reply = ScriptedReply(reasoning="Hmm.", tool_calls=[{"name": "find", "args": {"what": "x"}}])
     graph = chain(MessagesState, model=ScriptedModel(reply), tools=ToolNode([find])).compile()
-    text = await Screen().watch(graph, {"messages": ["hi"]}, [*TASKS, Named])
+    text = await Screen().watch(graph, {"messages": ["hi"]}, [Named])
     assert "[model] thinking: Hmm.\n" in text
     assert "[tools/find] called with what='x'\n" in text
     assert "[tools/find] progress: halfway\n" in text
@@ -187,13 +195,13 @@ async def test_no_color(environ):
 
 
 def test_a_sync_replay_shows_the_recorded_times():
-    with chain(a=saying("x")).compile().stream_events({}, transformers=TASKS) as run:
+    with chain(a=saying("x")).compile().stream_events({}) as run:
         events = list(run)
     for event in events[-4:]:
         event["params"]["timestamp"] += 7_200_000
     recording = io.BytesIO("".join(f"{to_json(event)}\n" for event in events).encode())
     screen = Screen()
-    with project(read_recording(recording), transformers=TASKS) as run:
+    with project(read_recording(recording)) as run:
         show_sync(run, console=screen.console)
     assert "[a] completed in 2h00m\n" in screen.text
     assert "\ncompleted in 2h00m" in screen.text

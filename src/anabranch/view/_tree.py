@@ -33,9 +33,8 @@ class Tree:
         self._tools: dict[tuple[Path, Any, Any], Row] = {}
         self._speeches: dict[tuple[Path, Any], Speech] = {}
         self._keys: dict[Row, tuple[dict[Any, Row], Any]] = {}
-        self._guessed: set[Row] = set()
-        """Nodes known only by what they emitted, in a run with no `tasks` events."""
         self._has_tasks = False
+        """If a source has no `tasks` events, its nodes are known only by what they emit."""
         self._ended: deque[Row] = deque()
 
     def apply(self, event: ProtocolEvent) -> None:
@@ -90,7 +89,6 @@ class Tree:
         index, key = self._keys.pop(row)
         if index.get(key) is row:
             del index[key]
-        self._guessed.discard(row)
         self._ended.append(row)
         if len(self._ended) > _ENDED_ROWS_KEPT and (parent := self._ended[0].parent):
             oldest = self._ended.popleft()
@@ -122,9 +120,7 @@ class Tree:
             named = [row for row in graph.running if row.name == node]
             if named or self._has_tasks:
                 return named[0] if len(named) == 1 else graph
-        row = self._start(self._tasks, (path, task_id or node), graph.add(str(node), self.now))
-        self._guessed.add(row)
-        return row
+        return self._start(self._tasks, (path, task_id or node), graph.add(str(node), self.now))
 
     # Events
 
