@@ -24,12 +24,10 @@ from anabranch import (
     get_stream_writer,
     get_tool_writer,
     interrupt,
-    project,
     stream_message,
 )
 from anabranch.checkpoint import InMemorySaver
 from anabranch.integrations.langgraph import from_langgraph
-from anabranch.recording import read_recording, to_json
 from anabranch.testing import ScriptedModel, ScriptedReply
 from anabranch.view import clean, show, show_sync
 
@@ -194,17 +192,17 @@ async def test_no_color(environ):
     assert bool(re.search(r"\x1b\[(\d;)?3\dm", screen.getvalue())) == (not environ)
 
 
-def test_a_sync_replay_shows_the_recorded_times():
-    with chain(a=saying("x")).compile().stream_events({}) as run:
-        events = list(run)
-    for event in events[-4:]:
-        event["params"]["timestamp"] += 7_200_000
-    recording = io.BytesIO("".join(f"{to_json(event)}\n" for event in events).encode())
+def test_a_sync_run_takes_its_times_from_the_events():
+    class Slow(NoTasks):
+        def process(self, event):
+            if event["method"] == "tasks" and "result" in event["params"]["data"]:
+                event["params"]["timestamp"] += 7_200_000
+            return True
+
     screen = Screen()
-    with project(read_recording(recording)) as run:
+    with chain(a=saying("x")).compile().stream_events({}, transformers=[Slow]) as run:
         show_sync(run, console=screen.console)
-    assert "[a] completed in 2h00m\n" in screen.text
-    assert "\ncompleted in 2h00m" in screen.text
+    assert "[a] > x\n[a] completed in 2h00m\n" in screen.text
 
 
 async def test_a_hidden_reply_counts_but_is_not_shown():
