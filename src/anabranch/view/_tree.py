@@ -188,8 +188,10 @@ class Tree:
                     self._end(child, "cancelled" if data["event"] == "failed" else data["event"])
 
     def _open_graph(self, path: Path, data: dict[str, Any]) -> None:
-        above = path[:-1]
-        node, task_id, *_ = *path[-1].split(":"), None
+        # LangGraph gives a task's second subgraph one more segment, a bare counter.
+        own = 2 if len(path) > 1 and path[-1].isdigit() else 1
+        above = path[:-own]
+        node, task_id, *_ = *path[-own].split(":"), None
         call_id = (data.get("cause") or {}).get("tool_call_id")
         name = str(data.get("graph_name") or node)
         parent = self._tools.get((above, call_id, None)) or self._task(above, task_id, node)
