@@ -151,4 +151,5 @@ def project(
         )
     usage = "project(source) as run"
     discard = partial(close_source, source)
-    return open_run(partial(feed_parts, source), ScopeInfo(), transformers, limits, usage, discard)
+    info = getattr(source, "_info", ScopeInfo())  # a recording knows its graph's name and keys
+    return open_run(partial(feed_parts, source), info, transformers, limits, usage, discard)

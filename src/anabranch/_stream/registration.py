@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _RUN_ATTRIBUTES = frozenset({
     "abort", "cause", "error", "extensions", "graph_name", "interleave", "interrupted",
-    "interrupts", "output", "path", "status", "usage",
+    "interrupts", "output", "output_keys", "path", "status", "usage",
 })  # fmt: skip
 
 

@@ -1,6 +1,5 @@
 """Show a recording that `run --json` made."""
 
-import re
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
@@ -8,13 +7,9 @@ from typing import BinaryIO
 
 import anyio
 
-from anabranch import SourceError
 from anabranch.cli._errors import Exit, UsageError, complain
 from anabranch.cli._output import Display, open_display, watch
-from anabranch.recording import read_runs
-
-# A recorded failure is a SourceError too, and the view has shown that one.
-_ABOUT_THE_FILE = re.compile(r"The recording |Line \d+ of the recording ")
+from anabranch.recording import RecordingError, read_runs
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -37,11 +32,11 @@ async def _replay(file: BinaryIO, display: Display) -> Exit:
     try:
         for recording in read_runs(file, named_channels=True):
             ending = await watch(recording.stream_events(None), display)
-            if isinstance(ending.error, SourceError) and _ABOUT_THE_FILE.match(str(ending.error)):
+            if isinstance(ending.error, RecordingError):
                 raise ending.error
             if ending.stopped:
                 break
-    except SourceError as error:
+    except RecordingError as error:
         complain(str(error))
         return Exit.USAGE if ending is None else Exit.FAILED
     assert ending is not None  # an empty file raises

@@ -3,16 +3,16 @@
 from json import JSONDecodeError, JSONDecoder
 from typing import Any
 
-from anabranch import Interrupt, SourceError
-from anabranch.recording._lines import Line
+from anabranch import Interrupt
+from anabranch.recording._lines import Line, RecordingError
 from anabranch.recording._messages import restore
 from anabranch.recording._nesting import MAX_DEPTH, too_deep
 
 _decode = JSONDecoder(object_hook=restore).decode
 
 
-def bad_line(line: Line, problem: str) -> SourceError:
-    return SourceError(f"Line {line.number} of the recording {problem}")
+def bad_line(line: Line, problem: str) -> RecordingError:
+    return RecordingError(f"Line {line.number} of the recording {problem}")
 
 
 def read_part(line: Line) -> Any:

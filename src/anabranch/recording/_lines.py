@@ -11,6 +11,11 @@ from anyio import to_thread
 
 from anabranch import SourceError
 
+
+class RecordingError(SourceError):
+    """The file is damaged or cut short, as opposed to a failure that it has recorded."""
+
+
 File: TypeAlias = str | PathLike[str] | IO[bytes]
 
 MAX_LINE_MIB = 128
@@ -55,7 +60,7 @@ def _blocks(file: File) -> Iterator[list[Line]]:
             first, *others = block.split(b"\n")
             rest += first
             if len(rest) > MAX_LINE_MIB << 20:
-                raise SourceError(f"Line {number} of the recording is over {MAX_LINE_MIB} MiB.")
+                raise RecordingError(f"Line {number} of the recording is over {MAX_LINE_MIB} MiB.")
             if others:
                 whole, rest = [bytes(rest), *others[:-1]], bytearray(others[-1])
                 if lines := _numbered(whole, number, ended=True):

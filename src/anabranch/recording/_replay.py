@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterator
 from typing import Any, Self, get_args
 
-from anabranch import ExternalGraph, SourceError, StreamMode, StreamPart
+from anabranch import ExternalGraph, StreamMode, StreamPart
 from anabranch.recording._decoding import bad_line, read_part
-from anabranch.recording._lines import File, Lines
+from anabranch.recording._lines import File, Lines, RecordingError
 
 _FROM_THE_SOURCE = frozenset({*get_args(StreamMode), "lifecycle"})
 
@@ -29,7 +29,7 @@ class Recording(ExternalGraph[Any]):
 
     def __aiter__(self) -> Self:
         if self._ended or (self._opened and self._begun):
-            raise SourceError("A recorded run is read once, and before the next. Open it again.")
+            raise RecordingError("A recorded run is read once, and before the next. Open it again.")
         self._opened = True
         return self
 
@@ -37,10 +37,12 @@ class Recording(ExternalGraph[Any]):
         lines = self._lines
         while not self._ended:
             if not lines.ready and not await lines.afill():
-                raise SourceError("The recording is cut short: it stops before the run's end.")
+                raise RecordingError("The recording is cut short: it stops before the run's end.")
             part: StreamPart | None = self._take()
             if part is None:
-                raise SourceError("The recording is cut short: a new run starts before this ends.")
+                raise RecordingError(
+                    "The recording is cut short: a new run starts before this ends."
+                )
             if self._named_channels or part["type"] in _FROM_THE_SOURCE:
                 return part
         if self._alone and await lines.afill():
@@ -93,7 +95,7 @@ def read_runs(file: File, *, named_channels: bool = False) -> Iterator[Recording
 def _open(file: File) -> Lines:
     lines = Lines(file)
     if not lines.fill():
-        raise SourceError("The recording is empty.")
+        raise RecordingError("The recording is empty.")
     return lines
 
 
