@@ -13,7 +13,19 @@ from benchmarks import report
 from benchmarks.growth import measure_growth
 from benchmarks.harness import compare
 
-MODULES = ["tee", "events", "steps", "sync", "load", "relay", "redact", "checkpoints", "bridge", "cli"]
+MODULES = [
+    "tee",
+    "events",
+    "steps",
+    "sync",
+    "load",
+    "relay",
+    "redact",
+    "checkpoints",
+    "bridge",
+    "cli",
+    "server",
+]
 ROOT = Path(__file__).parent.parent
 RESULTS, PAGE = ROOT / "benchmarks" / "results.json", ROOT / "docs" / "performance.md"
 
