@@ -1,4 +1,5 @@
 import io
+import json
 import os
 
 import anyio
@@ -234,3 +235,18 @@ async def test_a_silent_pipe_does_not_hold_up_leaving():
 def test_events_run_together_are_not_taken_for_a_cut():
     with pytest.raises(SourceError, match="a line of its own"):
         replay(simple().replace(b"\n", b"\r"))
+
+
+async def test_a_replay_has_the_recorded_times():
+    async def long_ago():
+        yield {"type": "custom", "ns": ("child:1",), "data": 1, "timestamp": 1000}
+        yield {"type": "values", "ns": (), "data": {}, "timestamp": 7_200_000}
+
+    file = io.BytesIO()
+    async with project(long_ago()) as run:
+        await arecord(run, file)
+    recorded = [json.loads(line)["params"]["timestamp"] for line in file.getvalue().splitlines()]
+    file.seek(0)
+    async with project(read_recording(file)) as run:
+        assert [event["params"]["timestamp"] async for event in run] == recorded
+    assert recorded[1:] == [1000, 1000, 7_200_000, 7_200_000, 7_200_000]

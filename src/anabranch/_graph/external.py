@@ -27,10 +27,11 @@ class ExternalGraph(Streamable[StateT]):
         name: str | None = None,
         output_keys: Collection[str] | None = None,
         stream_transformers: Sequence[TransformerFactory] | None = None,
+        started_at: int | None = None,
     ) -> None:
         self.name = name
         transformers = check_factories(stream_transformers, "stream_transformers")
-        self._info = ScopeInfo((), name, None, output_keys, transformers)
+        self._info = ScopeInfo((), name, None, output_keys, transformers, started_at)
 
     def parts(self, input: Any, config: Any, modes: Collection[str]) -> AsyncIterable[StreamPart]:
         """One run, as v2 stream parts of at least these modes. It is closed when the run stops."""

@@ -18,6 +18,8 @@ class StreamPart(TypedDict):
     ns: Namespace
     data: Any
     interrupts: NotRequired[tuple[Any, ...]]
+    timestamp: NotRequired[int]
+    """When it happened, if that is not now."""
 
 
 class EventParams(TypedDict):

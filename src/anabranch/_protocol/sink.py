@@ -14,6 +14,8 @@ class ScopeInfo(NamedTuple):
     cause: Cause | None = None
     output_keys: Collection[str] | None = None
     transformers: tuple[Any, ...] = ()
+    started_at: int | None = None
+    """For a run that has its own times, as a recorded one has."""
 
 
 class Outcome(NamedTuple):

@@ -46,6 +46,7 @@ class Mux:
         self.scopes: dict[Namespace, Scope] = {}
         self.lane: Lane | None = None
         self.seq = 0
+        self.source_time = plan.info.started_at
         self.failure: BaseException | None = None
         self._failures: list[BaseException] = []
         self._pause: Paused | None = None

@@ -14,6 +14,7 @@ from anabranch._protocol.errors import RunAborted, SourceError, exception_behind
 from anabranch._protocol.events import Namespace
 from anabranch._protocol.sink import Outcome, ScopeInfo, Sink
 from anabranch._protocol.snapshot import snapshot
+from anabranch._stream.scope import Scope
 
 MAX_DEPTH = 100
 
@@ -65,6 +66,8 @@ class PartFeeder:
                 f"A stream part is a dict with 'type', 'ns' and 'data', not {part!r:.120}. "
                 "Ask the source for version='v2'."
             )
+        if "timestamp" in part:
+            self._set_time(part["timestamp"])
         if method == "lifecycle":
             self._lifecycle(namespace, graph, data)
             return True  # these take no credit, so a run of them would never wait
@@ -80,6 +83,12 @@ class PartFeeder:
         elif method == "tasks" and isinstance(data, Mapping) and "result" in data:
             self._task_ended(graph, data)
         return graph.sink.emit(method, data)
+
+    def _set_time(self, timestamp: Any) -> None:
+        if type(timestamp) is not int or not 0 <= timestamp < 2**53:
+            raise SourceError(f"A timestamp is whole milliseconds, not {timestamp!r:.40}.")
+        if isinstance(sink := self._root.sink, Scope):
+            sink.mux.source_time = timestamp
 
     def finish(self) -> Outcome:
         """The parts have run out."""

@@ -120,7 +120,7 @@ class Scope:
             "method": method,
             "params": {
                 "namespace": [*self.namespace],
-                "timestamp": time_ns() // 1_000_000,
+                "timestamp": self.mux.source_time or time_ns() // 1_000_000,
                 "data": data,
             },
         }

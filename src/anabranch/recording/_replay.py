@@ -22,7 +22,11 @@ class Recording(ExternalGraph[Any]):
         if _root_status(first) != "started":
             raise bad_line(lines.ready[0], "should start a run, with a lifecycle event.")
         self.output_keys: tuple[str, ...] | None = first.get("output_keys")
-        super().__init__(name=first["data"].get("graph_name"), output_keys=self.output_keys)
+        super().__init__(
+            name=first["data"].get("graph_name"),
+            output_keys=self.output_keys,
+            started_at=first.get("timestamp"),
+        )
 
     def parts(self, input: Any, config: Any, modes: Collection[str]) -> Self:
         return self
