@@ -85,12 +85,17 @@ def _filtered_text(scope: Scope, event: ProtocolEvent) -> str:
 def _finish(scope: Scope, outcome: Outcome) -> None:
     if not (scope.results.filtered and scope.results.snapshotted):
         scope.results.state = outcome.output
+    error = outcome.error
     for stage in scope.stages:
-        if stage.tier == Tier.BUILTIN:
-            stage.end(outcome.error)
-        stage.transformer._anabranch_emitter = None
+        transformer = stage.transformer
+        try:
+            if stage.tier == Tier.BUILTIN:
+                transformer.finalize() if error is None else transformer.fail(error)
+        except Exception as failure:
+            scope.mux.fail(failure)
+        transformer._anabranch_emitter = None
     for channel in list(scope.channels):
-        channel._end(outcome.error)
+        channel._end(error)
     scope.stages, scope.logs = [], []
     scope.forget_routes()
     if scope.mux.scopes.get(scope.namespace) is scope:

@@ -30,7 +30,12 @@ class RawLog(StreamChannel[ProtocolEvent]):
 
 
 def _size(kept: Any) -> int:
-    return len(kept[0]) if type(kept) is tuple else weigh(kept["params"]["data"])
+    if type(kept) is tuple:
+        return len(kept[0])
+    method, data = kept["method"], kept["params"]["data"]
+    if method == "tasks" and type(data) is dict:
+        return weigh(data.get("input") or data.get("result"))
+    return 256 if method == "lifecycle" else weigh(data)
 
 
 def _pack(event: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from anabranch._protocol.events import check_modes
@@ -28,11 +29,11 @@ class _Nursery(list[StreamChannel[Any]]):
 def register_all(scope: Scope) -> None:
     plan = scope.mux.plan
     owners: dict[str, StreamTransformer] = {}
-    stage = _register(scope, scope.results, [], owners, builtin=True)
+    stage = _register(scope, scope.results, (), owners, builtin=True)
     if plan.full:
         scope.logs.append((scope, stage.adopt(scope.raw_log)))
     for factory in plan.builtins:
-        _register(scope, factory(scope.namespace), [], owners, builtin=True)
+        _register(scope, factory(scope.namespace), (), owners, builtin=True)
     for factory in scope.factories:
         if factory in plan.builtins:
             continue
@@ -72,7 +73,7 @@ def _build(factory: TransformerFactory, scope: Scope) -> tuple[StreamTransformer
 def _register(
     scope: Scope,
     transformer: StreamTransformer,
-    channels: list[StreamChannel[Any]],
+    channels: Sequence[StreamChannel[Any]],
     owners: dict[str, StreamTransformer],
     *,
     builtin: bool,

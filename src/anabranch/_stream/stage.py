@@ -132,16 +132,14 @@ class Stage:
         return self.tier != Tier.FRONT
 
     def end(self, error: BaseException | None) -> None:
-        """Call the one ending hook."""
+        """Call the one ending hook of a user's transformer."""
         if not self.registered:
             return
         transformer, work = self.transformer, self.scope.work
         if error is None and work.cancelled is not None and _overrides(transformer, "afinalize"):
             error, work.cut = work.cancelled, True  # it would be cancelled as it began
         try:
-            if self.tier == Tier.BUILTIN:
-                transformer.finalize() if error is None else transformer.fail(error)
-            elif error is None:
+            if error is None:
                 if _overrides(transformer, "afinalize"):
                     self.schedule(transformer.afinalize(), "raise")
                 else:

@@ -1,5 +1,6 @@
 """`run.lifecycle`: the start and the final status of this scope and of all below it."""
 
+from sys import getsizeof
 from typing import Any
 
 from anabranch._protocol.errors import RunAborted
@@ -12,7 +13,7 @@ class LifecycleTransformer(NativeTransformer):
     routed_methods = ("lifecycle",)
 
     def init(self) -> dict[str, Any]:
-        self._channel: StreamChannel[LifecyclePayload] = StreamChannel()
+        self._channel: StreamChannel[LifecyclePayload] = StreamChannel(size_of=getsizeof)
         return {"lifecycle": self._channel}
 
     def process(self, event: ProtocolEvent) -> bool:
