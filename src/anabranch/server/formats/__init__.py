@@ -1,0 +1,1 @@
+"""One encoder per wire format."""

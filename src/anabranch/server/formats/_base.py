@@ -1,0 +1,50 @@
+"""What a wire format is: a small object that turns a run's events into SSE frames."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from anabranch import ProtocolEvent, Usage
+from anabranch.recording import to_json
+
+
+class Ending(NamedTuple):
+    """How a run ended, as a client may know it."""
+
+    status: Literal["completed", "interrupted", "failed", "cancelled"]
+    output: Any = None
+    interrupts: Sequence[Any] = ()
+    usage: Usage | None = None
+    error: str = ""
+    """The name of the exception's class."""
+    message: str = ""
+    """Never the exception's own text, which goes to the log."""
+
+
+def frame(data: Any, event: str | None = None) -> str:
+    """One frame, without its id or its blank line. JSON has no raw newlines to forge another."""
+    if event is None:
+        return f"data: {to_json(data)}"
+    if not event.isprintable():
+        event = "".join(c if c.isprintable() else "\ufffd" for c in event)
+    return f"event: {event}\ndata: {to_json(data)}"
+
+
+class Encoder:
+    """Made once per run. It does no I/O, and sees only what the client may."""
+
+    headers: ClassVar[Mapping[str, str]] = {}
+
+    def start(self) -> Iterable[str]:
+        return ()
+
+    def encode(self, event: ProtocolEvent) -> Iterable[str]:
+        """The frames for one event of the raw log."""
+        raise NotImplementedError
+
+    def end(self, ending: Ending) -> Iterable[str]:
+        """Close whatever is open, and say how the run ended."""
+        raise NotImplementedError
+
+    def broken(self, error: str, message: str) -> Iterable[str]:
+        """End a stream that cannot go on. This may follow any frame, so it uses no state."""
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""The endpoints of each wire format. Each module has a list `ROUTES`."""
