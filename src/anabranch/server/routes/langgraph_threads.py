@@ -1,0 +1,134 @@
+"""LangGraph's thread endpoints: create, get, delete, search, state and history."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from anabranch import StateSnapshot
+from anabranch.recording import to_json
+from anabranch.server._service import ThreadInfo, service_of
+from anabranch.server.formats.langgraph import checkpoint_metadata, checkpoint_of
+from anabranch.server.routes.langgraph_fields import checkpoint_id, choice, field, page_size, refuse
+
+
+def json_response(value: Any) -> Response:
+    return Response(to_json(value), media_type="application/json")
+
+
+def iso_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat()
+
+
+async def known_thread(request: Request) -> ThreadInfo:
+    thread = await service_of(request).thread(request, request.path_params["thread_id"])
+    if thread is None:
+        raise HTTPException(404, "There is no such thread.")
+    return thread
+
+
+async def create(request: Request) -> Response:
+    service = service_of(request)
+    body = await service.body(request)
+    refuse(body, "supersteps", "ttl")
+    thread_id, metadata = field(body, "thread_id", str), field(body, "metadata", dict, default={})
+    must_be_new = choice(body, "if_exists", "do_nothing", "raise") == "raise"
+    if must_be_new and thread_id and await service.thread(request, thread_id):
+        raise HTTPException(409, "This thread exists already.")
+    thread = await service.create_thread(request, thread_id, metadata)
+    return json_response(await _thread(request, thread))
+
+
+async def get(request: Request) -> Response:
+    return json_response(await _thread(request, await known_thread(request)))
+
+
+async def delete(request: Request) -> Response:
+    thread = await known_thread(request)
+    await service_of(request).delete_thread(request, thread.thread_id)
+    return Response(status_code=204)
+
+
+async def search(request: Request) -> Response:
+    service = service_of(request)
+    body = await service.body(request)
+    refuse(body, "values", "status", "ids")
+    choice(body, "sort_by", "created_at")
+    choice(body, "sort_order", "desc")
+    metadata = field(body, "metadata", dict, default={})
+    if not 0 <= (offset := field(body, "offset", int, default=0)) < 2**31:
+        raise HTTPException(422, f"`offset` must be from 0 to {2**31 - 1}.")
+    threads = await service.search_threads(request, metadata, page_size(body), offset)
+    return json_response([await _thread(request, thread) for thread in threads])
+
+
+async def state(request: Request) -> Response:
+    service, thread_id = service_of(request), request.path_params["thread_id"]
+    at = request.path_params.get("checkpoint_id")
+    if request.method == "POST":
+        at = checkpoint_id(await service.body(request), "checkpoint")
+    return json_response(_state(await service.state(request, thread_id, at), thread_id))
+
+
+async def history(request: Request) -> Response:
+    service, thread_id = service_of(request), request.path_params["thread_id"]
+    body = await service.body(request)
+    refuse(body, "metadata")
+    if checkpoint_id(body, "checkpoint"):
+        raise HTTPException(422, "History cannot start at a `checkpoint`. Use `before`.")
+    limit, before = page_size(body), checkpoint_id(body, "before")
+    snapshots = await service.history(request, thread_id, limit, before)
+    return json_response([_state(snapshot, thread_id) for snapshot in snapshots])
+
+
+async def _thread(request: Request, thread: ThreadInfo) -> dict[str, Any]:
+    service = service_of(request)
+    snapshot = await service.state(request, thread.thread_id)
+    run = await service.latest_run(request, thread.thread_id)
+    if run and run.status == "running":
+        status = "busy"
+    elif (run and run.status == "error") or any(task.error for task in snapshot.tasks):
+        status = "error"
+    else:
+        status = "interrupted" if snapshot.next else "idle"
+    return {
+        "thread_id": thread.thread_id,
+        "created_at": iso_time(thread.created_at),
+        "updated_at": snapshot.created_at or iso_time(thread.created_at),
+        "metadata": thread.metadata,
+        "status": status,
+        "values": snapshot.values,
+        "interrupts": {task.id: task.interrupts for task in snapshot.tasks if task.interrupts},
+    }
+
+
+def _state(snapshot: StateSnapshot, thread_id: str) -> dict[str, Any]:
+    fields = ("id", "name", "result", "error", "interrupts")
+    return {
+        "values": snapshot.values,
+        "next": snapshot.next,
+        "tasks": [
+            {**{name: getattr(task, name) for name in fields}, "checkpoint": None, "state": None}
+            for task in snapshot.tasks
+        ],
+        "interrupts": snapshot.interrupts,
+        "checkpoint": checkpoint_of(snapshot.config or {"configurable": {}}, thread_id),
+        "parent_checkpoint": checkpoint_of(snapshot.parent_config, thread_id),
+        "metadata": checkpoint_metadata(snapshot.metadata),
+        "created_at": snapshot.created_at,
+    }
+
+
+THREAD_ROUTES = [
+    Route("/threads", create, methods=["POST"]),
+    Route("/threads/search", search, methods=["POST"]),
+    Route("/threads/{thread_id}", get),
+    Route("/threads/{thread_id}", delete, methods=["DELETE"]),
+    Route("/threads/{thread_id}/state", state),
+    Route("/threads/{thread_id}/state/checkpoint", state, methods=["POST"]),
+    Route("/threads/{thread_id}/state/{checkpoint_id}", state),
+    Route("/threads/{thread_id}/history", history, methods=["POST"]),
+]
