@@ -1,5 +1,6 @@
 """Runs an ASGI app on loopback, in a thread, under a real server."""
 
+import json
 import socket
 import threading
 from contextlib import contextmanager
@@ -39,3 +40,37 @@ def _hypercorn(app, listener):
     config.graceful_timeout, config.errorlog = 1, None
     trigger = partial(trio.to_thread.run_sync, stopping.wait, abandon_on_cancel=True)
     return partial(trio.run, partial(serve, app, config, shutdown_trigger=trigger)), stopping.set
+
+
+def sse_frames(response):
+    """Each frame of an httpx response as (event, data, id). A heartbeat is (":", None, None)."""
+    fields = {}
+    for line in response.iter_lines():
+        if line:
+            name, _, value = line.partition(": ")
+            assert name not in fields
+            fields[name] = value
+        elif fields.pop("", None):
+            yield ":", None, None
+        else:
+            number = int(fields["id"]) if "id" in fields else None
+            yield fields.get("event"), json.loads(fields["data"]), number
+            fields = {}
+
+
+class Watched:
+    """Wraps an app, to keep what it raises and to tell when a request is over."""
+
+    def __init__(self, app):
+        self.app, self.raised, self.returned = app, [], threading.Semaphore(0)
+
+    async def __call__(self, scope, receive, send):
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        try:
+            await self.app(scope, receive, send)
+        except BaseException as error:
+            self.raised.append(type(error).__name__)
+            raise
+        finally:
+            self.returned.release()

@@ -12,8 +12,6 @@ from anabranch.server._pump import Pump
 from anabranch.server._sse import HEARTBEAT, EventResponse, EventStream
 from anabranch.server.formats._base import Encoder, Ending
 
-__all__ = ["HEARTBEAT", "RunResponse"]
-
 
 class RunResponse(EventResponse):
     """Streams `graph.stream_events(...)`, not yet entered. If the client leaves, the run stops."""
@@ -52,7 +50,9 @@ class RunResponse(EventResponse):
         await self._pump.run(stream.write, partial(self._finish, stream))
 
     async def _finish(self, stream: EventStream, ending: Ending, frames: list[str]) -> None:
-        if not self._refused(stream):
+        if self._refused(stream):
+            stream.closed = True  # so that no heartbeat starts it
+        else:
             stream.put(frames, last=True)
 
     def _refused(self, stream: EventStream) -> bool:

@@ -65,13 +65,14 @@ class KnownRunResponse(RunResponse):
                 logger.exception("The event log failed")
             if stream.started:
                 follower.break_off(type(error).__name__, FAILURE)
+            stream.closed = True
         except get_cancelled_exc_class():
             if self._info.logged:
                 await despite_cancellation(follower.follow)
             raise
         finally:
             self._active.discard(self._pump)
-        if self._info.logged and not self._refused(stream):
+        if self._info.logged:
             await follower.follow_through_shutdown()
 
     async def _run(self, stream: EventStream, writer: LogWriter, follower: "Follower") -> None:
@@ -86,7 +87,7 @@ class KnownRunResponse(RunResponse):
 
         async def finish(ending: Ending, frames: list[str]) -> None:
             await writer.finish(_STATUSES[ending.status], frames if logged else ())
-            if not logged:
+            if not logged or self._refused(stream):
                 await self._finish(stream, ending, frames)
 
         pump.on_abort = None if logged else stream.stop_holding_back
