@@ -17,7 +17,7 @@ def event_name(mode: str, namespace: Sequence[str]) -> str:
 class _Reply:
     """The text around each chunk of one reply, encoded once."""
 
-    def __init__(self, namespace: Sequence[str], id: str, metadata: Mapping[str, Any]) -> None:
+    def __init__(self, namespace: Sequence[str], id: Any, metadata: Mapping[str, Any]) -> None:
         opening = frame([{"type": "AIMessageChunk", "id": id}], event_name("messages", namespace))
         shown = {key: value for key, value in metadata.items() if key.startswith(_SHOWN_METADATA)}
         self.head = opening.removesuffix("}]") + ',"content":'
@@ -70,7 +70,7 @@ class MessageFrames:
         reply = self._replies.get(key)
         if reply is None:
             if event == "message-start":
-                self._replies[key] = _Reply(namespace, payload["id"], metadata)
+                self._replies[key] = _Reply(namespace, payload.get("id") or key, metadata)
             return ()
         if event == "content-block-delta":
             return reply.content(payload["index"], payload["delta"])

@@ -5,8 +5,6 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-MAX_PAGE = 1000
-
 _KINDS = {
     str: "a string",
     bool: "true or false",
@@ -32,13 +30,6 @@ def choice(body: Mapping[str, Any], name: str, *choices: str) -> str:
     if value not in choices:
         raise HTTPException(422, f"`{name}` must be one of: {', '.join(choices)}.")
     return value
-
-
-def page_size(body: Mapping[str, Any]) -> int:
-    limit: int = field(body, "limit", int, default=10)
-    if not 1 <= limit <= MAX_PAGE:
-        raise HTTPException(422, f"`limit` must be from 1 to {MAX_PAGE}.")
-    return limit
 
 
 def refuse(body: Mapping[str, Any], *names: str) -> None:

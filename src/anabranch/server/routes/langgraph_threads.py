@@ -12,7 +12,7 @@ from anabranch import StateSnapshot
 from anabranch.recording import to_json
 from anabranch.server._service import ThreadInfo, service_of
 from anabranch.server.formats.langgraph import checkpoint_metadata, checkpoint_of
-from anabranch.server.routes.langgraph_fields import checkpoint_id, choice, field, page_size, refuse
+from anabranch.server.routes.langgraph_fields import checkpoint_id, choice, field, refuse
 
 
 def json_response(value: Any) -> Response:
@@ -59,9 +59,8 @@ async def search(request: Request) -> Response:
     choice(body, "sort_by", "created_at")
     choice(body, "sort_order", "desc")
     metadata = field(body, "metadata", dict, default={})
-    if not 0 <= (offset := field(body, "offset", int, default=0)) < 2**31:
-        raise HTTPException(422, f"`offset` must be from 0 to {2**31 - 1}.")
-    threads = await service.search_threads(request, metadata, page_size(body), offset)
+    offset = field(body, "offset", int, default=0)
+    threads = await service.search_threads(request, metadata, _limit(body), offset)
     return json_response([await _thread(request, thread) for thread in threads])
 
 
@@ -79,9 +78,14 @@ async def history(request: Request) -> Response:
     refuse(body, "metadata")
     if checkpoint_id(body, "checkpoint"):
         raise HTTPException(422, "History cannot start at a `checkpoint`. Use `before`.")
-    limit, before = page_size(body), checkpoint_id(body, "before")
+    limit, before = _limit(body), checkpoint_id(body, "before")
     snapshots = await service.history(request, thread_id, limit, before)
     return json_response([_state(snapshot, thread_id) for snapshot in snapshots])
+
+
+def _limit(body: dict[str, Any]) -> int:
+    limit: int = field(body, "limit", int, default=10)
+    return limit
 
 
 async def _thread(request: Request, thread: ThreadInfo) -> dict[str, Any]:

@@ -1,0 +1,72 @@
+"""A chat page with tokens, tools and an approval. Reload it in mid-answer, and it carries on.
+
+    python examples/chat/app.py        # then open http://127.0.0.1:8000
+
+It needs `anabranch[server,tools]`, and no API key: a script stands in for the model.
+"""
+
+from pathlib import Path
+
+import anyio
+import uvicorn
+from starlette.applications import Starlette
+from starlette.responses import FileResponse
+from starlette.routing import Mount, Route
+
+from anabranch import (
+    START,
+    MessagesState,
+    StateGraph,
+    ToolNode,
+    interrupt,
+    stream_message,
+    tools_condition,
+)
+from anabranch.checkpoint import InMemorySaver
+from anabranch.server import create_app
+
+
+def look_up(order: int):
+    """Find an order."""
+    return f"Order {order} arrived broken."
+
+
+def refund(order: int, amount: int):
+    """Send money back, if a person agrees."""
+    if interrupt(f"Refund {amount} EUR for order {order}?") is not True:
+        return "The refund was declined."
+    return f"Refunded {amount} EUR."
+
+
+def script(last):
+    """What to say after a message, and which tool to call."""
+    if last.role == "human":
+        return f"You wrote: {last.text} Let me find your order.", "look_up", '{"order": 17}'
+    if last.name == "look_up":
+        return "That calls for a refund.", "refund", '{"order": 17, "amount": 40}'
+    return f"{last.text} Is there anything else that I can do for you today?", None, None
+
+
+def build_app(before_word=lambda word: anyio.sleep(0.15)):
+    async def model(state):
+        text, tool, arguments = script(state["messages"][-1])
+        async with stream_message() as reply:
+            for word in text.split():
+                await before_word(word)
+                await reply.text(word + " ")
+            if tool:
+                await reply.tool_call(arguments, name=tool)
+        return {"messages": [reply.message]}
+
+    builder = StateGraph(MessagesState).add_node(model).add_node(ToolNode([look_up, refund]))
+    builder.add_edge(START, "model").add_edge("tools", "model")
+    agent = builder.add_conditional_edges("model", tools_condition).compile(InMemorySaver())
+
+    async def page(request):
+        return FileResponse(Path(__file__).with_name("index.html"))
+
+    return Starlette(routes=[Route("/", page), Mount("/api", create_app({"agent": agent}))])
+
+
+if __name__ == "__main__":
+    uvicorn.run(build_app(), timeout_graceful_shutdown=1)
