@@ -4,12 +4,12 @@ import argparse
 from collections.abc import Sequence
 from typing import NoReturn
 
-from anabranch.cli import draw, replay, run
+from anabranch.cli import draw, replay, run, serve
 from anabranch.cli._errors import UsageError, reported
 
 __all__ = ["main"]
 
-_COMMANDS = {"run": run, "replay": replay, "draw": draw}
+_COMMANDS = {"run": run, "replay": replay, "draw": draw, "serve": serve}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -20,7 +20,7 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="anabranch",
-        description="Run a graph and watch it, replay a recording, or draw a graph.",
+        description="Run a graph and watch it, replay a recording, draw a graph, or serve graphs.",
         epilog="Exit codes: 0 completed, 1 failed, 2 bad usage, 3 interrupted, 130 cancelled.",
     )
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)

@@ -11,6 +11,8 @@ from anabranch import AnabranchError
 
 _EXTRAS = {
     "rich": "cli",
+    "starlette": "server",
+    "uvicorn": "server",
     "trio": "trio",
     "openai": "openai",
     "anthropic": "anthropic",

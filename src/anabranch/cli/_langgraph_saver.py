@@ -1,7 +1,7 @@
 """Savers for a LangGraph graph, which stores only through LangGraph's own."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from copy import copy
 from functools import partial
@@ -29,7 +29,7 @@ def _sqlite_saver(db: str, stack: ExitStack) -> Any:
         sqlite = import_module("langgraph.checkpoint.sqlite")
     except ModuleNotFoundError as error:
         raise UsageError(
-            "--db for a LangGraph graph needs its saver: pip install langgraph-checkpoint-sqlite"
+            "A LangGraph graph needs its own saver: pip install langgraph-checkpoint-sqlite"
         ) from error
     try:
         connection = stack.enter_context(closing(sqlite3.connect(db, check_same_thread=False)))
@@ -43,7 +43,13 @@ def _sqlite_saver(db: str, stack: ExitStack) -> Any:
     for name in ("get_tuple", "put", "put_writes", "get_delta_channel_history"):
         if hasattr(saver, name):
             setattr(saver, f"a{name}", partial(_in_thread, getattr(saver, name)))
+    saver.alist = partial(_listed, saver.list)
     return saver
+
+
+async def _listed(method: Any, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+    for item in await to_thread.run_sync(lambda: list(method(*args, **kwargs))):
+        yield item
 
 
 async def _in_thread(method: Any, /, *args: Any, **kwargs: Any) -> Any:

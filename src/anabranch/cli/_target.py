@@ -38,6 +38,14 @@ def load_graph(target: str) -> Graph:
         raise UsageError(f"{target} does not compile: {error}") from error
 
 
+def load_function(target: str) -> Any:
+    place, _, name = target.rpartition(":")
+    found = vars(_import(place)).get(name) if place else None
+    if not callable(found):
+        raise UsageError(f"{target} is not a function, named as file.py:name or module:name.")
+    return found
+
+
 def _is_graph(value: object) -> bool:
     ours = isinstance(value, CompiledGraph | ExternalGraph | StateGraph)
     return ours or _is_langgraphs(value, "Pregel") or _is_langgraphs(value, "StateGraph")

@@ -1,0 +1,55 @@
+"""Runs the app under uvicorn, until SIGINT or SIGTERM."""
+
+import signal
+import socket
+from contextlib import suppress
+from ipaddress import ip_address
+
+import uvicorn
+
+from anabranch.cli._errors import UsageError, say
+from anabranch.server import App
+
+_PATIENCE = 10
+"""Seconds that a shutdown waits for runs to stop and for clients to take their last frames."""
+
+
+def is_local(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    if not 0 <= port < 2**16:
+        raise UsageError(f"--port is 0 to 65535, not {port}.")
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise UsageError(f"Cannot listen on {host}, port {port}: {error}") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # no token waits for the next
+    return listener
+
+
+def serve_until_signal(app: App, listener: socket.socket, greeting: str) -> None:
+    class Server(uvicorn.Server):
+        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            await super().startup(sockets)
+            say(greeting)
+
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            app.shutdown()  # first, as uvicorn waits for the open streams to end
+            await super().shutdown(sockets)
+
+    config = uvicorn.Config(
+        app, ws="none", lifespan="off", log_level="warning", timeout_graceful_shutdown=_PATIENCE
+    )
+    # uvicorn raises the signal again once it has stopped, and the savers are still to be closed.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with suppress(KeyboardInterrupt):
+            Server(config).run([listener])
+    finally:
+        signal.signal(signal.SIGTERM, previous)

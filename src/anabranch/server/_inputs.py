@@ -1,0 +1,86 @@
+"""What a client may put into a run: its input, its answers and its config."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+from anabranch import END, Command, InvalidUpdateError
+from anabranch.server._graphs import Served
+from anabranch.server._limits import ServerLimits
+from anabranch.server._states import waiting
+
+_NO_ANSWER = Command[str]().resume
+_INTERRUPT_ID = re.compile(r"[0-9a-f]{32}")
+_RESERVED = re.compile(r"(thread_id|run_id|identity|checkpoint_(id|ns|map))$|__|langgraph_auth_")
+
+
+def check_input(graph: Served, given: Any) -> None:
+    if isinstance(given, Command):
+        # A jump could skip an approval, and a `Send` could hand a node any state.
+        targets = given.goto if isinstance(given.goto, list | tuple) else [given.goto]
+        if given.goto and any(target != END for target in targets):
+            raise HTTPException(422, f"A client's goto can only be {END!r}.")
+        given = given.update
+    if given is None:
+        return
+    if not isinstance(given, Mapping):
+        raise HTTPException(422, "An input or an update must be a JSON object.")
+    if graph.input_keys is not None and (unknown := given.keys() - graph.input_keys):
+        takes = ", ".join(sorted(graph.input_keys))
+        raise HTTPException(422, f"{min(unknown)!r:.80} is not an input. The graph takes: {takes}.")
+    try:
+        graph.check_values(given)
+    except InvalidUpdateError as error:
+        raise HTTPException(422, str(error)) from None
+
+
+def carries_on(given: Any) -> bool:
+    return given is None or isinstance(given, Command)
+
+
+def fit_to_state(given: Any, state: Any) -> Any:
+    """`given` with its answers by id, if the thread in this state can take it."""
+    if state is None or state.created_at is None:
+        raise HTTPException(422, "There is nothing to carry on from. Start with an input.")
+    if given is None or given.resume is _NO_ANSWER:
+        return given
+    ids, answers = [item.id for item in waiting(state)], given.resume
+    if not ids:
+        raise HTTPException(409, "This thread has no pending interrupt to resume.")
+    if isinstance(answers, Mapping) and any(
+        k in ids or _INTERRUPT_ID.fullmatch(k) for k in answers
+    ):
+        if unknown := answers.keys() - ids:
+            raise HTTPException(422, f"No pending interrupt has the id {min(unknown)!r:.80}.")
+        return given
+    if len(ids) > 1:
+        raise HTTPException(422, f"{len(ids)} interrupts are pending, so answer each by its id.")
+    return Command(update=given.update, goto=given.goto, resume={ids[0]: answers})
+
+
+def safe_config(given: Any, graph: Served, limits: ServerLimits) -> dict[str, Any]:
+    """Reserved keys are dropped and limits capped, as a calling graph sends its own along."""
+    given = _typed("config", given, Mapping) or {}
+    configurable = _typed("config.configurable", given.get("configurable"), Mapping) or {}
+    config: dict[str, Any] = {
+        "configurable": {k: v for k, v in configurable.items() if not _RESERVED.match(k)}
+    }
+    if metadata := _typed("config.metadata", given.get("metadata"), Mapping):
+        config["metadata"] = {k: v for k, v in metadata.items() if not _RESERVED.match(k)}
+    if tags := _typed("config.tags", given.get("tags"), list):
+        config["tags"] = [str(tag) for tag in tags]
+    for name in ("recursion_limit", "max_concurrency"):
+        asked = given.get(name)
+        if asked is not None and (type(asked) is not int or asked < 1):
+            raise HTTPException(422, f"config.{name} is a whole number, 1 or more.")
+        if bounds := [n for n in (asked, getattr(limits, name), graph.config.get(name)) if n]:
+            config[name] = min(bounds)
+    return config
+
+
+def _typed(name: str, value: Any, kind: type) -> Any:
+    if value is not None and not isinstance(value, kind):
+        raise HTTPException(422, f"{name} must be a JSON {'array' if kind is list else 'object'}.")
+    return value

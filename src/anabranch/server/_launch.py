@@ -1,0 +1,138 @@
+"""Takes a run from a client's request to its response."""
+
+from collections.abc import Mapping, Sequence
+from time import time
+from typing import Any, NamedTuple
+
+from anyio import Event
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from anabranch import Command, Limits
+from anabranch.server._admission import Admission, Deferred
+from anabranch.server._graphs import Served
+from anabranch.server._inputs import carries_on, check_input, fit_to_state, safe_config
+from anabranch.server._limits import ServerLimits
+from anabranch.server._log import EventLog, RunInfo
+from anabranch.server._runs import KnownRunResponse
+from anabranch.server._states import load_state, place
+from anabranch.server._threads import ThreadRecords, state_key
+from anabranch.server.formats._base import Encoder
+
+_RAW_LOG_ONLY = Limits(keep=0)
+
+
+class Launch(NamedTuple):
+    """A run that a client asks for."""
+
+    graph: str
+    thread_id: str | None
+    input: Mapping[str, Any] | Command[Any] | None
+    run_id: str
+    encoder: Encoder
+    format: str
+    config: Mapping[str, Any] | None = None
+    """As the client sent it. `start` checks it."""
+    checkpoint_id: str | None = None
+    transformers: Sequence[Any] = ()
+    resumable: bool = False
+    cancel_on_disconnect: bool = True
+    if_busy: str = "reject"
+    """Or `interrupt`, or `enqueue`."""
+    headers: Mapping[str, str] | None = None
+
+
+class Launcher(NamedTuple):
+    threads: ThreadRecords
+    log: EventLog
+    admission: Admission
+    limits: ServerLimits
+    heartbeat: float
+
+    def response(self, graph: Served, owner: str | None, launch: Launch) -> Response:
+        if launch.if_busy not in ("reject", "interrupt", "enqueue"):
+            raise HTTPException(422, "For a busy thread, choose reject, interrupt or enqueue.")
+        check_input(graph, launch.input)
+        config = safe_config(launch.config, graph, self.limits)
+        key = None if launch.thread_id is None else state_key(owner, launch.thread_id)
+        where = place(key or launch.run_id, launch.checkpoint_id)["configurable"]
+        config["configurable"].update(where, identity=owner, run_id=launch.run_id)
+
+        async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+            with self.admission.run_slot(owner):
+                async with self.admission.turn(key, launch.if_busy) as started:
+                    may_have_waited = launch.if_busy != "reject" and launch.cancel_on_disconnect
+                    if may_have_waited and await Request(scope, receive).is_disconnected():
+                        raise HTTPException(408, "The client left before the run's turn came.")
+                    given = await self._prepare(graph, owner, key, launch)
+                    self.admission.check_open()
+                    response = self._stream(graph, owner, key, launch._replace(input=given), config)
+                    await response(scope, *_telling(started, receive, send))
+
+        return Deferred(respond)
+
+    async def _prepare(
+        self, graph: Served, owner: str | None, key: str | None, launch: Launch
+    ) -> Any:
+        """Check the request against what is stored, and only then record the thread."""
+        if await self.log.get(launch.run_id) is not None:
+            raise HTTPException(409, "This run id is taken.")
+        given, state = launch.input, None
+        if key is not None and launch.thread_id is not None:
+            known = await self.threads.get(owner, launch.thread_id)
+            _check_graph(known and known.graph, launch)
+            if carries_on(given) or launch.checkpoint_id:
+                state = await load_state(graph, key, launch.checkpoint_id)
+        elif launch.checkpoint_id:
+            raise HTTPException(422, "A run with no thread has no checkpoint to start from.")
+        if graph.stores and carries_on(given):
+            given = fit_to_state(given, state)
+        if launch.thread_id is not None:
+            record = await self.threads.ensure(owner, launch.thread_id, {}, launch.graph)
+            _check_graph(record.graph, launch)
+        return given
+
+    def _stream(
+        self, graph: Served, owner: str | None, key: str | None, launch: Launch, config: Any
+    ) -> Response:
+        run = (graph.graph if key else graph.without_thread()).stream_events(
+            launch.input,
+            config,
+            transformers=[*graph.transformers, *launch.transformers],
+            limits=_RAW_LOG_ONLY,
+        )
+        return KnownRunResponse(
+            run,
+            launch.encoder,
+            RunInfo(
+                launch.run_id, key, owner, launch.graph, launch.format, launch.resumable, time()
+            ),
+            self.log,
+            self.admission.active,
+            cancel_on_disconnect=launch.cancel_on_disconnect,
+            headers=launch.headers or {},
+            heartbeat=self.heartbeat,
+        )
+
+
+def _telling(started: Event, receive: Receive, send: Send) -> tuple[Receive, Send]:
+    """A run has its thread by the time that it answers, or hears that its client has left."""
+
+    async def receive_and_tell() -> Message:
+        message = await receive()
+        started.set()
+        return message
+
+    async def send_and_tell(message: Message) -> None:
+        started.set()
+        await send(message)
+
+    return receive_and_tell, send_and_tell
+
+
+def _check_graph(bound: Any, launch: Launch) -> None:
+    # Another graph could show keys that this one keeps private.
+    if bound not in (None, launch.graph):
+        raise HTTPException(409, f"This thread belongs to the graph {bound!r}.")

@@ -1,0 +1,28 @@
+"""How much a client may ask of the server."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerLimits:
+    max_body_bytes: int = 4 * 2**20
+    max_nesting: int = 64
+    """Levels of objects and arrays in a body."""
+    max_runs: int = 2000
+    """Runs at once in this process, with those that wait for their thread."""
+    max_runs_per_identity: int = 100
+    """The share of those that one identity from `authenticate` may have."""
+    max_joins: int = 10_000
+    """Streams at once that join a run."""
+    max_page: int = 1000
+    """Threads or states in one answer."""
+    recursion_limit: int = 10_000
+    """Supersteps in a run. A client's `config` can only lower it."""
+    max_concurrency: int | None = None
+    """Tasks at once in a superstep. A client's `config` can only lower it."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            unset = name == "max_concurrency" and value is None
+            if not unset and (type(value) is not int or value < 1):
+                raise ValueError(f"ServerLimits.{name} is a whole number from 1, not {value!r}.")

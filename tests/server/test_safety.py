@@ -1,0 +1,284 @@
+"""The app's guards, called in process: the peers and hosts here are only ASGI fields."""
+
+import json
+from contextlib import asynccontextmanager
+from typing import Annotated, TypedDict
+
+import anyio
+import httpx
+import pytest
+from langgraph import graph as lg
+from langgraph import types as lg_types
+
+import anabranch
+from anabranch import redact
+from anabranch.integrations.langgraph import from_langgraph
+from anabranch.server import ServerLimits, create_app
+
+JSON = {"content-type": "application/json"}
+ENGINES = pytest.mark.parametrize("engine", ["ours", "bridged"])
+
+
+class Input(TypedDict, total=False):
+    text: str
+
+
+class Output(TypedDict, total=False):
+    text: str
+    seen: dict
+
+
+def build(engine="ours", transformers=None):
+    ours = engine == "ours"
+    module, ask = (anabranch, anabranch.interrupt) if ours else (lg, lg_types.interrupt)
+
+    class In(TypedDict, total=False):
+        text: str
+        messages: Annotated[list, module.add_messages]
+
+    class State(In, total=False):
+        seen: dict
+        private: str
+
+    async def work(state, config):
+        if state["text"] == "fail":
+            raise RuntimeError("the password is hunter2")
+        text = ask("Send sk-123?") if state["text"] == "ask" else state["text"]
+        keys = ("identity", "thread_id", "model")
+        seen = {key: config["configurable"].get(key) for key in keys}
+        seen["limit"] = config["recursion_limit"]
+        return {"text": f"{text} sk-123", "private": "hunter2", "seen": seen}
+
+    builder = module.StateGraph(State, input_schema=In, output_schema=Output)
+    builder.add_node("work", work)
+    builder.add_edge(module.START, "work")
+    if ours:
+        return builder.compile(stream_transformers=transformers)
+    return from_langgraph(builder.compile(), transformers)
+
+
+def client(app, peer="127.0.0.1", **options):
+    transport = httpx.ASGITransport(app, client=(peer, 1), raise_app_exceptions=False)
+    return httpx.AsyncClient(transport=transport, base_url="http://localhost", **options)
+
+
+def run(http, text=None, thread="t", graph="g", headers=None, **body):
+    body = {"assistant_id": graph, "input": text and {"text": text}, **body}
+    path = f"/threads/{thread}/runs/stream" if thread else "/runs/stream"
+    return http.post(path, json=body, headers=headers)
+
+
+async def values(http, thread="t", headers=None):
+    return (await http.get(f"/threads/{thread}/state", headers=headers)).json()["values"]
+
+
+def by_header(request):
+    return request.headers.get("x-user")
+
+
+KEY = {"api_key": "k"}
+PAGE = "https://page.example"
+
+
+@pytest.mark.parametrize(
+    ("options", "peer", "headers", "status"),
+    [
+        ({}, "127.0.0.1", {}, 200),
+        ({}, "::ffff:127.0.0.1", {"host": "[::1]:80"}, 200),
+        ({}, "192.0.2.1", {}, 403),
+        ({}, "127.0.0.1", {"x-forwarded-for": "127.0.0.1, 192.0.2.1"}, 403),
+        ({}, "127.0.0.1", {"forwarded": "for=192.0.2.1"}, 403),
+        ({}, "127.0.0.1", {"host": "localhost.example"}, 400),
+        ({"allowed_hosts": ["api.example"]}, "127.0.0.1", {"host": "API.example:8"}, 200),
+        ({}, "127.0.0.1", {"origin": "http://localhost"}, 200),
+        ({}, "127.0.0.1", {"origin": "http://localhost:3000"}, 403),
+        ({}, "127.0.0.1", {"origin": "null"}, 403),
+        (KEY, "127.0.0.1", {}, 401),
+        (KEY, "192.0.2.1", {"x-api-key": b"\xe9"}, 401),
+        (KEY, "192.0.2.1", {"x-api-key": "k"}, 200),
+        (KEY, "192.0.2.1", {"authorization": "bearer k"}, 200),
+        ({"authenticate": by_header}, "192.0.2.1", {"x-user": "ada"}, 200),
+        ({"authenticate": by_header}, "127.0.0.1", {"x-user": ""}, 401),
+        ({"authenticate": by_header, **KEY}, "127.0.0.1", {"x-user": "ada"}, 401),
+        ({"authenticate": lambda request: True}, "127.0.0.1", {}, 500),
+    ],
+)
+async def test_who_gets_in(options, peer, headers, status):
+    async with client(create_app({}, **options), peer) as http:
+        assert (await http.get("/info", headers=headers)).status_code == status
+
+
+async def test_an_allowed_origin_gets_cors():
+    app = create_app({"g": build()}, allowed_origins=[PAGE], **KEY)
+    async with client(app, headers={"origin": PAGE}) as http:
+        asked = await http.options("/threads", headers={"access-control-request-method": "POST"})
+        ran = await run(http, "hi", headers={"x-api-key": "k"})
+    assert (asked.status_code, asked.headers["access-control-allow-origin"]) == (200, PAGE)
+    assert ran.headers["access-control-expose-headers"] == "Location, Content-Location"
+
+
+@pytest.mark.parametrize(
+    "options", [{"api_key": ""}, {"allowed_hosts": "a"}, {"allowed_origins": [PAGE + "/"]}]
+)
+def test_a_mistaken_guard_is_refused(options):
+    with pytest.raises((TypeError, ValueError), match=r"API key|allowed"):
+        create_app({}, **options)
+
+
+@pytest.mark.parametrize(
+    ("content", "headers", "status"),
+    [
+        ("{}", {"content-type": "text/plain"}, 415),
+        ("{}", {}, 415),
+        ("{", JSON, 400),
+        ('{"a": NaN}', JSON, 400),
+        ('{"a": "\\ud800"}', JSON, 400),
+        ("[]", JSON, 422),
+        ('{"a":' * 64 + "1" + "}" * 64, JSON, 200),
+        ('{"a":' * 65 + "1" + "}" * 65, JSON, 422),
+        ("[" * 100_000, JSON, 422),
+        (" " * 100_001, JSON, 413),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+async def test_bodies(content, headers, status):
+    async def chunks():
+        yield content.encode()
+
+    async with client(create_app({}, limits=ServerLimits(max_body_bytes=100_000))) as http:
+        for sent in (content, chunks()):
+            reply = await http.post("/threads", content=sent, headers=headers)
+            assert reply.status_code == status
+
+
+@ENGINES
+async def test_bad_requests_change_nothing(engine):
+    refused = [
+        ({"input": {"text": "x", "private": "x"}}, 422),
+        ({"input": {"text": "x", "messages": [{"role": "nobody"}]}}, 422),
+        ({"input": {"text": "x", "messages": [5]}}, 422),
+        ({"command": {"update": {"private": "x"}}}, 422),
+        ({"command": {"goto": "work"}}, 422),
+        ({"command": {"resume": {"0" * 32: 1}}}, 422),
+        ({"text": "x", "config": {"recursion_limit": "9"}}, 422),
+        ({"text": "x", "config": {"configurable": []}}, 422),
+        ({"text": "x", "checkpoint_id": "none"}, 404),
+        ({"text": "x", "graph": "none"}, 404),
+        ({"text": "x", "graph": "other"}, 409),
+        ({"thread": "new", "command": {"resume": 1}}, 422),
+        ({"thread": None}, 422),
+    ]
+    async with client(create_app({"g": build(engine), "other": build()})) as http:
+        await run(http, "ask")
+        before = (await http.get("/threads/t/state")).json()
+        for body, status in refused:
+            assert (await run(http, **body)).status_code == status, body
+        assert (await http.get("/threads/t/state")).json() == before
+        assert (await http.get("/threads/new")).status_code == 404
+        await run(http, command={"resume": "yes"})
+        assert (await values(http))["text"] == "yes sk-123"
+        assert (await run(http, command={"resume": "again"})).status_code == 409
+
+
+@ENGINES
+@pytest.mark.parametrize(("asked", "limit"), [(5, 5), (10**9, 50), (None, 50)])
+async def test_config_cannot_raise_limits_or_set_reserved_keys(engine, asked, limit):
+    limits = ServerLimits(recursion_limit=50)
+    app = create_app({"g": build(engine)}, authenticate=by_header, limits=limits)
+    configurable = {"identity": "bob", "thread_id": "thread/bob/t", "model": "small"}
+    async with client(app, headers={"x-user": "ada"}) as http:
+        await run(http, "hi", config={"recursion_limit": asked, "configurable": configurable})
+        seen = (await values(http))["seen"]
+    assert seen == {
+        "identity": "ada",
+        "thread_id": "thread/ada/t",
+        "model": "small",
+        "limit": limit,
+    }
+
+
+@ENGINES
+@pytest.mark.parametrize("given_to", ["graph", "app"])
+@pytest.mark.parametrize("text", ["hi", "ask", "fail"])
+async def test_no_endpoint_shows_secrets(engine, given_to, text):
+    filters = {given_to: [redact(r"sk-\d+")]}
+    graph = build(engine, filters.get("graph"))
+    modes = ["values", "updates", "tasks", "checkpoints", "debug"]
+    async with client(create_app({"g": graph}, transformers=filters.get("app", ()))) as http:
+        replies = [
+            await run(http, text, stream_mode=modes),
+            await http.get("/threads/t"),
+            await http.get("/threads/t/state"),
+            await http.post("/threads/t/history", json={}),
+            await http.post("/threads/search", json={}),
+        ]
+    for reply in replies:
+        assert reply.status_code == 200
+        assert "hunter2" not in reply.text
+        assert "sk-123" not in reply.text
+        assert text == "fail" or "[REDACTED]" in reply.text
+
+
+@asynccontextmanager
+async def held(**options):
+    """An app whose run on thread `t` waits for `release`."""
+    entered, release, replies = anyio.Event(), anyio.Event(), []
+
+    async def hold(state):
+        if state["text"] == "hold":
+            entered.set()
+            await release.wait()
+        return {"text": state["text"] + " done"}
+
+    async def first():
+        replies.append(await run(http, "hold"))
+
+    graph = anabranch.StateGraph(Input).add_node(hold).add_edge(anabranch.START, "hold").compile()
+    app = create_app({"g": graph}, **options)
+    async with client(app, headers={"x-user": "ada"}) as http, anyio.create_task_group() as group:
+        group.start_soon(first)
+        await entered.wait()
+        yield app, http, release, replies
+        release.set()
+
+
+@pytest.mark.parametrize(("limit", "for_bob"), [("max_runs", 429), ("max_runs_per_identity", 200)])
+async def test_runs_at_once_are_limited(limit, for_bob):
+    async def authenticate(request):
+        return by_header(request)
+
+    options = {"limits": ServerLimits(**{limit: 1}), "authenticate": authenticate}
+    async with held(**options) as (_, http, release, _):
+        assert (await run(http, "x", "u")).status_code == 429
+        assert (await run(http, "x", headers={"x-user": "bob"})).status_code == for_bob
+        release.set()
+        await anyio.wait_all_tasks_blocked()
+        assert (await run(http, "x", "u")).status_code == 200
+
+
+async def test_a_busy_thread_rejects_queues_or_is_interrupted():
+    statuses = []
+
+    async def queued(text):
+        statuses.append((await run(http, text, multitask_strategy="enqueue")).status_code)
+
+    async with held() as (_, http, release, _), anyio.create_task_group() as group:
+        assert (await run(http, "x")).status_code == 409
+        assert (await http.delete("/threads/t")).status_code == 409
+        for text in "abc":
+            group.start_soon(queued, text)
+            await anyio.wait_all_tasks_blocked()
+        release.set()
+    assert statuses == [200] * 3
+    async with held() as (_, http, _, _):
+        await run(http, "x", multitask_strategy="interrupt")
+        assert await values(http) == {"text": "x done"}
+
+
+async def test_shutdown_cancels_runs_and_refuses_new_ones():
+    async with held() as (app, http, _, replies):
+        app.shutdown()
+        assert (await run(http, "x", "u")).status_code == 503
+        await anyio.wait_all_tasks_blocked()
+        ended = await http.get(replies[0].headers["content-location"])
+    assert json.loads(ended.text)["status"] == "interrupted"

@@ -1,0 +1,81 @@
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import httpx
+import pytest
+from server.test_safety import run
+
+from anabranch.cli import main
+
+AGENTS = """
+from typing import TypedDict
+import anyio, anabranch, langgraph.graph
+
+class State(TypedDict):
+    text: str
+
+async def work(state: State):
+    if state["text"] == "wait":
+        await anyio.sleep_forever()
+    return {"text": state["text"] + "!"}
+
+ours = anabranch.StateGraph(State).add_node(work).add_edge("__start__", "work")
+theirs = langgraph.graph.StateGraph(State).add_node(work).add_edge("__start__", "work")
+
+def who(request):
+    return request.headers.get("x-user")
+"""
+
+
+@contextmanager
+def served(folder):
+    command = [sys.executable, "-m", "anabranch", "serve", "agents.py:ours", "agents.py:theirs"]
+    command += ["--port=0", "--auth=agents:who"]
+    env = {**os.environ, "ANABRANCH_API_KEY": "k"}
+    with subprocess.Popen(command, cwd=folder, env=env, stderr=subprocess.PIPE, text=True) as child:
+        try:
+            greeting, _, url = child.stderr.readline().strip().partition(" at ")
+            assert greeting == "Serving ours, theirs"
+            headers = {"x-api-key": "k", "x-user": "ada"}
+            with httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=30) as http:
+                yield child, http
+        finally:
+            child.kill()
+
+
+def stop_in_mid_run(child, http, graph, number):
+    body = {"assistant_id": graph, "input": {"text": "wait"}}
+    with http.stream("POST", "/runs/stream", json=body) as reply:
+        child.send_signal(number)
+        last = reply.read().decode().strip().split("\n\n")[-1]
+    assert last.startswith("event: error")
+    assert "cancel" in last.lower()
+    assert (child.wait(), child.stderr.read()) == (0, "")
+
+
+def test_serves_stops_on_a_signal_and_keeps_threads(tmp_path):
+    (tmp_path / "agents.py").write_text(AGENTS)
+    with served(tmp_path) as (child, http):
+        for header in ("x-api-key", "x-user"):
+            assert http.get("/info", headers={header: ""}).status_code == 401
+        for graph in ("ours", "theirs"):
+            assert "hi!" in run(http, "hi", graph, graph).text
+        stop_in_mid_run(child, http, "ours", signal.SIGINT)
+    with served(tmp_path) as (child, http):
+        for graph in ("ours", "theirs"):
+            history = http.post(f"/threads/{graph}/history", json={}).json()
+            assert history[0]["values"] == {"text": "hi!"}
+            assert http.delete(f"/threads/{graph}").is_success
+        stop_in_mid_run(child, http, "theirs", signal.SIGTERM)
+
+
+@pytest.mark.parametrize(
+    ("option", "said"), [("--host=0.0.0.0", "ANABRANCH_API_KEY"), ("--auth=who", "not a function")]
+)
+def test_bad_usage_is_refused_before_anything_listens(option, said, capsys, monkeypatch):
+    monkeypatch.delenv("ANABRANCH_API_KEY", raising=False)
+    assert main(["serve", "absent.py:graph", option]) == 2
+    assert said in capsys.readouterr().err
