@@ -1,0 +1,102 @@
+"""The tool calls of one chat stream: their ids on the wire, and which still lack a result."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from anabranch import Interrupt, Message
+
+
+class Ids:
+    """Clients need unique ids, which retries and some model servers do not give."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(taken)
+        self._repeats: Counter[str] = Counter()
+
+    def unique(self, wanted: str) -> str:
+        given = wanted
+        while given in self._taken:
+            self._repeats[wanted] += 1
+            given = f"{wanted}~{self._repeats[wanted]}"
+        self._taken.add(given)
+        return given
+
+
+def original(wire_id: str) -> str:
+    stem, mark, number = wire_id.rpartition("~")
+    return stem if mark and number.isdecimal() else wire_id
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    id: str
+    """As the client knows it."""
+    name: str
+    args: Any = None
+    scope: tuple[str, ...] = ()
+    subagent: str | None = None
+    reply: str | None = None
+    earlier: bool = False
+    """An earlier run asked for it, and this stream has not told of it yet."""
+    running: bool = False
+    task: str | None = None
+    parent: "Call | None" = None
+    """The call whose subagent makes this one."""
+
+
+class Calls:
+    """Holds those without a result, in the order in which they were asked for."""
+
+    def __init__(self, history: Sequence[Message]) -> None:
+        self.ids = Ids(call["id"] for message in history for call in message.tool_calls)
+        self._open: dict[str, list[Call]] = {}
+        self._order: dict[Call, None] = {}
+        earlier: dict[str, Call] = {}
+        for message in history:
+            if message.role == "human":
+                earlier.clear()
+            earlier.pop(message.tool_call_id or "", None)
+            for call in message.tool_calls:
+                earlier[call["id"]] = Call(
+                    call["id"], call["name"], call["args"], reply=message.id, earlier=True
+                )
+        for waiting in earlier.values():
+            self.add(waiting)
+
+    def __bool__(self) -> bool:
+        return bool(self._order)
+
+    def all(self) -> list[Call]:
+        return list(self._order)
+
+    def add(self, call: Call) -> None:
+        self._open.setdefault(original(call.id), []).append(call)
+        self._order[call] = None
+
+    def remove(self, call: Call) -> None:
+        self._open[original(call.id)].remove(call)
+        del self._order[call]
+
+    def find(self, call_id: str, scope: tuple[str, ...], *, running: bool) -> Call | None:
+        found = [call for call in self._open.get(original(call_id), ()) if call.running == running]
+        return min(found, key=lambda call: call.scope != scope, default=None)
+
+    def asking(self, interrupts: Sequence[Any]) -> dict[str, Call]:
+        """The call behind each interrupt, only where that is certain: a person approves by it."""
+        parents = {call.parent for call in self._order}
+        paused = [call for call in self._order if call.running and call not in parents]
+        # Our tool node reports its calls' questions in the order of the reply that made them.
+        together = len({(call.reply, call.task) for call in paused}) == 1 and paused[0].reply
+        ours = all(isinstance(item, Interrupt) for item in interrupts)
+        certain = len(paused) == 1 or (together and ours)
+        asking = {}
+        if certain and len(paused) == len(interrupts):
+            asking = {item.id: call for item, call in zip(interrupts, paused, strict=True)}
+        for item in interrupts:
+            if isinstance(item.value, Mapping) and "tool_call_id" in item.value:
+                named = self._open.get(str(item.value["tool_call_id"]), ())
+                if len(named) == 1:
+                    asking[item.id] = named[0]
+        return asking
