@@ -62,6 +62,11 @@ def echo(messages):
     return f"{len(messages)}: " + ",".join(m.text for m in messages if m.text.islower())
 
 
+async def released(config):
+    gate = GATES[config["configurable"]["thread_id"][-8:]]
+    await anyio.to_thread.run_sync(gate.wait, 20, abandon_on_cancel=True)
+
+
 class Input(MessagesState, total=False):
     notes: Annotated[list[str], operator.add]
     tone: str
@@ -110,8 +115,7 @@ def ours():
                 await reply.tool_call('{"ci', id="half", name="weather")
                 raise ValueError("secret")
             if text == "wait":
-                gate = GATES[config["configurable"]["thread_id"][-8:]]
-                await anyio.to_thread.run_sync(gate.wait, 20, abandon_on_cancel=True)
+                await released(config)
                 await reply.text(" More.")
         return {"messages": [reply.message], "notes": ["n"]}
 
@@ -131,7 +135,7 @@ def bridged():
         """Ask a helper."""
         return (await helper.ainvoke({"messages": [task]}))["messages"][-1].text
 
-    async def model(state):
+    async def model(state, config):
         text = state["messages"][-1].text
         calls = CALLS.get(text, [])
         if text.startswith("delegate "):
@@ -142,7 +146,11 @@ def bridged():
             made = [{"id": f"call_{i}", "name": n, "args": a} for i, (n, a) in enumerate(calls)]
             return {"messages": [AIMessage("", tool_calls=made)]}
         chat = GenericFakeChatModel(messages=iter([echo(state["messages"])]))
-        return {"messages": [await chat.ainvoke(state["messages"])]}
+        replies = [await chat.ainvoke(state["messages"])]
+        if text == "wait":
+            await released(config)
+            replies.append(AIMessage(" More."))
+        return {"messages": replies}
 
     builder = langgraph.graph.StateGraph(langgraph.graph.MessagesState).add_node(model)
     builder.add_node(LangGraphToolNode([weather, crash, refund, delegate], handle_tool_errors=True))

@@ -130,15 +130,17 @@ def test_parallel_nodes_and_a_retry(play):
     assert outcome(result) == {"type": "success"}
 
 
-def test_stopping_inside_a_subagent(play):
-    (result,) = play("ours", ["stop", "delegate wait"])
+@both
+def test_stopping_inside_a_subagent(play, graph):
+    (result,) = play(graph, ["stop", "delegate wait"])
     assert of(result, "SUBAGENT_ERROR")[0]["code"] == "cancelled"
     assert outcome(result) == {"type": "cancelled"}
 
 
-def test_a_resumable_run_outlives_its_client(play, url, thread):
-    (result,) = play("ours", ["reload", ["wait", f"{url}/release/{thread}"]])
-    assert (said(result), outcome(result)) == (["1: wait More."], {"type": "success"})
+@both
+def test_a_resumable_run_outlives_its_client(play, graph, url, thread):
+    (result,) = play(graph, ["reload", ["wait", f"{url}/release/{thread}"]])
+    assert ("".join(said(result)), outcome(result)) == ("1: wait More.", {"type": "success"})
 
 
 @pytest.mark.parametrize(

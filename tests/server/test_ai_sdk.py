@@ -118,17 +118,19 @@ def test_parallel_nodes_and_a_retry(play):
     assert (parts(result, "tool-")[0]["state"], reason(result)) == ("output-error", "stop")
 
 
-def test_stopping_inside_a_subagent(play):
-    (result,) = play("ours", ["stop", "delegate wait"])
+@both
+def test_stopping_inside_a_subagent(play, graph):
+    (result,) = play(graph, ["stop", "delegate wait"])
     assert parts(result, "data-subagent")[0]["data"]["status"] == "cancelled"
     assert (result["error"], result["events"][-1]) == (None, {"type": "abort"})
 
 
-def test_a_resumable_run_outlives_its_client(play, url, thread):
+@both
+def test_a_resumable_run_outlives_its_client(play, graph, url, thread):
     before, result, after = play(
-        "ours", ["join"], ["reload", ["wait", f"{url}/release/{thread}"]], ["join"]
+        graph, ["join"], ["reload", ["wait", f"{url}/release/{thread}"]], ["join"]
     )
-    assert (said(result), reason(result)) == (["1: wait More."], "stop")
+    assert ("".join(said(result)), reason(result)) == ("1: wait More.", "stop")
     assert [(idle["events"], idle["error"]) for idle in (before, after)] == [([], None)] * 2
 
 
