@@ -25,6 +25,7 @@ MODULES = [
     "bridge",
     "cli",
     "server",
+    "workers",
 ]
 ROOT = Path(__file__).parent.parent
 RESULTS, PAGE = ROOT / "benchmarks" / "results.json", ROOT / "docs" / "performance.md"

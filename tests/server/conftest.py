@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -7,17 +6,6 @@ from pathlib import Path
 import pytest
 
 NODE = Path(__file__).with_name("node")
-
-
-@pytest.fixture(scope="session")
-def require():
-    """Skips a test whose outside program is missing, except in CI, where that is a failure."""
-
-    def check(present, what):
-        if not present:
-            (pytest.fail if os.environ.get("ANABRANCH_REQUIRE_ALL") else pytest.skip)(what)
-
-    return check
 
 
 @pytest.fixture(scope="session")
