@@ -1,6 +1,7 @@
 """The app's guards, called in process: the peers and hosts here are only ASGI fields."""
 
 import json
+import operator
 from contextlib import asynccontextmanager
 from typing import Annotated, TypedDict
 
@@ -9,6 +10,7 @@ import httpx
 import pytest
 from langgraph import graph as lg
 from langgraph import types as lg_types
+from pydantic import BaseModel
 
 import anabranch
 from anabranch import redact
@@ -142,13 +144,11 @@ def test_a_mistaken_guard_is_refused(options):
     ids=lambda value: str(value)[:12],
 )
 async def test_bodies(content, headers, status):
-    async def chunks():
-        yield content.encode()
-
     async with client(create_app({}, limits=ServerLimits(max_body_bytes=100_000))) as http:
-        for sent in (content, chunks()):
-            reply = await http.post("/threads", content=sent, headers=headers)
-            assert reply.status_code == status
+        request = http.build_request("POST", "/threads", content=content, headers=headers)
+        assert (await http.send(request)).status_code == status
+        del request.headers["content-length"]
+        assert (await http.send(request)).status_code == status
 
 
 @ENGINES
@@ -178,6 +178,20 @@ async def test_bad_requests_change_nothing(engine):
         await run(http, command={"resume": "yes"})
         assert (await values(http))["text"] == "yes sk-123"
         assert (await run(http, command={"resume": "again"})).status_code == 409
+
+
+@pytest.mark.parametrize("bad", [{"count": "x"}, {"items": 5}])
+async def test_bad_values_do_not_spoil_a_bridged_thread(bad):
+    class Model(BaseModel):
+        count: int = 0
+        items: Annotated[list, operator.add] = []
+
+    graph = lg.StateGraph(Model).add_node("a", lambda state: {}).add_edge(lg.START, "a").compile()
+    async with client(create_app({"g": graph})) as http:
+        await run(http, input={"count": 1, "items": [1]})
+        assert (await run(http, input=bad)).status_code == 422
+        await run(http, input={"items": [2]})
+        assert await values(http) == {"count": 1, "items": [1, 2]}
 
 
 @ENGINES
@@ -222,7 +236,7 @@ async def test_no_endpoint_shows_secrets(engine, given_to, text):
 @asynccontextmanager
 async def held(**options):
     """An app whose run on thread `t` waits for `release`."""
-    entered, release, replies = anyio.Event(), anyio.Event(), []
+    entered, release, answered, replies = anyio.Event(), anyio.Event(), anyio.Event(), []
 
     async def hold(state):
         if state["text"] == "hold":
@@ -232,13 +246,18 @@ async def held(**options):
 
     async def first():
         replies.append(await run(http, "hold"))
+        answered.set()
+
+    async def reply():
+        await answered.wait()
+        return replies[0]
 
     graph = anabranch.StateGraph(Input).add_node(hold).add_edge(anabranch.START, "hold").compile()
     app = create_app({"g": graph}, **options)
     async with client(app, headers={"x-user": "ada"}) as http, anyio.create_task_group() as group:
         group.start_soon(first)
         await entered.wait()
-        yield app, http, release, replies
+        yield app, http, release, reply
         release.set()
 
 
@@ -248,11 +267,11 @@ async def test_runs_at_once_are_limited(limit, for_bob):
         return by_header(request)
 
     options = {"limits": ServerLimits(**{limit: 1}), "authenticate": authenticate}
-    async with held(**options) as (_, http, release, _):
+    async with held(**options) as (_, http, release, reply):
         assert (await run(http, "x", "u")).status_code == 429
         assert (await run(http, "x", headers={"x-user": "bob"})).status_code == for_bob
         release.set()
-        await anyio.wait_all_tasks_blocked()
+        await reply()
         assert (await run(http, "x", "u")).status_code == 200
 
 
@@ -276,9 +295,8 @@ async def test_a_busy_thread_rejects_queues_or_is_interrupted():
 
 
 async def test_shutdown_cancels_runs_and_refuses_new_ones():
-    async with held() as (app, http, _, replies):
+    async with held() as (app, http, _, reply):
         app.shutdown()
         assert (await run(http, "x", "u")).status_code == 503
-        await anyio.wait_all_tasks_blocked()
-        ended = await http.get(replies[0].headers["content-location"])
+        ended = await http.get((await reply()).headers["content-location"])
     assert json.loads(ended.text)["status"] == "interrupted"

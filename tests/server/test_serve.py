@@ -51,8 +51,8 @@ def stop_in_mid_run(child, http, graph, number):
     with http.stream("POST", "/runs/stream", json=body) as reply:
         child.send_signal(number)
         last = reply.read().decode().strip().split("\n\n")[-1]
-    assert last.startswith("event: error")
-    assert "cancel" in last.lower()
+    assert last.startswith("event: end")
+    assert '"status":"interrupted"' in last
     assert (child.wait(), child.stderr.read()) == (0, "")
 
 

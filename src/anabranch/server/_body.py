@@ -1,6 +1,7 @@
 """Reads a request's JSON, within the limits of size and nesting."""
 
 import json
+from contextlib import aclosing
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -38,10 +39,11 @@ async def _read(request: Request, most: int) -> bytearray:
         raise too_large
     raw = bytearray()
     try:
-        async for chunk in request.stream():
-            raw += chunk
-            if len(raw) > most:
-                raise too_large
+        async with aclosing(request.stream()) as chunks:
+            async for chunk in chunks:
+                raw += chunk
+                if len(raw) > most:
+                    raise too_large
     except ClientDisconnect:
         raise HTTPException(400, "The body was cut short.") from None
     return raw

@@ -1,16 +1,18 @@
 """Serves a LangGraph graph, which stores its threads only through LangGraph's own savers."""
 
 from collections.abc import Mapping, Sequence
-from copy import copy
+from copy import copy, deepcopy
 from typing import Any
 
 from anyio import to_thread
+from langgraph.channels import BinaryOperatorAggregate
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph import START, StateGraph, add_messages
+from langgraph.graph import START, StateGraph
 from langgraph.pregel import Pregel
+from pydantic import BaseModel, ValidationError
 
-from anabranch import InvalidUpdateError, Message, RemoveMessage
+from anabranch import Message, RemoveMessage
 from anabranch.integrations.langgraph import LangGraphBridge, from_langgraph
 from anabranch.server._graphs import Served
 
@@ -37,22 +39,43 @@ class Bridged(Served):
         self.config = theirs.config or {}
         self.output_keys = _keys(theirs.output_channels)
         self.input_keys = _keys(theirs.input_channels)
+        self._model: type[BaseModel] | None = None
         builder = getattr(theirs, "builder", None)
         if isinstance(builder, StateGraph) and theirs.input_channels == START:
             self.input_keys = tuple(builder.schemas[builder.input_schema])
+            if isinstance(schema := builder.state_schema, type) and issubclass(schema, BaseModel):
+                self._model = schema
 
     def without_thread(self) -> Any:
         return self._unstored
 
-    def check_values(self, values: Mapping[str, Any]) -> None:
+    async def misfit(self, values: Mapping[str, Any], config: Any) -> str | None:
+        # LangGraph stores an input before it applies it. A bad one leaves the thread unreadable.
+        merged = {} if config is None else dict((await self.state(config)).values)
         for key, value in values.items():
-            if getattr(self.graph.graph.channels.get(key), "operator", None) is add_messages:
-                items = value if isinstance(value, list) else [value]
-                raw: Any = [m for m in items if not isinstance(m, Message | RemoveMessage)]
-                try:
-                    add_messages(raw, [])
-                except Exception as error:
-                    raise InvalidUpdateError(f"{key!r} has an item that is no message.") from error
+            channel = self.graph.graph.channels.get(key)
+            if not isinstance(channel, BinaryOperatorAggregate):
+                merged[key] = value
+                continue
+            if isinstance(value, list):  # ours are sound, and the bridge converts them later
+                value = [item for item in value if not isinstance(item, Message | RemoveMessage)]
+            try:
+                trial = channel.from_checkpoint(merged[key]) if key in merged else deepcopy(channel)
+                trial.update([deepcopy(value)])
+                merged[key] = trial.get()
+            except Exception:
+                return key
+        return self._invalid(merged, values)
+
+    def _invalid(self, merged: dict[str, Any], given: Mapping[str, Any]) -> str | None:
+        if self._model is None:
+            return None
+        try:
+            self._model(**merged)
+        except ValidationError as error:
+            keys = (str(item["loc"][0]) for item in error.errors() if item["loc"])
+            return next((key for key in keys if key in given), None)
+        return None
 
     async def delete(self, key: str) -> None:
         await to_thread.run_sync(self.graph.graph.checkpointer.delete_thread, key)

@@ -34,8 +34,9 @@ class Served:
         """The graph for one run that leaves nothing behind."""
         return self.graph
 
-    def check_values(self, values: Mapping[str, Any]) -> None:
-        """Raise `InvalidUpdateError`, if the engine would store bad input before it noticed."""
+    async def misfit(self, values: Mapping[str, Any], config: Any) -> str | None:
+        """A key whose value the state cannot take, if the engine would store it all the same."""
+        return None
 
     def filtered(self, parts: Sequence[Any]) -> RunContext[Run[Any], Any]:
         """A run of just these parts, through the graph's transformers and the app's."""

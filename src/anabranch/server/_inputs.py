@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from anabranch import END, Command, InvalidUpdateError
+from anabranch import END, Command
 from anabranch.server._graphs import Served
 from anabranch.server._limits import ServerLimits
 from anabranch.server._states import waiting
@@ -30,10 +30,13 @@ def check_input(graph: Served, given: Any) -> None:
     if graph.input_keys is not None and (unknown := given.keys() - graph.input_keys):
         takes = ", ".join(sorted(graph.input_keys))
         raise HTTPException(422, f"{min(unknown)!r:.80} is not an input. The graph takes: {takes}.")
-    try:
-        graph.check_values(given)
-    except InvalidUpdateError as error:
-        raise HTTPException(422, str(error)) from None
+
+
+async def check_values(graph: Served, given: Any, config: Any) -> None:
+    """`config` names the state that they would be applied to, if there is one."""
+    values = given.update if isinstance(given, Command) else given
+    if values and (key := await graph.misfit(values, config)) is not None:
+        raise HTTPException(422, f"The value of {key!r} does not fit the graph's state.")
 
 
 def carries_on(given: Any) -> bool:

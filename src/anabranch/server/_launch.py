@@ -10,13 +10,20 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from anabranch import Command, Limits
+from anabranch import Command, InvalidUpdateError, Limits
 from anabranch.server._admission import Admission, Deferred
 from anabranch.server._graphs import Served
-from anabranch.server._inputs import carries_on, check_input, fit_to_state, safe_config
+from anabranch.server._inputs import (
+    carries_on,
+    check_input,
+    check_values,
+    fit_to_state,
+    safe_config,
+)
 from anabranch.server._limits import ServerLimits
 from anabranch.server._log import EventLog, RunInfo
 from anabranch.server._runs import KnownRunResponse
+from anabranch.server._sse import EventStream
 from anabranch.server._states import load_state, place
 from anabranch.server._threads import ThreadRecords, state_key
 from anabranch.server.formats._base import Encoder
@@ -89,6 +96,7 @@ class Launcher(NamedTuple):
             raise HTTPException(422, "A run with no thread has no checkpoint to start from.")
         if graph.stores and carries_on(given):
             given = fit_to_state(given, state)
+        await check_values(graph, given, key and place(key, launch.checkpoint_id))
         if launch.thread_id is not None:
             record = await self.threads.ensure(owner, launch.thread_id, {}, launch.graph)
             _check_graph(record.graph, launch)
@@ -103,7 +111,7 @@ class Launcher(NamedTuple):
             transformers=[*graph.transformers, *launch.transformers],
             limits=_RAW_LOG_ONLY,
         )
-        return KnownRunResponse(
+        return _ClientsRun(
             run,
             launch.encoder,
             RunInfo(
@@ -115,6 +123,14 @@ class Launcher(NamedTuple):
             headers=launch.headers or {},
             heartbeat=self.heartbeat,
         )
+
+
+class _ClientsRun(KnownRunResponse):
+    def _refused(self, stream: EventStream) -> bool:
+        # This is how a reducer turns an input down. Its own words could show private state.
+        if type(self._pump.refusal) in (ValueError, TypeError, KeyError, AttributeError):
+            self._pump.refusal = InvalidUpdateError("The input does not fit the graph's state.")
+        return super()._refused(stream)
 
 
 def _telling(started: Event, receive: Receive, send: Send) -> tuple[Receive, Send]:
