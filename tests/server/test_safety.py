@@ -11,6 +11,7 @@ import pytest
 from langgraph import graph as lg
 from langgraph import types as lg_types
 from pydantic import BaseModel
+from serving import serving
 
 import anabranch
 from anabranch import redact
@@ -127,6 +128,12 @@ def test_a_mistaken_guard_is_refused(options):
         create_app({}, **options)
 
 
+@pytest.fixture(scope="module")
+def small_server():
+    with serving(create_app({}, limits=ServerLimits(max_body_bytes=100_000))) as url:
+        yield url
+
+
 @pytest.mark.parametrize(
     ("content", "headers", "status"),
     [
@@ -143,12 +150,12 @@ def test_a_mistaken_guard_is_refused(options):
     ],
     ids=lambda value: str(value)[:12],
 )
-async def test_bodies(content, headers, status):
-    async with client(create_app({}, limits=ServerLimits(max_body_bytes=100_000))) as http:
-        request = http.build_request("POST", "/threads", content=content, headers=headers)
-        assert (await http.send(request)).status_code == status
-        del request.headers["content-length"]
-        assert (await http.send(request)).status_code == status
+def test_bodies(small_server, content, headers, status):
+    for sent in (content, iter([content.encode()])):  # with its length announced, and without
+        reply = httpx.post(
+            f"{small_server}/threads", content=sent, headers=headers, trust_env=False
+        )
+        assert reply.status_code == status
 
 
 @ENGINES
