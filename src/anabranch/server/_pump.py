@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from anyio import CancelScope, get_cancelled_exc_class
+from anyio import CancelScope, current_time, get_cancelled_exc_class, sleep
 
 from anabranch import InvalidUpdateError, Run, RunAborted, RunContext, ThreadBusy
 from anabranch.server._privacy import FAILURE, Privacy
@@ -12,6 +12,9 @@ from anabranch.server.formats._base import Encoder, Ending
 
 Write = Callable[[list[str]], Awaitable[None]]
 Finish = Callable[[Ending, list[str]], Awaitable[None]]
+
+_FULL_BATCH = 32
+_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
 
 
 class Pump:
@@ -66,6 +69,8 @@ class Pump:
             if self._began and frames:
                 self._unsent = []
                 await write(frames)
+                if len(events) < _FULL_BATCH:
+                    await _let_events_gather()
         status: Any = run.status
         return Ending(status, await run.output, await run.interrupts, await run.usage)
 
@@ -82,6 +87,14 @@ class Pump:
         except Exception as error:
             logger.exception("An encoder could not end its stream")
             return self._unsent + broken(self._encoder, type(error).__name__, FAILURE)
+
+
+async def _let_events_gather() -> None:
+    """A send costs many events' worth, so pause after one: for longer if the loop is overloaded."""
+    due = current_time() + _PAUSE
+    await sleep(_PAUSE)
+    if (lateness := current_time() - due) > 5 * _PAUSE:
+        await sleep(min(4 * lateness, _LONGEST_PAUSE))
 
 
 def broken(encoder: Encoder, error: str, message: str) -> list[str]:
