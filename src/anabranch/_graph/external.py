@@ -33,6 +33,10 @@ class ExternalGraph(Streamable[StateT]):
         transformers = check_factories(stream_transformers, "stream_transformers")
         self._info = ScopeInfo((), name, None, output_keys, transformers, started_at)
 
+    @property
+    def stream_transformers(self) -> tuple[TransformerFactory, ...]:
+        return self._info.transformers
+
     def parts(self, input: Any, config: Any, modes: Collection[str]) -> AsyncIterable[StreamPart]:
         """One run, as v2 stream parts of at least these modes. It is closed when the run stops."""
         raise NotImplementedError(f"{type(self).__name__} must define parts() or produce().")
