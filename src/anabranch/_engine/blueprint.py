@@ -33,6 +33,7 @@ class Blueprint:
         self.interrupt_before: frozenset[str] = frozenset()
         self.interrupt_after: frozenset[str] = frozenset()
         self.entry = entry
+        self.state_schema = entry.action.schema or input_schema
         self.nodes = nodes
         self.keys = keys
         self.reducers = {key: reducer for key, reducer in keys.items() if reducer}

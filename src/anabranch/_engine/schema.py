@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple, NotRequired, Required, get_args, 
 
 from typing_extensions import ReadOnly, get_type_hints, is_typeddict
 
-from anabranch._protocol.errors import InvalidGraphError
+from anabranch._protocol.errors import InvalidGraphError, InvalidUpdateError
 
 _CONCRETE: dict[Any, type] = {
     abc.Sequence: list,
@@ -35,6 +35,18 @@ class Schema(NamedTuple):
         if values.keys() <= self.keys.keys():
             return values.copy()
         return {key: value for key, value in values.items() if key in self.keys}
+
+    def check_input(self, values: dict[str, Any], given: Mapping[str, Any]) -> None:
+        """Refuse what a pydantic model would, before it is stored and fails every later run."""
+        try:
+            if self.build is not None and not isinstance(self.build, type):
+                self.build(**self.pick(values))
+        except ValueError as error:
+            for problem in getattr(error, "errors", list)():
+                if problem["loc"] and (key := problem["loc"][0]) in given:
+                    raise InvalidUpdateError(
+                        f"The input key {key!r} does not fit the state: {problem['msg']}."
+                    ) from error
 
 
 def is_schema(candidate: Any) -> bool:

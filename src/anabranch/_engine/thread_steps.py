@@ -78,6 +78,9 @@ class ThreadSteps(DurableSupersteps):
         self._drop_unfinished()
         self._mark_history()
         entry = await self._enter(given)
+        if self._blueprint.state_schema.build is not None and entry.writes:
+            values = entry.preview or self._state.preview(START, entry.writes)
+            self._blueprint.state_schema.check_input(values, entry.writes)
         if self._last is not None and not entry.writes:
             self._show_state()  # filters reach the output only by way of a snapshot
         return await self._finish_step([entry])
