@@ -83,6 +83,8 @@ def spread(values):
 
 
 def compare(workload, rounds):
+    if workload.measure == "memory":
+        rounds = 1  # it hardly varies, and tracing is slow
     contestants = list(workload.contestants())
     figures = {name: [] for name, _, _ in contestants}
     for _, contestant, backend in contestants:  # warm up
