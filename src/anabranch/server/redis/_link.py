@@ -1,0 +1,153 @@
+"""The thread that sends operations to Redis. All that are waiting share one round trip."""
+
+import json
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from hashlib import sha1
+from importlib.resources import files
+from threading import Condition, Thread
+from time import monotonic, sleep
+from typing import Any
+
+from redis import exceptions
+
+from anabranch.server.redis._address import Address
+from anabranch.server.redis._errors import LogUnavailable
+from anabranch.server.redis._signal import Signal, send
+
+RETRY_AFTER = 0.05
+CLOSED = "The Redis log is closed."
+_SCRIPT = files(__package__).joinpath("operations.lua").read_text(encoding="utf-8")
+_SHA = sha1(_SCRIPT.encode(), usedforsecurity=False).hexdigest()
+_CALLS_PER_TRIP, _BYTES_PER_TRIP = 512, 4 * 2**20
+
+to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+@dataclass(slots=True)
+class Call:
+    operation: tuple[Any, ...]
+    """The name of a function in operations.lua, and its arguments."""
+    then: Callable[["Call"], Iterable[Signal]] | None = None
+    """Runs in the link's thread once there is a result or an error. Returns whom to wake."""
+    retry: Callable[[], bool] | None = None
+    """Whether to try again while Redis is away."""
+    size: int = 0
+    signal: Signal | None = None
+    result: Any = None
+    error: str | None = None
+
+
+class Link:
+    """Calls reach Redis in order. `chore` runs every `tick` seconds, and may submit more."""
+
+    def __init__(
+        self, address: Address, settings: list[Any], chore: Callable[[], None], tick: float
+    ) -> None:
+        self._address = address
+        self._settings = to_json(settings)
+        self._chore = chore
+        self._tick = tick
+        self._calls: deque[Call] = deque()
+        self._changed = Condition()
+        self._closed = False
+        self._thread: Thread | None = None
+
+    def submit(self, call: Call) -> bool:
+        """False if the link is closed."""
+        with self._changed:
+            if self._closed:
+                return False
+            if self._thread is None:
+                self._thread = Thread(target=self._serve, name="anabranch redis", daemon=True)
+                self._thread.start()
+            self._calls.append(call)
+            self._changed.notify()
+        return True
+
+    async def ask(self, call: Call) -> Any:
+        call.signal = Signal()
+        if not self.submit(call):
+            raise LogUnavailable(CLOSED)
+        await call.signal.event.wait()
+        if call.error is not None:
+            raise LogUnavailable(call.error)
+        return call.result
+
+    def close(self) -> None:
+        """Send what was submitted, and disconnect."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        if self._thread is not None:
+            self._thread.join()
+
+    def _serve(self) -> None:
+        connection, due = self._address.connection(), monotonic() + self._tick
+        while not self._closed or self._calls:
+            if monotonic() >= due:
+                due = monotonic() + self._tick
+                self._chore()
+            if calls := self._take(due):
+                self._send(connection, calls)
+        connection.disconnect()
+
+    def _take(self, until: float) -> list[Call]:
+        calls: list[Call] = []
+        size = 0
+        with self._changed:
+            if not self._calls and not self._closed:
+                self._changed.wait(until - monotonic())
+            while self._calls and len(calls) < _CALLS_PER_TRIP and size < _BYTES_PER_TRIP:
+                calls.append(self._calls.popleft())
+                size += calls[-1].size
+        return calls
+
+    def _send(self, connection: Any, calls: list[Call]) -> None:
+        try:
+            results = self._evaluate(connection, to_json([call.operation for call in calls]))
+        except Exception as error:
+            connection.disconnect()
+            self._fail(calls, self._address.explain(error))
+            return
+        for call, result in zip(calls, results, strict=True):
+            if isinstance(result, dict):
+                call.error = self._address.explain(result["error"])
+                connection.disconnect()  # after a failover, the name leads to another server
+            else:
+                call.result = result
+        _settle(calls)
+
+    def _evaluate(self, connection: Any, operations: str) -> Any:
+        try:
+            connection.send_command("EVALSHA", _SHA, 0, self._settings, operations)
+            return json.loads(connection.read_response())
+        except (exceptions.NoScriptError, exceptions.ConnectionError):  # as after any restart
+            connection.send_command("EVAL", _SCRIPT, 0, self._settings, operations)
+            return json.loads(connection.read_response())
+
+    def _fail(self, calls: list[Call], error: str) -> None:
+        """Those still queued fail too, or each trip's worth would wait out its own timeout."""
+        failed = []
+        with self._changed:
+            calls += self._calls
+            self._calls.clear()
+            for call in calls:
+                if call.retry is not None and call.retry() and not self._closed:
+                    self._calls.append(call)
+                else:
+                    call.error = error
+                    failed.append(call)
+        _settle(failed)
+        sleep(RETRY_AFTER)
+
+
+def _settle(calls: list[Call]) -> None:
+    signals: list[Signal] = []
+    for call in calls:
+        if call.then is not None:
+            signals += call.then(call)
+        if call.signal is not None:
+            signals.append(call.signal)
+    send(signals)

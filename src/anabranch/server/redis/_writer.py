@@ -1,0 +1,112 @@
+"""A run of this worker: its writes, its heartbeat, and its loss."""
+
+from collections.abc import Sequence
+from functools import partial
+from time import monotonic
+from uuid import uuid4
+
+from anyio import move_on_after
+
+from anabranch import ThreadBusy
+from anabranch.server._log import Frames, RunInfo, RunStatus
+from anabranch.server.redis._errors import LogUnavailable, RunLost
+from anabranch.server.redis._link import Call, Link, to_json
+from anabranch.server.redis._signal import Signal, send
+from anabranch.server.redis._tail import Tail
+
+_DISOWNED = "Redis has lost some of its data, or went too long without this worker's heartbeat."
+
+
+class Writer:
+    """A write returns once Redis has it. The run's next events gather meanwhile, or hold it up."""
+
+    def __init__(self, run: RunInfo, link: Link, tail: Tail, timeout: float) -> None:
+        self.tail = tail
+        self.opened = False
+        self._run = run
+        self._link = link
+        self._timeout = timeout
+        self._claim = (run.run_id, uuid4().hex)
+        self._deadline = monotonic() + timeout
+        self._submitted = 0
+        self._beating = self._ending = False
+        self._loss: str | None = None
+        self.stop = Signal()
+
+    async def open(self, inbox: str) -> None:
+        run = self._run
+        thread = run.thread is not None and run.thread
+        outcome = await self._link.ask(Call(("open", *self._claim, inbox, to_json(run), thread)))
+        if outcome == "busy":
+            raise ThreadBusy("This thread already has a run.")
+        if outcome == "exists":
+            raise ValueError(f"The log already has a run with the id {run.run_id!r}.")
+        self.opened = True
+
+    async def append(self, frames: Sequence[str]) -> None:
+        if frames and self._run.logged:
+            await self._write(frames, None)
+
+    async def finish(self, status: RunStatus, frames: Sequence[str]) -> None:
+        await self._write(frames if self._run.logged else (), status)
+
+    async def cancelled(self) -> None:
+        await self.stop.event.wait()
+
+    async def leave(self) -> None:
+        """Free the thread now if the run is unfinished, rather than at its deadline."""
+        if self.tail.closed:
+            return
+        if not self.opened:  # though Redis may have opened it, unheard
+            self._link.submit(Call(("abandon", *self._claim)))
+            return
+        try:
+            with move_on_after(self._timeout / 10, shield=True):
+                await self._link.ask(Call(("abandon", *self._claim)))
+        except LogUnavailable:
+            pass
+        finally:
+            send(self.lose("It was left unfinished."))
+
+    async def _write(self, frames: Sequence[str], status: RunStatus | None) -> None:
+        if self._loss is None:
+            text, after = to_json(frames), self._submitted
+            self._submitted += len(frames)
+            self._ending = status is not None
+            operation = ("write", *self._claim, after, self._submitted, text, status or False)
+            written = partial(self._written, Frames(tuple(frames), self._ending))
+            await self._link.ask(Call(operation, written, self._held, len(text)))
+        if self._loss is not None:
+            raise RunLost(f"This worker has lost the run. {self._loss}")
+
+    def _written(self, frames: Frames, call: Call) -> list[Signal]:
+        return self.tail.add(frames) if call.result else self.lose(call.error or _DISOWNED)
+
+    def _held(self) -> bool:
+        return self._loss is None and monotonic() < self._deadline
+
+    def beat(self) -> None:
+        if not self.opened or self.tail.closed:
+            return
+        if not self._held():
+            send(self.lose(f"No heartbeat reached Redis for {self._timeout:g} seconds."))
+        elif not self._beating:
+            self._beating = True
+            beaten = partial(self._beaten, monotonic())
+            self._link.submit(Call(("beat", *self._claim, self.tail.count), beaten, self._held))
+
+    def _beaten(self, sent: float, call: Call) -> list[Signal]:
+        self._beating = False
+        if call.result == "lost":  # or just ended, in which case the last write has the answer
+            return [] if self._ending else self.lose(_DISOWNED)
+        if call.error is None:
+            self._deadline = sent + self._timeout  # never later than the one in Redis
+        return [self.stop] if call.result == "cancel" else []
+
+    def lose(self, reason: str) -> list[Signal]:
+        if self.tail.closed:
+            return []
+        self._loss = reason
+        if self.opened:
+            self._link.submit(Call(("abandon", *self._claim)))
+        return [*self.tail.add(Frames((), True, True)), self.stop]
