@@ -75,6 +75,8 @@ async def _prunes_only_below_the_path(saver: Saver, thread: str) -> None:
 
 async def _keeps_apart_and_lists_and_deletes_any_ids(saver: Saver, thread: str) -> None:
     ends = ["a", "A", "a ", "a\0", "a\0b", "%", "';--", "\ud800", "\uffff", "😀", "x" * 10_000]
+    noise = "".join(uuid4().hex for _ in range(300))  # too long for an index, even compressed
+    ends += [noise + "b", noise + "a", noise]
     ids = sorted(thread + end for end in ends)
     records = {key: [Record("", str(n)), Record("|a", str(n))] for n, key in enumerate(ids)}
     for key in reversed(ids):

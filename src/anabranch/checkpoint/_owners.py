@@ -32,9 +32,10 @@ class Owner(NamedTuple):
 
 @cache
 def _this_host() -> str:
-    """Containers can share a host name and still not see each other's processes."""
+    """Machines and containers can share a host name and still not see each other's processes."""
     with suppress(OSError):
-        return f"{platform.node()} {os.readlink('/proc/self/ns/pid')}"
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{platform.node()} {boot} {os.readlink('/proc/self/ns/pid')}"
     return platform.node()
 
 

@@ -109,8 +109,11 @@ class _Lease:
         self._saver = saver
         self._thread_id = thread_id
         self._failing = False
+        self._doubt: CheckpointError | None = None
 
     async def append(self, record: Record, *, prune: bool = False) -> None:
+        if self._doubt is not None:  # the run no longer knows what its thread holds
+            raise CheckpointError(*self._doubt.args) from self._doubt.__cause__
         if self.ended or not await self.write("durable", _sql.append, record, prune):
             raise claim_lost(self._thread_id)
 
@@ -119,8 +122,10 @@ class _Lease:
         timeout = 0 if self._failing else self._saver._timeout
         try:
             result = await self._saver._do(access, timeout, work, self.key, self.owner, *args)
-        except CheckpointError:
+        except CheckpointError as error:
             self._failing = True
+            if isinstance(error.__cause__, _sql.InDoubt):
+                self._doubt = error
             raise
         self._failing = False
         return result

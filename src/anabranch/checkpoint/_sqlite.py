@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from anabranch._protocol.errors import CheckpointError
-from anabranch.checkpoint._sql import Access, Database
+from anabranch.checkpoint._sql import Access, Database, newer_schema
 from anabranch.checkpoint._sql_saver import SqlSaver
 
 _VERSION = 1
@@ -65,7 +65,10 @@ class _SqliteFile(Database):
         assert self._connection is not None  # `transaction` has connected
         return self._connection.execute(sql, values).fetchall()
 
-    def is_locked(self, error: Exception) -> bool:
+    def lock(self, key: bytes) -> None:
+        """BEGIN IMMEDIATE has locked them all."""
+
+    def is_passing(self, error: Exception) -> bool:
         return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
 
     def disconnect(self) -> None:
@@ -102,8 +105,5 @@ class _SqliteFile(Database):
                 f"{self.name} is another program's database. Give SqliteSaver a file of its own."
             )
         if version > _VERSION:
-            raise CheckpointError(
-                f"{self.name} has schema version {version}, and this anabranch reads up to "
-                f"{_VERSION}. Upgrade anabranch."
-            )
+            raise newer_schema(self.name, version, _VERSION)
         return False

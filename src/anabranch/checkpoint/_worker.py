@@ -12,7 +12,7 @@ from typing import Any
 from weakref import WeakSet
 
 from anabranch._protocol.errors import CheckpointError
-from anabranch.checkpoint._sql import Access, Database
+from anabranch.checkpoint._sql import Access, Contended, Database, InDoubt
 
 _RETRY_AFTER = 0.002
 
@@ -24,7 +24,7 @@ class Job:
     """Takes the database, then `args`. It may be rolled back and run again."""
     args: tuple[Any, ...]
     deadline: float
-    """When to stop waiting for a lock."""
+    """When to stop waiting for a lock or a server."""
     on_done: Callable[[], object] = lambda: None
     result: Any = None
     error: Exception | None = None
@@ -97,33 +97,41 @@ class Worker:
         return False
 
     def _run(self, jobs: list[Job]) -> list[Job]:
-        """Returns the jobs that are still waiting for a lock."""
+        """Returns the jobs that are still waiting."""
         reads = [job for job in jobs if job.access == "read"]
         writes = [job for job in jobs if job.access != "read"]
         waiting = self._commit(writes) if writes else []
         return waiting + self._commit(reads) if reads else waiting
 
     def _commit(self, jobs: list[Job]) -> list[Job]:
-        database, waiting = self._database, []
+        database, begun = self._database, False
         durable = any(job.access == "durable" for job in jobs)
         try:
             with database.transaction("durable" if durable else jobs[0].access):
+                begun = True
                 for job in jobs:
-                    job.result = job.work(database, *job.args)
+                    try:
+                        job.result, job.error = job.work(database, *job.args), None
+                    except Contended as error:
+                        job.error = error
         except Exception as error:
-            locked = database.is_locked(error)
-            if len(jobs) > 1 and not locked:  # one job's fault must not fail the others
+            if begun and len(jobs) > 1 and not database.is_passing(error):
+                # One job's fault must not fail the others.
                 return [left for job in jobs for left in self._commit([job])]
             for job in jobs:
-                if locked and monotonic() < job.deadline:
-                    waiting.append(job)
-                else:
-                    job.error = error
-                    job.on_done()
-        else:
-            for job in jobs:
+                job.error = error
+        waiting = []
+        for job in jobs:
+            if self._should_retry(job):
+                waiting.append(job)
+            else:
                 job.on_done()
         return waiting
+
+    def _should_retry(self, job: Job) -> bool:
+        if job.error is None or (isinstance(job.error, InDoubt) and job.access == "durable"):
+            return False
+        return self._database.is_passing(job.error) and monotonic() < job.deadline
 
 
 _workers: WeakSet[Worker] = WeakSet()

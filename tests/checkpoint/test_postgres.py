@@ -1,0 +1,287 @@
+"""`PostgresSaver` on a real server."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from uuid import uuid4
+
+import anyio
+import psycopg
+import pytest
+from checkpoint.postgres_support import freeze_in_step_b
+from checkpoint.saver_support import busy_graph, on, start_or_resume, three_steps
+from services import PostgresServer
+
+from anabranch import CheckpointError, ThreadBusy
+from anabranch.checkpoint import InMemorySaver, PostgresSaver, Record, check_saver
+
+DONE = {"log": ["a", "b", "c"]}
+
+
+@pytest.fixture(scope="module")
+def server(require, tmp_path_factory):
+    require(PostgresServer.available(), "PostgreSQL is not installed")
+    with PostgresServer(tmp_path_factory.mktemp("postgres")) as server:
+        yield server
+
+
+def query(url, sql):
+    with psycopg.connect(url, autocommit=True) as connection:
+        cursor = connection.execute(sql)
+        return cursor.fetchall() if cursor.description else None
+
+
+@pytest.fixture
+def url(server):
+    """A blank schema, with defaults that would trip the saver if it relied on them."""
+    server.start()
+    schema = f"s{uuid4().hex}"
+    query(server.url, f"CREATE SCHEMA {schema}")
+    options = f"search_path%3D{schema}%20-cdefault_transaction_isolation%3Dserializable"
+    return f"{server.url}?options=-c{options}"
+
+
+async def test_it_conforms(url):
+    async with PostgresSaver(url) as saver:
+        await check_saver(saver)
+        assert await saver.alist_threads() == []
+        expected = await start_or_resume(busy_graph(InMemorySaver()), "t")
+        await start_or_resume(busy_graph(saver), "t")
+        assert (await busy_graph(saver).aget_state(on("t"))).values == expected
+
+
+def test_it_conforms_whatever_the_encoding_and_collation(server):
+    options = "TEMPLATE template0 ENCODING LATIN1 LOCALE_PROVIDER icu ICU_LOCALE 'en'"
+    query(server.url, f"CREATE DATABASE english {options}")
+    with PostgresSaver(server.url + "?dbname=english") as saver:
+        anyio.run(check_saver, saver)
+
+
+async def test_long_paths_and_nul_are_kept_and_pruned(url):
+    deep = "|" + os.urandom(5000).hex()
+    kept, step = Record(deep + "\0|b", "\0"), Record(deep, "step")
+    async with PostgresSaver(url) as saver, saver.claim("t") as claim:
+        for record in (Record(deep + "|a", ""), kept, step):
+            await claim.append(record, prune=True)
+        assert await saver.read("t") == [kept, step]
+
+
+def test_savers_that_start_together_make_one_schema_and_one_wins_each_thread(url):
+    together = threading.Barrier(6, timeout=30)
+
+    async def contend(saver, thread):
+        together.wait()
+        try:
+            async with saver.claim(thread):
+                together.wait()
+                return True
+        except ThreadBusy:
+            together.wait()
+            return False
+
+    def work(_):
+        with PostgresSaver(url) as saver:
+            return [anyio.run(contend, saver, str(thread)) for thread in range(20)]
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(map(sum, zip(*pool.map(work, range(6)), strict=True))) == [1] * 20
+    assert query(url, "SELECT * FROM anabranch_schema") == [(1,)]
+
+
+def test_a_newer_schema_is_refused(url):
+    with PostgresSaver(url) as saver:
+        saver.delete_thread("t")
+    query(url, "UPDATE anabranch_schema SET version = 2")
+    with PostgresSaver(url) as saver, pytest.raises(CheckpointError, match=r"version 2.*Upgrade"):
+        saver.delete_thread("t")
+
+
+@contextmanager
+def frozen_owner(*args):
+    context = multiprocessing.get_context("spawn")
+    pipe, theirs = context.Pipe()
+    process = context.Process(target=freeze_in_step_b, args=(theirs, *args))
+    process.start()
+    theirs.close()
+    try:
+        assert pipe.recv() == "freezing"
+        os.waitpid(process.pid, os.WUNTRACED)
+        yield process, pipe
+    finally:
+        process.kill()
+        process.join()
+        pipe.close()
+
+
+@pytest.mark.parametrize(
+    ("moment", "message"), [("execute", "no longer holds"), ("commit", "lost in a commit")]
+)
+def test_a_paused_owner_blocks_nobody_and_cannot_overwrite_its_successor(url, moment, message):
+    with frozen_owner(url, moment, 600) as (process, pipe), PostgresSaver(url) as saver:
+        graph = three_steps(saver)
+        assert graph.invoke({}, on("another")) == DONE
+        with pytest.raises(ThreadBusy):
+            graph.invoke(None, on("t"))
+        query(url, "UPDATE anabranch_claims SET expires = expires - 600")
+        assert graph.invoke(None, on("t")) == DONE
+        stored = query(url, "SELECT * FROM anabranch_records ORDER BY id")
+        os.kill(process.pid, signal.SIGCONT)
+        assert message in str(pipe.recv())
+        assert query(url, "SELECT * FROM anabranch_records ORDER BY id") == stored
+
+
+def test_the_thread_of_a_killed_owner_resumes(url):
+    with frozen_owner(url, "execute", 600):
+        pass
+    with PostgresSaver(url) as saver:
+        assert three_steps(saver).invoke(None, on("t")) == DONE
+
+
+async def test_a_thread_that_waits_for_its_lock_holds_up_no_other(url):
+    async with PostgresSaver(url) as saver, saver.claim("t") as claim:
+        with psycopg.connect(url) as rival:
+            key = zlib.crc32(b"t") >> 1
+            rival.execute(f"SELECT pg_advisory_lock({int.from_bytes(b'anab')}, {key})")
+            rival.commit()
+            async with anyio.create_task_group() as group:
+                group.start_soon(claim.append, Record("", "late"))
+                assert await three_steps(saver).ainvoke({}, on("another")) == DONE
+                assert await saver.read("t") == []
+                rival.close()
+        assert await saver.read("t") == [Record("", "late")]
+
+
+@pytest.fixture
+def lose_next_answer(monkeypatch):
+    armed = []
+
+    def commit(connection, real=psycopg.Connection.commit):
+        real(connection)
+        if armed:
+            armed.clear()
+            connection.close()
+            raise psycopg.OperationalError("server closed the connection unexpectedly")
+
+    monkeypatch.setattr(psycopg.Connection, "commit", commit)
+    return lambda: armed.append(True)
+
+
+async def test_a_commit_that_gets_no_answer_is_not_stored_twice(url, lose_next_answer):
+    async with PostgresSaver(url) as saver:
+        await saver.read("t")
+        lose_next_answer()  # taking a claim is safe to repeat
+        async with saver.claim("t") as claim:
+            lose_next_answer()
+            for _ in range(2):
+                with pytest.raises(CheckpointError, match="may have been stored"):
+                    await claim.append(Record("", "once"))
+        assert await saver.read("t") == [Record("", "once")]
+        await saver.adelete_thread("t")
+
+
+@pytest.mark.parametrize("end", ["stop", "kill"])
+async def test_a_run_carries_on_through_a_restart(server, url, end):
+    async def restart():
+        getattr(server, end)()
+        group.start_soon(anyio.to_thread.run_sync, server.start)
+
+    async with PostgresSaver(url, timeout=60) as saver, anyio.create_task_group() as group:
+        assert await three_steps(saver, restart).ainvoke({}, on("t")) == DONE
+        assert (await three_steps(saver).aget_state(on("t"))).values == DONE
+
+
+async def test_a_server_that_stays_away_fails_the_run_which_resumes_later(server, url):
+    async def stop():
+        server.stop()
+
+    async with PostgresSaver(url, timeout=0.2) as saver:
+        with pytest.raises(CheckpointError, match=r"write to PostgreSQL \(host=127") as caught:
+            await three_steps(saver, stop).ainvoke({}, on("t"))
+        assert server.password not in everything_in(caught.value)
+        server.start()
+        assert await three_steps(saver).ainvoke(None, on("t")) == DONE
+
+
+def test_a_frozen_server_fails_the_run_which_resumes_later(url):
+    frozen = []
+
+    async def freeze():
+        ours = "SELECT pid FROM pg_stat_activity WHERE application_name = 'frozen'"
+        frozen.extend(*query(url, ours))
+        os.kill(frozen[0], signal.SIGSTOP)
+
+    with PostgresSaver(url + "&application_name=frozen", timeout=1) as saver:
+        try:
+            with pytest.raises(CheckpointError, match="no answer for 2 seconds"):
+                three_steps(saver, freeze).invoke({}, on("t"))
+        finally:
+            os.kill(frozen[0], signal.SIGCONT)
+        assert three_steps(saver).invoke(None, on("t")) == DONE
+
+
+def everything_in(error):
+    if error is None:
+        return ""
+    login = getattr(getattr(error, "pgconn", None), "password", "")
+    chain = everything_in(error.__cause__) + everything_in(error.__context__)
+    return f"{error} {error!r} {vars(error)} {login} {chain}"
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "postgresql://postgres:s3cret@127.0.0.1:{}/postgres",
+        "postgres://127.0.0.1:{}/postgres?user=postgres&password=s3cret",
+        "host=127.0.0.1 port={} user=postgres password='s3cret @/'",
+    ],
+)
+def test_a_wrong_password_is_reported_and_not_shown(server, url, form, caplog):
+    caplog.set_level(logging.DEBUG, "psycopg")
+    saver = PostgresSaver(form.format(server.port), timeout=600)
+    with saver, pytest.raises(CheckpointError, match="authentication failed") as caught:
+        saver.delete_thread("t")
+    assert "s3cret" not in f"{everything_in(caught.value)} {saver!r} {vars(saver)} {caplog.text}"
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        "",
+        None,
+        b"postgresql://u:s3cret@127.0.0.1",
+        "postgresql+psycopg://u:s3cret@127.0.0.1/db",
+        "postgresql://u:s3cret%zz@127.0.0.1/db",
+        "postgresql://u:s3cret%ff@127.0.0.1/db",
+        "postgresql://u:s3cret\ud800@127.0.0.1/db",
+        "postgresql://u:s3cret\0@127.0.0.1/db",
+        "postgresql://u:a@s3cret@127.0.0.1/db",
+        "postgresql://u:1/s3cret@127.0.0.1/db",
+        "postgresql://u:s3cret/db",
+        "postgresql://u:s3cret@[::1/db",
+        "postgresql://127.0.0.1?password=s3cret@x",
+        "postgresql://127.0.0.1/db&password=s3cret",
+        "host=127.0.0.1 password=a s3cret",
+        "host=127.0.0.1;password=s3cret",
+        "host= password=s3cret",
+        "dbname=postgresql://u:s3cret@127.0.0.1",
+    ],
+    ids=ascii,
+)
+def test_a_malformed_url_is_refused_and_not_shown(bad):
+    with pytest.raises(ValueError, match="cannot read its URL") as caught:
+        PostgresSaver(bad)
+    assert "s3cret" not in everything_in(caught.value)
+
+
+def test_the_missing_extra_is_named():
+    code = "import sys; sys.modules['psycopg'] = None; from anabranch.checkpoint import *; "
+    code += "print('fine'); from anabranch.checkpoint import PostgresSaver"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.stdout, "pip install 'anabranch[postgres]'" in done.stderr) == ("fine\n", True)
