@@ -1,6 +1,5 @@
 """What the child processes of the PostgreSQL tests run."""
 
-import os
 import signal
 
 import psycopg
@@ -18,7 +17,7 @@ def freeze_in_step_b(pipe, url, moment, lease):
         if armed and (moment == "commit" or args[0].startswith("INSERT")):
             armed.clear()
             pipe.send("freezing")
-            os.kill(os.getpid(), signal.SIGSTOP)
+            signal.raise_signal(signal.SIGSTOP)
         return real(connection, *args, **options)
 
     async def arm():

@@ -145,7 +145,7 @@ class _Postgres(Database):
             "connect_timeout": ceil(self._patience),
             "fallback_application_name": "anabranch",
         }
-        settings = defaults | self._settings | {"client_encoding": "UTF8"}
+        settings: dict[str, Any] = defaults | self._settings | {"client_encoding": "UTF8"}
         try:
             connection = _Connection.connect(
                 autocommit=True, cursor_factory=psycopg.RawCursor, **settings
