@@ -1,6 +1,7 @@
 """A run of this worker: its writes, its heartbeat, and its loss."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from time import monotonic
 from uuid import uuid4
@@ -61,10 +62,8 @@ class Writer:
             self._link.submit(Call(("abandon", *self._claim)))
             return
         try:
-            with move_on_after(self._timeout / 10, shield=True):
+            with move_on_after(self._timeout / 10, shield=True), suppress(LogUnavailable):
                 await self._link.ask(Call(("abandon", *self._claim)))
-        except LogUnavailable:
-            pass
         finally:
             send(self.lose("It was left unfinished."))
 
@@ -75,7 +74,10 @@ class Writer:
             self._ending = status is not None
             operation = ("write", *self._claim, after, self._submitted, text, status or False)
             written = partial(self._written, Frames(tuple(frames), self._ending))
-            await self._link.ask(Call(operation, written, self._held, len(text)))
+            try:
+                await self._link.ask(Call(operation, written, self._held, len(text)))
+            except LogUnavailable as error:
+                send(self.lose(str(error)))
         if self._loss is not None:
             raise RunLost(f"This worker has lost the run. {self._loss}")
 
