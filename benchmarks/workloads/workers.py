@@ -63,6 +63,7 @@ def app_on(log):
         for n in range(plan["events"]):
             await anyio.sleep_until(start + n * plan["interval"])
             await send(time.monotonic())
+        await anyio.sleep(2 * plan["interval"])  # or the last events would queue behind 200 endings
 
     async def go(request):
         while gates:
@@ -201,11 +202,11 @@ def workload(name, figure, size, interval):
 
 PACED = f"{STREAMS} streams of {RATE} events a second"
 WORKLOADS = [
-    workload(f"{PACED}: median delay, emit to client", "median", 8000, 1 / RATE),
-    workload(f"{PACED}: p99 delay", "p99", 8000, 1 / RATE),
-    workload(f"{PACED}: CPU of the run's worker", "running", 8000, 1 / RATE),
-    workload(f"{PACED}: CPU of the client's worker", "serving", 8000, 1 / RATE),
-    workload(f"{STREAMS} streams at full speed: time per event", "wall", 20_000, 0),
+    workload(f"{PACED}: median delay, emit to client", "median", 4000, 1 / RATE),
+    workload(f"{PACED}: p99 delay", "p99", 4000, 1 / RATE),
+    workload(f"{PACED}: CPU of the run's worker", "running", 4000, 1 / RATE),
+    workload(f"{PACED}: CPU of the client's worker", "serving", 4000, 1 / RATE),
+    workload(f"{STREAMS} streams at full speed: time per event", "wall", 10_000, 0),
 ]
 
 if __name__ == "__main__":

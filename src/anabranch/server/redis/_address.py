@@ -18,7 +18,6 @@ class Address:
         options = None
         with suppress(Exception):  # its text may quote the password, so it joins no chain
             options = _options(url, patience)
-        del url  # some reporters show a traceback's variables
         if options is None:
             raise ValueError(_MALFORMED)
         self._options = options

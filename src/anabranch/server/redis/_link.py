@@ -25,6 +25,11 @@ _CALLS_PER_TRIP, _BYTES_PER_TRIP = 512, 4 * 2**20
 to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
+def to_bytes(text: str) -> bytes:
+    """With hiredis installed, redis-py would refuse a lone surrogate, and so the whole trip."""
+    return text.encode("utf-8", "surrogatepass")
+
+
 @dataclass(slots=True)
 class Call:
     operation: tuple[Any, ...]
@@ -46,7 +51,7 @@ class Link:
         self, address: Address, settings: list[Any], chore: Callable[[], None], tick: float
     ) -> None:
         self._address = address
-        self._settings = to_json(settings)
+        self._settings = to_bytes(to_json(settings))
         self._chore = chore
         self._tick = tick
         self._calls: deque[Call] = deque()
@@ -59,11 +64,11 @@ class Link:
         with self._changed:
             if self._closed:
                 return False
-            if self._thread is None:
+            if self._thread is None or not self._thread.is_alive():  # as after a fork
                 self._thread = Thread(target=self._serve, name="anabranch redis", daemon=True)
                 self._thread.start()
             self._calls.append(call)
-            self._changed.notify()
+            self._changed.notify_all()
         return True
 
     async def ask(self, call: Call) -> Any:
@@ -79,7 +84,7 @@ class Link:
         """Send what was submitted, and disconnect."""
         with self._changed:
             self._closed = True
-            self._changed.notify()
+            self._changed.notify_all()
         if self._thread is not None:
             self._thread.join()
 
@@ -106,7 +111,8 @@ class Link:
 
     def _send(self, connection: Any, calls: list[Call]) -> None:
         try:
-            results = self._evaluate(connection, to_json([call.operation for call in calls]))
+            operations = to_bytes(to_json([call.operation for call in calls]))
+            results = self._evaluate(connection, operations)
         except Exception as error:
             connection.disconnect()
             self._fail(calls, self._address.explain(error))
@@ -119,7 +125,7 @@ class Link:
                 call.result = result
         _settle(calls)
 
-    def _evaluate(self, connection: Any, operations: str) -> Any:
+    def _evaluate(self, connection: Any, operations: bytes) -> Any:
         try:
             connection.send_command("EVALSHA", _SHA, 0, self._settings, operations)
             return json.loads(connection.read_response())

@@ -13,7 +13,7 @@ from redis import exceptions
 
 from anabranch.server.redis._address import Address
 from anabranch.server.redis._errors import LogUnavailable
-from anabranch.server.redis._link import CLOSED, RETRY_AFTER, Call, Link
+from anabranch.server.redis._link import CLOSED, RETRY_AFTER, Call, Link, to_bytes
 from anabranch.server.redis._signal import Signal, send
 from anabranch.server.redis._tail import Tail, decode
 
@@ -51,7 +51,7 @@ class Watcher:
         with self._lock:
             if self._closed.is_set():
                 raise LogUnavailable(CLOSED)
-            if self._thread is None:
+            if self._thread is None or not self._thread.is_alive():  # as after a fork
                 self._thread = Thread(target=self._serve, name="anabranch redis read", daemon=True)
                 self._thread.start()
 
@@ -102,7 +102,7 @@ class Watcher:
         while not self._closed.is_set():
             tails = {self._frames_prefix + key: watch.tail for key, watch in self._live().items()}
             cursors = [f"{tail.count}-0" for tail in tails.values()]
-            streams = (self.inbox, *tails, self._inbox_cursor, *cursors)
+            streams = map(to_bytes, (self.inbox, *tails, self._inbox_cursor, *cursors))
             try:
                 connection.send_command(
                     "XREAD", "COUNT", _ENTRIES_PER_READ, "BLOCK", _BLOCK_MS, "STREAMS", *streams
