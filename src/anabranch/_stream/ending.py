@@ -66,9 +66,10 @@ def ending_steps(scope: Scope, reported: Outcome) -> Iterator[bool]:
 def _settle(scope: Scope, reported: Outcome) -> Outcome:
     if scope.parent is None and (failure := scope.mux.failure) is not None:
         return Outcome("failed", error=failure)
-    # A subgraph that finished before its parent failed stays finished, unless it lost work.
+    # A subgraph that has finished stays finished, unless its transformers may have lost work.
     work = scope.work
-    cut = work.cut or scope.stop_reason is not None
+    stopped = scope.stop_reason is not None and (scope.parent is None or bool(scope.factories))
+    cut = work.cut or stopped
     if reported.error is None and work.cancelled is not None and cut:
         return Outcome("cancelled", error=work.cancelled)
     return reported

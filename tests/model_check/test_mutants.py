@@ -1,0 +1,108 @@
+"""Proof that the model can fail: break each promise in turn, and see it caught.
+
+These alone reach into private code, as they must in order to break it.
+"""
+
+import anyio
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+
+from anabranch._engine import state
+from anabranch._stream import ending, mux
+from anabranch._stream.buffer import Buffer, Cursor
+from anabranch._stream.channel import StreamChannel
+from anabranch._stream.flow import Flow
+from anabranch._stream.mux import Mux
+from model_check.cases import cases
+from model_check.promises import check
+
+
+def keeps_nothing(patch):
+    patch(StreamChannel, "_keep", lambda self, item: None)
+
+
+def never_cuts_off(patch):
+    patch(Cursor, "close", lambda self, refusal=None, real=Cursor.close: refusal or real(self))
+
+
+def ignores_demand(patch):
+    patch(Flow, "ready", lambda self: self.checkpoint())
+
+
+def leaves_without_joining(patch):
+    async def leave(self):
+        self.abort()
+        self.flow.group._tasks, tasks = set(), self.flow.group._tasks
+        self.flow.group.cancel_scope.__exit__(None, None, None)
+        self.flow.group._tasks = tasks
+
+    patch(Mux, "leave", leave)
+
+
+def skips_an_item_on_cancel(patch):
+    async def park(self, real=Buffer.park):
+        try:
+            await real(self)
+        except anyio.get_cancelled_exc_class():
+            for cursor in self.cursors:
+                cursor.index += 1
+            raise
+
+    patch(Buffer, "park", park)
+
+
+def calls_a_cancelled_run_complete(patch):
+    def settle(scope, reported, real=ending._settle):
+        outcome = real(scope, reported)
+        cancelled = outcome.status == "cancelled"
+        return outcome._replace(status="completed", error=None) if cancelled else outcome
+
+    patch(ending, "_settle", settle)
+
+
+def hides_unseen_failures(patch):
+    patch(Mux, "raise_unseen", lambda self, raised: None)
+
+
+def wraps_a_lone_error(patch):
+    patch(mux, "as_one", lambda errors: BaseExceptionGroup("wrapped", errors))
+
+
+def shares_snapshots(patch):
+    patch(state, "snapshot", dict)
+
+
+@pytest.mark.timeout(180)
+@pytest.mark.parametrize(
+    ("mutate", "promise"),
+    [
+        (keeps_nothing, "promise 1"),
+        (never_cuts_off, "promise 2"),
+        (ignores_demand, "promise 3"),
+        (leaves_without_joining, "promise 4"),
+        (skips_an_item_on_cancel, "promise (1 or )?5"),
+        (calls_a_cancelled_run_complete, "promise 6"),
+        (wraps_a_lone_error, "promise 7"),
+        (hides_unseen_failures, "promise 7"),
+        (shares_snapshots, "promise 8"),
+    ],
+)
+def test_a_broken_promise_is_caught(mutate, promise, monkeypatch):
+    mutate(monkeypatch.setattr)
+    monkeypatch.setattr(check, "patience", 0.5 if promise == "promise 2" else check.patience)
+
+    @settings(
+        max_examples=3000,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(cases)
+    def search(case):
+        anyio.run(check, case)
+
+    with pytest.raises(AssertionError, match=promise):
+        search()
