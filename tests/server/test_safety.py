@@ -6,8 +6,10 @@ from contextlib import asynccontextmanager
 from typing import Annotated, TypedDict
 
 import anyio
+import chat_graphs
 import httpx
 import pytest
+from langchain_core.messages import ToolMessage
 from langgraph import graph as lg
 from langgraph import types as lg_types
 from pydantic import BaseModel
@@ -16,7 +18,8 @@ from serving import serving
 import anabranch
 from anabranch import redact
 from anabranch.integrations.langgraph import from_langgraph
-from anabranch.server import ServerLimits, create_app
+from anabranch.server import InMemoryLog, ServerLimits, create_app
+from anabranch.server.formats.langgraph import MODES
 
 JSON = {"content-type": "application/json"}
 ENGINES = pytest.mark.parametrize("engine", ["ours", "bridged"])
@@ -240,6 +243,67 @@ async def test_no_endpoint_shows_secrets(engine, given_to, text):
         assert text == "fail" or "[REDACTED]" in reply.text
 
 
+CRASH = {
+    "/threads/t/runs/stream": {
+        "assistant_id": "g",
+        "input": {"messages": ["crash"]},
+        "stream_mode": list(MODES),
+        "stream_subgraphs": True,
+    },
+    "/ag-ui/g": {
+        "threadId": "t",
+        "runId": "r",
+        "messages": [{"id": "m", "role": "user", "content": "crash"}],
+    },
+    "/ai-sdk/g": {
+        "id": "t",
+        "messages": [{"id": "m", "role": "user", "parts": [{"type": "text", "text": "crash"}]}],
+    },
+}
+
+
+@ENGINES
+@pytest.mark.parametrize("path", CRASH)
+async def test_only_the_model_sees_a_tools_exception(engine, path):
+    graph = getattr(chat_graphs, engine)()
+    async with client(create_app({"g": graph})) as http:
+        replies = [
+            await http.post(path, json=CRASH[path]),
+            await http.get("/threads/t/state"),
+            await http.post("/threads/t/history", json={}),
+            await http.post("/threads/search", json={}),
+        ]
+    for reply in replies:
+        assert "It failed on the server" in reply.text
+        assert "secret" not in reply.text
+    stored = await graph.aget_state({"configurable": {"thread_id": "thread//t"}})
+    assert "secret" in stored.values["messages"][2].text
+
+
+@pytest.mark.parametrize("path", CRASH)
+async def test_a_tools_exception_is_hidden_wherever_its_message_is(path):
+    class State(anabranch.MessagesState):
+        kept: dict
+
+    fields = {"content": "secret", "tool_call_id": "c", "status": "error"}
+    failed = [
+        anabranch.Message("tool", **fields),
+        ToolMessage(**fields),
+        {"role": "tool", **fields},
+    ]
+
+    def ask(state):
+        anabranch.get_stream_writer()(failed)
+        anabranch.interrupt({"after": failed})
+
+    builder = anabranch.StateGraph(State).add_node("keep", lambda _: {"kept": {"a": failed[::2]}})
+    builder.add_node(ask).add_edge(anabranch.START, "keep").add_edge("keep", "ask")
+    async with client(create_app({"g": builder.compile()})) as http:
+        for reply in (await http.post(path, json=CRASH[path]), await http.get("/threads/t")):
+            assert "after" in reply.text
+            assert "secret" not in reply.text
+
+
 @asynccontextmanager
 async def held(**options):
     """An app whose run on thread `t` waits for `release`."""
@@ -252,7 +316,7 @@ async def held(**options):
         return {"text": state["text"] + " done"}
 
     async def first():
-        replies.append(await run(http, "hold"))
+        replies.append(await run(http, "hold", stream_resumable=True))
         answered.set()
 
     async def reply():
@@ -280,6 +344,34 @@ async def test_runs_at_once_are_limited(limit, for_bob):
         release.set()
         await reply()
         assert (await run(http, "x", "u")).status_code == 200
+
+
+async def test_joins_at_once_are_limited():
+    log, statuses = InMemoryLog(), []
+
+    async def join():
+        run_id = (await log.latest("thread//t")).run_id
+        statuses.append((await http.get(f"/threads/t/runs/{run_id}/stream")).status_code)
+
+    async with held(log=log, limits=ServerLimits(max_joins=1)) as (_, http, release, _):
+        async with anyio.create_task_group() as group:
+            group.start_soon(join)
+            await anyio.wait_all_tasks_blocked()
+            await join()
+            release.set()
+        await join()
+    assert statuses == [429, 200, 200]
+
+
+@pytest.mark.parametrize("path", ["/threads/search", "/threads/t/history"])
+async def test_a_page_is_limited(path):
+    async with client(create_app({"g": build()}, limits=ServerLimits(max_page=2))) as http:
+        for thread in "tuv":
+            await run(http, "hi", thread)
+        assert len((await http.post(path, json={"limit": 2})).json()) == 2
+        assert len((await http.post(path, json={})).json()) == 2
+        for limit in (3, -1):
+            assert (await http.post(path, json={"limit": limit})).status_code == 422
 
 
 async def test_a_busy_thread_rejects_queues_or_is_interrupted():

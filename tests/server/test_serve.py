@@ -1,5 +1,7 @@
 import os
+import re
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -79,3 +81,52 @@ def test_bad_usage_is_refused_before_anything_listens(option, said, capsys, monk
     monkeypatch.delenv("ANABRANCH_API_KEY", raising=False)
     assert main(["serve", "absent.py:graph", option]) == 2
     assert said in capsys.readouterr().err
+
+
+REDIS, POSTGRES = "redis://:hunter2@127.0.0.1:{}/0", "postgresql://ada:hunter2@127.0.0.1:{}/db"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "code", "said"),
+    [
+        (["ours", "--redis", REDIS], {}, 1, "Redis at 127.0.0.1"),
+        (["ours"], {"ANABRANCH_POSTGRES_URL": POSTGRES}, 1, "127.0.0.1"),
+        (["ours"], {"ANABRANCH_REDIS_URL": ""}, 2, "is empty"),
+        (["ours", "--redis", "http://:hunter2@127.0.0.1:{}"], {}, 2, "malformed"),
+        (["ours", "--reddis", REDIS], {}, 2, "unrecognized"),
+        (["ours", "--postgres", POSTGRES, "--db=a.db"], {}, 2, "not both"),
+        (["ours", "--worker-timeout=nan"], {}, 2, "1 to 3600"),
+        (["theirs", "--postgres", POSTGRES], {}, 2, "a checkpointer of LangGraph's"),
+    ],
+)
+def test_a_store_that_cannot_be_used_is_one_line(tmp_path, arguments, env, code, said):
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        port = refusing.getsockname()[1]
+        arguments = [argument.format(port) for argument in arguments]
+        env = {name: value.format(port) for name, value in env.items()}
+        ended, line = fails_to_serve(tmp_path, *arguments, env=env)
+    assert ended == code
+    assert said in line
+    assert "hunter2" not in line
+
+
+@pytest.mark.parametrize(
+    ("extra", "package", "url"), [("redis", "redis", REDIS), ("postgres", "psycopg", POSTGRES)]
+)
+def test_a_missing_extra_is_named(tmp_path, extra, package, url):
+    hiding = f"import sys; sys.modules[{package!r}] = None"
+    ended, line = fails_to_serve(tmp_path, "ours", f"--{extra}", url, env={}, first=hiding)
+    assert ended == 2
+    assert line.endswith(f"pip install 'anabranch[{extra}]'")
+
+
+def fails_to_serve(folder, graph, *options, env, first=""):
+    source = AGENTS if graph == "theirs" else re.sub(", langgraph.graph|theirs = .*", "", AGENTS)
+    (folder / "agents.py").write_text(f"{first}\n{source}")
+    command = [sys.executable, "-m", "anabranch", "serve", f"agents.py:{graph}", "--port=0"]
+    done = subprocess.run(
+        [*command, *options], cwd=folder, env=os.environ | env, capture_output=True, timeout=30
+    )
+    [line] = done.stderr.decode().splitlines()
+    return done.returncode, line

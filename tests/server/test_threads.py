@@ -1,8 +1,10 @@
+import json
+
 import anyio
 import pytest
 from server.test_safety import ENGINES, build, by_header, client, run, values
 
-from anabranch.checkpoint import SqliteSaver
+from anabranch.checkpoint import InMemorySaver, Record, SqliteSaver
 from anabranch.server import create_app
 
 
@@ -56,6 +58,34 @@ async def test_threads_survive_a_restart(tmp_path):
             assert await found(http, metadata={"topic": "tea", "graph_id": "g"}) == ["t"]
             await run(http, command={"resume": "yes"})
             assert (await values(http))["text"] == "yes sk-123"
+
+
+@pytest.mark.parametrize(
+    ("spoiled", "listed"),
+    [("thread", {"good": "idle", "bad": "error"}), ("record", {"good": "idle"})],
+)
+async def test_an_unreadable_thread_does_not_fail_a_search(spoiled, listed, caplog):
+    saver = InMemorySaver()
+    async with client(create_app({"g": build()}, checkpointer=saver)) as http:
+        for thread in ("good", "bad"):
+            await run(http, "hi", thread)
+        async with saver.claim(f"{spoiled}//bad") as claim:
+            await claim.append(Record("", "{", base=True))
+        threads = (await http.post("/threads/search", json={})).json()
+        assert (await http.get("/threads/bad")).status_code == 500
+    assert {thread["thread_id"]: thread["status"] for thread in threads} == listed
+    assert "A search could not read" in caplog.text
+
+
+async def test_a_thread_made_by_a_clock_that_is_ahead_has_its_runs():
+    saver = InMemorySaver()
+    async with client(create_app({"g": build()}, checkpointer=saver)) as http:
+        await http.post("/threads", json={"thread_id": "t"})
+        record = json.loads((await saver.read("record//t"))[0].body)
+        record["created_at"] += 60
+        async with saver.claim("record//t") as claim:
+            await claim.append(Record("", json.dumps(record), base=True))
+        assert (await http.get((await run(http, "hi")).headers["content-location"])).is_success
 
 
 def test_a_bridged_graph_does_not_quietly_stay_in_memory(tmp_path):

@@ -1,6 +1,7 @@
 """Exit codes, and what standard error says when a command goes wrong."""
 
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -13,6 +14,8 @@ _EXTRAS = {
     "rich": "cli",
     "starlette": "server",
     "uvicorn": "server",
+    "redis": "redis",
+    "psycopg": "postgres",
     "trio": "trio",
     "openai": "openai",
     "anthropic": "anthropic",
@@ -36,6 +39,8 @@ _RUNTIME = {
 }
 """A traceback is shown from its first frame that is in none of these."""
 
+_PASSWORD = re.compile(r"(://[^\s:/]*:)\S*(?=@)|(password=)\S+")
+
 
 class Exit(IntEnum):
     COMPLETED = 0
@@ -58,7 +63,8 @@ def say(text: str) -> None:
 
 
 def complain(text: str) -> None:
-    say(f"anabranch: {' '.join(text.splitlines())}")
+    """A mistyped option is quoted, and its value may be a URL with a password."""
+    say("anabranch: " + _PASSWORD.sub(r"\1\2***", " ".join(text.splitlines())))
 
 
 def reported(command: Callable[[], int]) -> int:

@@ -3,17 +3,12 @@
 import os
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
-from pathlib import Path
-from typing import Any
 
-from anabranch import CompiledGraph
-from anabranch.checkpoint import Saver, SqliteSaver
 from anabranch.cli._errors import Exit, UsageError
-from anabranch.cli._storing import storage_of, underlying, with_saver
+from anabranch.cli._stores import Stores, add_store_arguments
 from anabranch.cli._target import TARGET_HELP, Graph, load_function, load_graph
 
 _API_KEY = "ANABRANCH_API_KEY"
-_DB = "anabranch.db"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,10 +16,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("targets", nargs="+", metavar="TARGET", help=TARGET_HELP)
     add("--port", type=int, default=8000, metavar="N", help="0 picks a free one (default: 8000)")
     add("--host", default="127.0.0.1", help=f"any but loopback needs {_API_KEY} or --auth")
-    add("--db", metavar="FILE", help=f"keep threads in this SQLite file (default: {_DB})")
     add("--auth", metavar="MODULE:NAME", help="a function from a request to its identity, or None")
     add("--allow-origin", action="append", default=[], metavar="ORIGIN", help="of a web page")
     add("--allow-host", action="append", default=[], metavar="NAME", help="that clients call it by")
+    add_store_arguments(parser)
 
 
 def execute(args: Namespace) -> Exit:
@@ -35,15 +30,18 @@ def execute(args: Namespace) -> Exit:
     if api_key is None and args.auth is None and not is_local(args.host):
         raise UsageError(f"--host {args.host} is open to others: set {_API_KEY}, or give --auth.")
     authenticate = None if args.auth is None else load_function(args.auth)
-    graphs = _load(args.targets)
     host = f"[{args.host}]" if ":" in args.host else args.host
     with ExitStack() as stack:
+        stores = Stores(args, stack)
+        graphs = _load(args.targets)
         listener = stack.enter_context(listen(args.host, args.port))
-        graphs, saver = _stored(graphs, args.db, stack)
         try:
+            log = stores.log()
+            graphs, saver = stores.stored(graphs)
             app = create_app(
                 graphs,
                 checkpointer=saver,
+                log=log,
                 api_key=api_key,
                 authenticate=authenticate,
                 allowed_hosts=[*LOOPBACK_HOSTS, host, *args.allow_host],
@@ -64,22 +62,3 @@ def _load(targets: list[str]) -> dict[str, Graph]:
             raise UsageError(f"Two targets are named {name!r}. Give each graph its own name.")
         graphs[name] = load_graph(target)
     return graphs
-
-
-def _stored(
-    graphs: dict[str, Graph], db: str | None, stack: ExitStack
-) -> tuple[dict[str, Any], Saver | None]:
-    """With no `db`, a graph keeps a lasting saver of its own, and the others share it."""
-    if db in ("", ":memory:"):
-        raise UsageError("--db takes the name of a file.")
-    path = Path(db or _DB)
-    stored, saver_is_brought = dict(graphs), False
-    for name, graph in graphs.items():
-        if db is None and storage_of(graph) == "lasting":
-            saver_is_brought |= isinstance(graph, CompiledGraph)
-        elif isinstance(graph, CompiledGraph):
-            stored[name] = graph.with_checkpointer(None)
-        elif underlying(graph) is not graph:
-            theirs = path.with_name(f"{path.stem}.langgraph{path.suffix}")
-            stored[name] = stack.enter_context(with_saver(graph, str(theirs)))
-    return stored, None if saver_is_brought else stack.enter_context(SqliteSaver(path))

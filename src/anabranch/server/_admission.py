@@ -81,14 +81,14 @@ class Admission:
             await ahead.wait()
         self._starting[thread] = started
         try:
-            await self._wait_until_free(thread, if_busy)
+            await self.wait_until_free(thread, if_busy)
             yield started
         finally:
             started.set()
             if self._starting.get(thread) is started:
                 del self._starting[thread]
 
-    async def _wait_until_free(self, thread: str, if_busy: str) -> None:
+    async def wait_until_free(self, thread: str, if_busy: str) -> None:
         while (run := await self._log.latest(thread)) is not None and run.status == "running":
             if if_busy == "reject":
                 raise busy()

@@ -2,13 +2,11 @@
 
 import sys
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
-from copy import copy
 from typing import Any
 
 from anabranch import (
     CompiledGraph,
     ExternalGraph,
-    PartFeeder,
     Run,
     RunContext,
     StateSnapshot,
@@ -41,14 +39,11 @@ class Served:
     def filtered(self, parts: Sequence[Any]) -> RunContext[Run[Any], Any]:
         """A run of just these parts, through the graph's transformers and the app's."""
 
-        async def produce(input: Any, config: Any, feeder: PartFeeder) -> None:
+        async def source() -> AsyncIterator[Any]:
             for part in parts:
-                feeder.feed(part)
+                yield part
 
-        stand_in: Any = copy(self.graph)
-        stand_in.produce = produce
-        run: RunContext[Run[Any], Any] = stand_in.stream_events({}, transformers=self.transformers)
-        return run
+        return project(source(), [*self.graph.stream_transformers, *self.transformers])
 
     async def state(self, config: Any) -> Any:
         return await self.graph.aget_state(config) if self.stores else StateSnapshot({}, (), config)
@@ -76,13 +71,6 @@ class _Native(Served):
 
     def without_thread(self) -> Any:
         return self.graph.with_checkpointer(InMemorySaver())  # without any, it could not pause
-
-    def filtered(self, parts: Sequence[Any]) -> RunContext[Run[Any], Any]:
-        async def source() -> AsyncIterator[Any]:
-            for part in parts:
-                yield part
-
-        return project(source(), [*self.graph.stream_transformers, *self.transformers])
 
     async def delete(self, key: str) -> None:
         await self._saver.adelete_thread(key)

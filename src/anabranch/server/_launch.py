@@ -1,6 +1,7 @@
 """Takes a run from a client's request to its response."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from time import time
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from anabranch import Command, InvalidUpdateError, Limits
+from anabranch import Command, Limits
 from anabranch.server._admission import Admission, Deferred
 from anabranch.server._graphs import Served
 from anabranch.server._inputs import (
@@ -22,8 +23,7 @@ from anabranch.server._inputs import (
 )
 from anabranch.server._limits import ServerLimits
 from anabranch.server._log import EventLog, RunInfo
-from anabranch.server._runs import KnownRunResponse
-from anabranch.server._sse import EventStream
+from anabranch.server._runs import KnownRunResponse, Outrun
 from anabranch.server._states import load_state, place
 from anabranch.server._threads import ThreadRecords, state_key
 from anabranch.server.formats._base import Encoder
@@ -49,6 +49,8 @@ class Launch(NamedTuple):
     if_busy: str = "reject"
     """Or `interrupt`, or `enqueue`."""
     headers: Mapping[str, str] | None = None
+    created_at: float = 0
+    """Set once the run has its turn."""
 
 
 class Launcher(NamedTuple):
@@ -70,23 +72,28 @@ class Launcher(NamedTuple):
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
             with self.admission.run_slot(owner):
                 async with self.admission.turn(key, launch.if_busy) as started:
-                    may_have_waited = launch.if_busy != "reject" and launch.cancel_on_disconnect
-                    if may_have_waited and await Request(scope, receive).is_disconnected():
-                        raise HTTPException(408, "The client left before the run's turn came.")
-                    given = await self._prepare(graph, owner, key, launch)
-                    self.admission.check_open()
-                    response = self._stream(graph, owner, key, launch._replace(input=given), config)
-                    await response(scope, *_telling(started, receive, send))
+                    while True:
+                        with suppress(Outrun):
+                            return await attempt(scope, *_telling(started, receive, send))
+                        await self.admission.wait_until_free(key or "", launch.if_busy)
+
+        async def attempt(scope: Scope, receive: Receive, send: Send) -> None:
+            may_have_waited = launch.if_busy != "reject" and launch.cancel_on_disconnect
+            if may_have_waited and await Request(scope, receive).is_disconnected():
+                raise HTTPException(408, "The client left before the run's turn came.")
+            ready = await self._prepare(graph, owner, key, launch)
+            self.admission.check_open()
+            await self._stream(graph, owner, key, ready, config)(scope, receive, send)
 
         return Deferred(respond)
 
     async def _prepare(
         self, graph: Served, owner: str | None, key: str | None, launch: Launch
-    ) -> Any:
+    ) -> Launch:
         """Check the request against what is stored, and only then record the thread."""
         if await self.log.get(launch.run_id) is not None:
             raise HTTPException(409, "This run id is taken.")
-        given, state = launch.input, None
+        given, state, earliest = launch.input, None, 0.0
         if key is not None and launch.thread_id is not None:
             known = await self.threads.get(owner, launch.thread_id)
             _check_graph(known and known.graph, launch)
@@ -100,7 +107,8 @@ class Launcher(NamedTuple):
         if launch.thread_id is not None:
             record = await self.threads.ensure(owner, launch.thread_id, {}, launch.graph)
             _check_graph(record.graph, launch)
-        return given
+            earliest = record.created_at  # by another worker's clock, which may be ahead
+        return launch._replace(input=given, created_at=max(time(), earliest))
 
     def _stream(
         self, graph: Served, owner: str | None, key: str | None, launch: Launch, config: Any
@@ -111,11 +119,17 @@ class Launcher(NamedTuple):
             transformers=[*graph.transformers, *launch.transformers],
             limits=_RAW_LOG_ONLY,
         )
-        return _ClientsRun(
+        return KnownRunResponse(
             run,
             launch.encoder,
             RunInfo(
-                launch.run_id, key, owner, launch.graph, launch.format, launch.resumable, time()
+                launch.run_id,
+                key,
+                owner,
+                launch.graph,
+                launch.format,
+                launch.resumable,
+                launch.created_at,
             ),
             self.log,
             self.admission.active,
@@ -123,14 +137,6 @@ class Launcher(NamedTuple):
             headers=launch.headers or {},
             heartbeat=self.heartbeat,
         )
-
-
-class _ClientsRun(KnownRunResponse):
-    def _refused(self, stream: EventStream) -> bool:
-        # This is how a reducer turns an input down. Its own words could show private state.
-        if type(self._pump.refusal) in (ValueError, TypeError, KeyError, AttributeError):
-            self._pump.refusal = InvalidUpdateError("The input does not fit the graph's state.")
-        return super()._refused(stream)
 
 
 def _telling(started: Event, receive: Receive, send: Send) -> tuple[Receive, Send]:

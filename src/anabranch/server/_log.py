@@ -10,6 +10,13 @@ from anabranch import AnabranchError
 RunStatus: TypeAlias = Literal["running", "success", "error", "interrupted"]
 """As LangGraph's clients name them: a pause is a `success`, and `interrupted` means cancelled."""
 
+RUN_STATUSES: dict[str, RunStatus] = {
+    "completed": "success",
+    "interrupted": "success",
+    "failed": "error",
+    "cancelled": "interrupted",
+}
+
 
 class FramesGone(AnabranchError):
     """The log no longer has the frames that follow a cursor, or never had that cursor."""

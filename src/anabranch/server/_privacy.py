@@ -4,8 +4,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from anabranch import ProtocolEvent
+from anabranch.server._tool_errors import FAILURE, without_tool_errors
 
-FAILURE = "It failed on the server. The details are in the server's log."
+__all__ = ["FAILURE", "Privacy"]
 
 _PLAIN_ENDS = ("cancelled", "interrupted")
 
@@ -29,9 +30,16 @@ class Privacy:
         return {**task, **shown, **({"error": FAILURE} if task.get("error") else {})}
 
     def event(self, event: ProtocolEvent) -> ProtocolEvent:
-        method, data = event["method"], event["params"]["data"]
+        method, params = event["method"], event["params"]
+        data = params["data"]
         shown = self._data(method, data)
-        return event if shown is data else {**event, "params": {**event["params"], "data": shown}}
+        if method != "messages":  # which are the model's replies only
+            shown = without_tool_errors(shown)
+            if "interrupts" in params:
+                params = {**params, "interrupts": without_tool_errors(params["interrupts"])}
+        if shown is data and params is event["params"]:
+            return event
+        return {**event, "params": {**params, "data": shown}}
 
     def _data(self, method: str, data: Any) -> Any:
         if method == "messages":

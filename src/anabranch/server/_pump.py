@@ -8,6 +8,7 @@ from anyio import CancelScope, current_time, get_cancelled_exc_class, sleep
 from anabranch import InvalidUpdateError, Run, RunAborted, RunContext, ThreadBusy
 from anabranch.server._privacy import FAILURE, Privacy
 from anabranch.server._sse import logger
+from anabranch.server._tool_errors import without_tool_errors
 from anabranch.server.formats._base import Encoder, Ending
 
 Write = Callable[[list[str]], Awaitable[None]]
@@ -28,6 +29,8 @@ class Pump:
         self.on_abort: Callable[[], None] | None = None
         self.refusal: BaseException | None = None
         """A failure from before the graph took its input, which can still be an HTTP error."""
+        self.graph_failed = False
+        """As against the encoder or the log."""
 
     def abort(self) -> None:
         self._aborted = True
@@ -48,8 +51,8 @@ class Pump:
         except get_cancelled_exc_class():
             raise
         except BaseException as error:
-            failed = self._run is not None and self._run.status == "failed"
-            if failed or not isinstance(error, RunAborted):
+            self.graph_failed = self._run is not None and self._run.status == "failed"
+            if self.graph_failed or not isinstance(error, RunAborted):
                 ending = self._failed(error)
             if not isinstance(error, Exception):
                 raise
@@ -72,7 +75,8 @@ class Pump:
                 if len(events) < _FULL_BATCH:
                     await _let_events_gather()
         status: Any = run.status
-        return Ending(status, await run.output, await run.interrupts, await run.usage)
+        output, interrupts = without_tool_errors((await run.output, await run.interrupts))
+        return Ending(status, output, interrupts, await run.usage)
 
     def _failed(self, error: BaseException) -> Ending:
         if not self._began:

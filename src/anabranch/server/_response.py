@@ -8,9 +8,14 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from anabranch import InvalidUpdateError, Run, RunContext, ThreadBusy
+from anabranch.server._guards import refuse
+from anabranch.server._outage import is_outage, unavailable
 from anabranch.server._pump import Pump
 from anabranch.server._sse import HEARTBEAT, EventResponse, EventStream
 from anabranch.server.formats._base import Encoder, Ending
+
+# How a reducer turns an input down. Its own words could show private state.
+_MISFITS = (ValueError, TypeError, KeyError, AttributeError)
 
 
 class RunResponse(EventResponse):
@@ -38,7 +43,7 @@ class RunResponse(EventResponse):
         stream = EventStream(self, receive, send)
         await stream.serve(partial(self._produce, stream), self._on_leaving)
         if not stream.started and not stream.left:
-            await _refuse(self._pump.refusal)(scope, receive, send)
+            await self._refusal()(scope, receive, send)
         if self.background is not None:
             await self.background()
 
@@ -58,10 +63,14 @@ class RunResponse(EventResponse):
     def _refused(self, stream: EventStream) -> bool:
         return self._pump.refusal is not None and not stream.started
 
-
-def _refuse(error: BaseException | None) -> Response:
-    if isinstance(error, ThreadBusy):
-        return JSONResponse({"detail": "This thread already has a run."}, 409)
-    if isinstance(error, InvalidUpdateError):
-        return JSONResponse({"detail": str(error)}, 422)
-    return JSONResponse({"detail": "The run could not start. See the server's log."}, 500)
+    def _refusal(self) -> Response:
+        error = self._pump.refusal
+        if isinstance(error, ThreadBusy):
+            return JSONResponse({"detail": "This thread already has a run."}, 409)
+        if isinstance(error, InvalidUpdateError):
+            return JSONResponse({"detail": str(error)}, 422)
+        if self._pump.graph_failed and type(error) in _MISFITS:
+            return JSONResponse({"detail": "The input does not fit the graph's state."}, 422)
+        if is_outage(error):
+            return refuse(unavailable())
+        return JSONResponse({"detail": "The run could not start. See the server's log."}, 500)

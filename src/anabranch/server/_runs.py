@@ -9,22 +9,20 @@ from functools import partial
 from typing import Any
 
 from anyio import CancelScope, create_task_group, get_cancelled_exc_class
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from anabranch import Run, RunContext, ThreadBusy
-from anabranch.server._log import EventLog, FramesGone, LogWriter, RunInfo, RunStatus
+from anabranch.server._log import RUN_STATUSES, EventLog, FramesGone, LogWriter, RunInfo
 from anabranch.server._privacy import FAILURE
 from anabranch.server._pump import Pump, broken
 from anabranch.server._response import RunResponse
 from anabranch.server._sse import EventResponse, EventStream, despite_cancellation, logger
 from anabranch.server.formats._base import Encoder, Ending
 
-_STATUSES: dict[str, RunStatus] = {
-    "completed": "success",
-    "interrupted": "success",
-    "failed": "error",
-    "cancelled": "interrupted",
-}
+
+class Outrun(Exception):
+    """Another worker took the thread first. Nothing has been run, encoded or sent."""
 
 
 class KnownRunResponse(RunResponse):
@@ -48,6 +46,12 @@ class KnownRunResponse(RunResponse):
         self._log = log
         self._active = active
         self._cancel_on_disconnect = cancel_on_disconnect
+        self._opened = False
+
+    def _refusal(self) -> Response:
+        if isinstance(self._pump.refusal, ThreadBusy) and not self._opened:
+            raise Outrun
+        return super()._refusal()
 
     def _on_leaving(self) -> None:
         if self._cancel_on_disconnect:
@@ -58,8 +62,10 @@ class KnownRunResponse(RunResponse):
         self._active.add(self._pump)
         try:
             async with self._log.open(self._info) as writer:
+                self._opened = True
                 await self._run(stream, writer, follower)
-        except Exception as error:
+        except Exception as raised:
+            error = raised.exceptions[0] if isinstance(raised, ExceptionGroup) else raised
             self._pump.refusal = error
             if not isinstance(error, ThreadBusy):
                 logger.exception("The event log failed")
@@ -86,7 +92,7 @@ class KnownRunResponse(RunResponse):
                 group.start_soon(follower.follow)
 
         async def finish(ending: Ending, frames: list[str]) -> None:
-            await writer.finish(_STATUSES[ending.status], frames if logged else ())
+            await writer.finish(RUN_STATUSES[ending.status], frames if logged else ())
             if not logged or self._refused(stream):
                 await self._finish(stream, ending, frames)
 

@@ -41,7 +41,7 @@ class Service:
         self.graphs: Mapping[str, Any] = {name: each.graph for name, each in served.items()}
         self._served = served
         self._log = log
-        self._limits = limits
+        self.limits = limits
         self._heartbeat = heartbeat
         self._threads = ThreadRecords(saver)
         self._admission = Admission(log, limits)
@@ -52,7 +52,7 @@ class Service:
 
     async def body(self, request: Request) -> dict[str, Any]:
         """The JSON object in the request, within the limits of size and nesting."""
-        return await read_body(request, self._limits)
+        return await read_body(request, self.limits)
 
     def input_keys(self, graph: str) -> Collection[str] | None:
         """404 for an unknown graph."""
@@ -168,8 +168,8 @@ class Service:
         return record
 
     def _check_page(self, limit: int, offset: int) -> None:
-        if not 0 <= limit <= self._limits.max_page or offset < 0:
-            raise HTTPException(422, f"limit is 0 to {self._limits.max_page}, offset 0 or more.")
+        if not 0 <= limit <= self.limits.max_page or offset < 0:
+            raise HTTPException(422, f"limit is 0 to {self.limits.max_page}, offset 0 or more.")
 
 
 def _ran_on(run: RunInfo, record: ThreadRecord | None) -> bool:

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from anabranch import CheckpointError, RunConfig, StateSnapshot, TaskSnapshot
 from anabranch.server._graphs import Served
 from anabranch.server._privacy import FAILURE, Privacy
+from anabranch.server._tool_errors import without_tool_errors
 
 _NO_CHECKPOINT = "This thread has no such checkpoint."
 
@@ -54,7 +55,7 @@ def waiting(state: Any) -> list[Any]:
 async def shown(graph: Served, state: Any, thread_id: str) -> StateSnapshot:
     if state.created_at is None:
         return StateSnapshot({}, (), place(thread_id))
-    values, interrupts, results = await _filter(graph, state)
+    values, interrupts, results = map(without_tool_errors, await _filter(graph, state))
     privacy = Privacy(graph.output_keys)
     by_id = {item.id: item for item in interrupts}
     tasks = tuple(
@@ -75,7 +76,7 @@ async def shown(graph: Served, state: Any, thread_id: str) -> StateSnapshot:
     )
     values = privacy.state(values)
     return StateSnapshot(
-        values, state.next, here, metadata, state.created_at, parent, tasks, interrupts
+        values, state.next, here, metadata, state.created_at, parent, tasks, tuple(interrupts)
     )
 
 

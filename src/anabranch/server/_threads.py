@@ -1,7 +1,8 @@
 """Who has which thread. The records are kept in the saver, beside the threads' states."""
 
 import json
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import contextmanager
 from time import time
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -11,6 +12,8 @@ from starlette.exceptions import HTTPException
 
 from anabranch import ThreadBusy
 from anabranch.checkpoint import Record, Saver
+from anabranch.server._outage import is_outage
+from anabranch.server._sse import logger
 
 _MAX_ID_LENGTH = 256
 _ATTEMPTS, _PAUSE = 100, 0.02
@@ -60,6 +63,17 @@ def _prefix(kind: str, owner: str | None) -> str:
     return f"{kind}/{quote(owner or '', safe='')}/"
 
 
+@contextmanager
+def passing_over(thread: str) -> Iterator[None]:
+    """One unreadable thread does not fail a search. A store that is down does."""
+    try:
+        yield
+    except Exception as error:
+        if is_outage(error):
+            raise
+        logger.exception("A search could not read %r", thread)
+
+
 class ThreadRecords:
     def __init__(self, saver: Saver) -> None:
         self._saver = saver
@@ -93,7 +107,10 @@ class ThreadRecords:
             for after in keys:
                 if not after.startswith(prefix):
                     return
-                if record := await self._read(after):
+                record = None
+                with passing_over(after):
+                    record = await self._read(after)
+                if record is not None:
                     yield record
 
     async def delete(self, record: ThreadRecord) -> None:

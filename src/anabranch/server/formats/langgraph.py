@@ -5,6 +5,7 @@ from typing import Any
 from uuid import uuid4
 
 from anabranch import ProtocolEvent
+from anabranch.server._log import RUN_STATUSES
 from anabranch.server.formats._base import Encoder, Ending, frame
 from anabranch.server.formats.langgraph_messages import MessageFrames, event_name
 
@@ -20,12 +21,6 @@ MODES = (
     "debug",
 )
 _METHODS = frozenset({*MODES, "messages"})
-_STATUSES = {
-    "completed": "success",
-    "interrupted": "success",
-    "failed": "error",
-    "cancelled": "interrupted",
-}
 _TOOL_EVENTS = {  # ours: (theirs, our field, their field)
     "tool-started": ("on_tool_start", "input", "input"),
     "tool-output-delta": ("on_tool_event", "delta", "data"),
@@ -83,7 +78,7 @@ class LangGraphEncoder(Encoder):
     def end(self, ending: Ending) -> Iterable[str]:
         if ending.status == "failed":
             yield frame({"error": ending.error, "message": ending.message}, "error")
-        yield frame({"run_id": self._run_id, "status": _STATUSES[ending.status]}, "end")
+        yield frame({"run_id": self._run_id, "status": RUN_STATUSES[ending.status]}, "end")
 
     def broken(self, error: str, message: str) -> Iterable[str]:
         return self.end(Ending("failed", error=error, message=message))

@@ -11,6 +11,7 @@ from starlette.routing import Route
 from anabranch import StateSnapshot
 from anabranch.recording import to_json
 from anabranch.server._service import ThreadInfo, service_of
+from anabranch.server._threads import passing_over
 from anabranch.server.formats.langgraph import checkpoint_metadata, checkpoint_of
 from anabranch.server.routes.langgraph_fields import checkpoint_id, choice, field, refuse
 
@@ -60,8 +61,8 @@ async def search(request: Request) -> Response:
     choice(body, "sort_order", "desc")
     metadata = field(body, "metadata", dict, default={})
     offset = field(body, "offset", int, default=0)
-    threads = await service.search_threads(request, metadata, _limit(body), offset)
-    return json_response([await _thread(request, thread) for thread in threads])
+    threads = await service.search_threads(request, metadata, _limit(request, body), offset)
+    return json_response([await _found(request, thread) for thread in threads])
 
 
 async def state(request: Request) -> Response:
@@ -78,14 +79,20 @@ async def history(request: Request) -> Response:
     refuse(body, "metadata")
     if checkpoint_id(body, "checkpoint"):
         raise HTTPException(422, "History cannot start at a `checkpoint`. Use `before`.")
-    limit, before = _limit(body), checkpoint_id(body, "before")
+    limit, before = _limit(request, body), checkpoint_id(body, "before")
     snapshots = await service.history(request, thread_id, limit, before)
     return json_response([_state(snapshot, thread_id) for snapshot in snapshots])
 
 
-def _limit(body: dict[str, Any]) -> int:
-    limit: int = field(body, "limit", int, default=10)
+def _limit(request: Request, body: dict[str, Any]) -> int:
+    limit: int = field(body, "limit", int, default=min(10, service_of(request).limits.max_page))
     return limit
+
+
+async def _found(request: Request, thread: ThreadInfo) -> dict[str, Any]:
+    with passing_over(thread.thread_id):
+        return await _thread(request, thread)
+    return _summary(thread, StateSnapshot({}, (), {}), "error")
 
 
 async def _thread(request: Request, thread: ThreadInfo) -> dict[str, Any]:
@@ -98,6 +105,10 @@ async def _thread(request: Request, thread: ThreadInfo) -> dict[str, Any]:
         status = "error"
     else:
         status = "interrupted" if snapshot.next else "idle"
+    return _summary(thread, snapshot, status)
+
+
+def _summary(thread: ThreadInfo, snapshot: StateSnapshot, status: str) -> dict[str, Any]:
     return {
         "thread_id": thread.thread_id,
         "created_at": iso_time(thread.created_at),

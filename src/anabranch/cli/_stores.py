@@ -1,0 +1,100 @@
+"""The saver and the event log that `serve` is asked for, each tried once before it serves."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from anabranch import CompiledGraph
+from anabranch.checkpoint import Saver, SqliteSaver
+from anabranch.cli._errors import UsageError
+from anabranch.cli._storing import storage_of, underlying, with_saver
+from anabranch.cli._target import Graph
+
+_DB = "anabranch.db"
+_REDIS, _POSTGRES = "ANABRANCH_REDIS_URL", "ANABRANCH_POSTGRES_URL"
+_LEASE_SHARE = 0.8
+"""The log gives a worker up 0.9 of its timeout after it stops, at the soonest. By then its lease
+has run out, so a client that hears of the loss can resume the thread at once."""
+
+
+def add_store_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--db", metavar="FILE", help=f"keep threads in this SQLite file (default: {_DB})")
+    add("--postgres", metavar="URL", help=f"keep threads in PostgreSQL (or set {_POSTGRES})")
+    add("--redis", metavar="URL", help=f"share runs with other workers (or set {_REDIS})")
+    add(
+        "--worker-timeout",
+        type=float,
+        default=10,
+        metavar="SECONDS",
+        help="how long a worker may be silent before it loses its runs (default: 10)",
+    )
+
+
+class Stores:
+    def __init__(self, args: Namespace, stack: ExitStack) -> None:
+        self._db: str | None = args.db
+        self._postgres = _url(args.postgres, "--postgres", _POSTGRES)
+        self._redis = _url(args.redis, "--redis", _REDIS)
+        self._timeout: float = args.worker_timeout
+        self._stack = stack
+        if self._db in ("", ":memory:"):
+            raise UsageError("--db takes the name of a file.")
+        if self._db and self._postgres:
+            raise UsageError(f"Give --db, or else --postgres or {_POSTGRES}, but not both.")
+        if not 1 <= self._timeout <= 3600:
+            raise UsageError(f"--worker-timeout is 1 to 3600 seconds, not {self._timeout:g}.")
+
+    def log(self) -> Any:
+        if self._redis is None:
+            return None
+        from anabranch.server.redis import RedisLog
+
+        log = self._stack.enter_context(RedisLog(self._redis, worker_timeout=self._timeout))
+        anyio.run(log.get, "")
+        return log
+
+    def stored(self, graphs: dict[str, Graph]) -> tuple[dict[str, Any], Saver | None]:
+        """Unless a store is named, a graph keeps a lasting saver of its own, which others share."""
+        path = Path(self._db or _DB)
+        stored, saver_is_brought = dict(graphs), False
+        for name, graph in graphs.items():
+            ours = isinstance(graph, CompiledGraph)
+            if storage_of(graph) == "lasting" and not (self._db or (self._postgres and ours)):
+                saver_is_brought |= ours
+            elif isinstance(graph, CompiledGraph):
+                stored[name] = graph.with_checkpointer(None)
+            elif underlying(graph) is not graph:
+                if self._postgres:
+                    raise UsageError(
+                        f"{name!r} is a LangGraph graph, whose states --postgres cannot hold. "
+                        "Compile it with a checkpointer of LangGraph's that all workers share."
+                    )
+                theirs = path.with_name(f"{path.stem}.langgraph{path.suffix}")
+                stored[name] = self._stack.enter_context(with_saver(graph, str(theirs)))
+        return stored, None if saver_is_brought else self._saver(path)
+
+    def _saver(self, path: Path) -> Saver:
+        saver: Saver
+        lease = self._timeout * _LEASE_SHARE
+        if self._postgres is None:
+            saver = self._stack.enter_context(SqliteSaver(path, lease=lease))
+        else:
+            from anabranch.checkpoint import PostgresSaver
+
+            postgres = PostgresSaver(self._postgres, lease=lease, timeout=self._timeout)
+            saver = self._stack.enter_context(postgres)
+        anyio.run(partial(saver.alist_threads, limit=1))
+        return saver
+
+
+def _url(given: str | None, option: str, variable: str) -> str | None:
+    url = os.environ.get(variable) if given is None else given
+    if url == "":  # a secret that failed to load must not leave this worker on its own
+        raise UsageError(f"{variable if given is None else option} is empty. It takes a URL.")
+    return url
