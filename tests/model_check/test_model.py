@@ -20,6 +20,13 @@ SECONDS = float(os.environ.get("ANABRANCH_MODEL_SECONDS", 0))
 ENDS_AS_THE_RUN_STOPS = Case(
     [[Node(False, []), Node(False, [("call", [[Node(True, [])]])])]], [], Limits(), [], "linger"
 )
+FAILS_AS_AN_OUTER_SCOPE_CANCELS = Case(
+    [[Node(False, []), Node(False, [])], [Node(True, [("send", 1), ("write", 1), ("send", 5)])]],
+    [("hold_back", None, 8), ("watch", "process", 17)],
+    Limits(read_ahead=4),
+    [("open", "custom", 3), ("take", 3, 6)],
+    "cancel",
+)
 
 
 def eager_loop():
@@ -57,6 +64,7 @@ def test_the_promises_hold(loop, monkeypatch):
     )
     @given(cases, st.integers(0, 255))
     @example(ENDS_AS_THE_RUN_STOPS, 0)
+    @example(FAILS_AS_AN_OUTER_SCOPE_CANCELS, 0)
     def search(case, schedule):
         nonlocal played
         played += 1

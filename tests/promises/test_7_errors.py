@@ -1,5 +1,7 @@
 """Promise 7: errors arrive as themselves."""
 
+import asyncio
+
 import anyio
 import pytest
 from support import chain, collect, parallel
@@ -175,3 +177,26 @@ async def test_no_error_is_listed_twice():
         with pytest.raises(ExceptionGroup) as caught:
             await run.output
     assert set(caught.value.exceptions) == {first, second}
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("fault", ["node", "caller", None])
+async def test_an_error_outranks_a_native_cancellation_that_comes_while_leaving(fault):
+    error, host = ValueError("boom"), asyncio.current_task()
+
+    async def node(state):
+        try:
+            get_stream_writer()("now")
+            await anyio.sleep_forever()
+        finally:
+            host.cancel()
+            if fault == "node":
+                raise error
+
+    with pytest.raises(ValueError if fault else asyncio.CancelledError):
+        async with chain(node=node).compile().stream_events({}) as run:
+            await run.custom.receive()
+            if fault == "caller":
+                raise error
+    host.uncancel()
+    assert run.status == ("failed" if fault == "node" else "cancelled")

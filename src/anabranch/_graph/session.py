@@ -51,7 +51,7 @@ class RunContext(Generic[AsyncT, SyncT]):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        await self._mux.leave()
+        await self._mux.leave(error)
         self._mux.raise_unseen(error)
 
     def __enter__(self) -> SyncT:

@@ -62,28 +62,36 @@ class Mux:
             except BaseException as error:
                 self.fail(error)
                 self.root.close(Outcome("failed", error=error))
-                await self.leave()
+                await self.leave(error)
                 raise
             self.flow.group.create_task(self._drive(), name="anabranch source")
         finally:
             current_owner.reset(token)
         return self.root
 
-    async def leave(self) -> None:
-        """Stop what still runs, and join it."""
+    async def leave(self, raised: BaseException | None = None) -> None:
+        """Stop what still runs, and join it. `raised` is the block's own exception."""
         self.abort()
         group = self.flow.group
         # No task of the group raises, and the block's own exception stays out of it, so
         # nothing is wrapped. The shield keeps an outer cancellation from replacing an error.
         group.cancel_scope.shield = True
-        await group.__aexit__(None, None, None)
+        try:
+            await group.__aexit__(None, None, None)
+        except get_cancelled_exc_class():
+            # On asyncio one can pass the shield. The group has been joined all the same.
+            if self._unseen(raised) is None and (raised is None or not _is_real(raised)):
+                raise
+
+    def _unseen(self, raised: BaseException | None) -> BaseException | None:
+        seen = any(self.failure is error for error in (raised, *self.flow.errors_seen))
+        return None if seen else self.failure
 
     def raise_unseen(self, raised: BaseException | None) -> None:
-        """On leaving the block, raise a failure that no reader saw. `raised` is the block's."""
-        failure = self.failure
-        if failure is None and raised is None and self._pause is not None:
+        """After `leave()`, raise a failure that no reader saw."""
+        if self.failure is None and raised is None and self._pause is not None:
             raise self._pause
-        if failure is None or any(failure is seen for seen in (raised, *self.flow.errors_seen)):
+        if (failure := self._unseen(raised)) is None:
             return
         parts = failure.exceptions if isinstance(failure, BaseExceptionGroup) else ()
         if raised is None or raised in parts or not _is_real(raised):
