@@ -13,15 +13,19 @@ from pydantic import BaseModel
 from support import chain, collect
 
 from anabranch import (
+    CheckpointsTransformer,
+    DebugTransformer,
     Message,
     MessagesState,
     ToolNode,
     get_tool_writer,
+    interrupt,
     project,
     redact,
     smooth,
     stream_message,
 )
+from anabranch.checkpoint import InMemorySaver
 
 KEY, X = r"sk-\d+", "[REDACTED]"
 PATTERNS = [
@@ -47,9 +51,15 @@ def delta(text, kind="text", field="text", run_id="m"):
     return part("messages", (event, {"run_id": run_id}))
 
 
+def opening(run_id="m"):
+    return part("messages", ({"event": "message-start"}, {"run_id": run_id}))
+
+
 def through(parts, *filters):
-    with project(source(parts), transformers=list(filters)) as run:
-        return [e["params"]["data"] for e in run if e["method"] != "lifecycle"]
+    """The data that comes out for these parts. Their messages are opened here."""
+    starts = [*map(opening, {p["data"][1]["run_id"] for p in parts if p["type"] == "messages"})]
+    with project(source([*starts, *parts]), transformers=list(filters)) as run:
+        return [e["params"]["data"] for e in run if e["method"] != "lifecycle"][len(starts) :]
 
 
 def streamed(chunks, *filters, kind="text", field="text"):
@@ -219,10 +229,11 @@ async def test_a_failing_filter_lets_nothing_through():
     events = []
     parts = [delta("sk-"), part("custom", ["sk-1", Unprintable()]), part("values", {"a": "sk-1"})]
     with pytest.raises(KeyError):
-        async with project(source(parts), transformers=[redact(KEY)]) as run:
+        async with project(source([opening(), *parts]), transformers=[redact(KEY)]) as run:
             async for event in run:
                 events.append(event)
-    assert {event["method"] for event in events} == {"lifecycle"}
+    assert [event["method"] for event in events] == ["lifecycle", "messages", "lifecycle"]
+    assert "sk-" not in repr(events)
 
 
 @pytest.mark.parametrize(
@@ -287,3 +298,28 @@ async def test_a_tool_call_from_end_to_end():
 def asking(state):
     call = {"id": "c", "name": "look_up", "args": {"key": "sk-1"}}
     return {"messages": [Message("ai", tool_calls=[call])]}
+
+
+@settings(deadline=None)
+@given(st.text("ab1 \n"), st.sampled_from(["aba", "a+1", "(?<=ab)a", "(?s)a.{3}1"]), CUTS)
+def test_a_match_can_span_the_blocks_of_a_stored_message(text, pattern, cuts):
+    pieces = split(text, cuts)
+    content = [{"type": "text", "text": piece} for piece in pieces]
+    message = Message("ai", content, reasoning_blocks=[{"reasoning": piece} for piece in pieces])
+    (seen,) = through([part("custom", message)], redact(pattern))
+    assert not re.search(pattern, seen.text) and seen.reasoning == seen.text
+    if pattern == "a+1":  # no piece of a match can match where the whole does not
+        assert seen.text == covered(text, [pattern])
+
+
+async def test_ids_stay_in_every_mode():
+    async def look_up(key: str):
+        interrupt("Sure?")
+
+    builder = chain(MessagesState, model=asking, tools=ToolNode([look_up]))
+    transformers = [redact(r"\d+"), CheckpointsTransformer, DebugTransformer]
+    graph = builder.compile(InMemorySaver(), stream_transformers=transformers)
+    async with graph.stream_events({}, {"configurable": {"thread_id": "1"}}) as run:
+        events = await collect(run)
+    assert {"debug", "checkpoints", "tasks", "tools", "messages"} <= {e["method"] for e in events}
+    assert X not in repr(events).replace(f"sk-{X}", "")

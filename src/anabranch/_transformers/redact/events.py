@@ -6,23 +6,13 @@ from typing import Any
 from anabranch._protocol.assembler import DELTA_FIELDS
 from anabranch._protocol.events import Namespace, ProtocolEvent
 from anabranch._transformers.rechunk import Pipe, Rechunker, delta_payload
+from anabranch._transformers.redact import shapes
 from anabranch._transformers.redact.json_text import JsonPipe
 from anabranch._transformers.redact.text import BytesPipe, Rules, TextPipe
 from anabranch._transformers.redact.values import Walk
 
 _CALL_KEYS = ("tool_call_id", "run_id")
 _Call = tuple[tuple[str, Any], ...]
-_STRUCTURE = {
-    "lifecycle": {"event", "namespace", "graph_name", "cause"},
-    "tasks": {"id", "name", "triggers"},
-    "tools": {"event", "code", *_CALL_KEYS},
-    "checkpoints": {"config", "parent_config", "next"},
-}
-_PAYLOAD_STRUCTURE = frozenset({
-    "event", "index", "id", "role", "usage", "code", "finish_reason", "normalized_finish_reason",
-    "content", "delta",
-})  # fmt: skip
-_METADATA_STRUCTURE = frozenset({"run_id", "langgraph_node", "langgraph_step", "hidden"})
 
 
 class Redact(Rechunker):
@@ -55,12 +45,13 @@ class Redact(Rechunker):
         run_id, kind = metadata.get("run_id"), payload["event"]
         known = self._metadata.get(run_id)
         if known is None or known[0] is not metadata:
-            redacted = self._walk().record(metadata, _METADATA_STRUCTURE)
+            redacted = self._walk().record(metadata, shapes.MESSAGE_METADATA)
             known = self._metadata[run_id] = metadata, redacted
         metadata = known[1]
         if kind == "content-block-delta" and payload["delta"]["type"] in DELTA_FIELDS:
             if len(payload) > 3 or len(payload["delta"]) > 2:
-                payload = self._payload(payload, spare=DELTA_FIELDS[payload["delta"]["type"]])
+                delta = shapes.shape("type", DELTA_FIELDS[payload["delta"]["type"]])  # the pipe's
+                payload = self._walk().record(payload, {**shapes.MESSAGE_EVENT, "delta": delta})
             params["data"] = payload, metadata
             return self.rechunk(event)
         if kind == "content-block-start" and self._start_with_text(event, metadata):
@@ -71,16 +62,8 @@ class Redact(Rechunker):
         params["data"] = self._payload(payload), metadata
         return True
 
-    def _payload(self, payload: Mapping[str, Any], spare: str = "type") -> dict[str, Any]:
-        walk = self._walk()
-        result = walk.record(payload, _PAYLOAD_STRUCTURE)
-        if "content" in payload:
-            result["content"] = walk.block(payload["content"])
-        if delta := payload.get("delta"):
-            result["delta"] = walk.record(delta, ("type", "fields", spare))
-            if "fields" in delta:
-                result["delta"]["fields"] = walk.block(delta["fields"])
-        return result
+    def _payload(self, payload: Mapping[str, Any]) -> Any:
+        return self._walk().record(payload, shapes.MESSAGE_EVENT)
 
     def _start_with_text(self, event: ProtocolEvent, metadata: Any) -> bool:
         """Text that a block starts with may begin a match, so it goes as the first delta."""
@@ -99,8 +82,8 @@ class Redact(Rechunker):
     def _other(self, event: ProtocolEvent) -> bool:
         method, params, walk = event["method"], event["params"], self._walk()
         data = params["data"]
-        keep = _STRUCTURE.get(method) if isinstance(data, Mapping) else None
-        if keep and method == "tools":
+        shape = shapes.BY_METHOD.get(method) if isinstance(data, Mapping) else None
+        if shape and method == "tools":
             call = tuple((key, data[key]) for key in _CALL_KEYS if key in data)
             if data.get("event") != "tool-output-delta":
                 self._flush_tool(call)
@@ -111,8 +94,8 @@ class Redact(Rechunker):
                     pipes[kind] = (TextPipe if kind is str else BytesPipe)(self._rules)
                 if not (pieces := pipes[kind].feed(delta)):
                     return False
-                data, keep = {**data, "delta": pieces[0]}, {*keep, "delta"}
-        params["data"] = walk.record(data, keep) if keep else walk.redact(data)
+                data, shape = {**data, "delta": pieces[0]}, {**shape, "delta": None}
+        params["data"] = walk.record(data, shape) if shape else walk.redact(data)
         if params.get("interrupts"):
             params["interrupts"] = walk.redact(params["interrupts"])
         if method == "values":

@@ -31,7 +31,9 @@ def _encode(text: str) -> str:
 
 
 def redact_escaped(rules: Rules, text: str) -> str:
-    """Redact the matches that escapes hide in the strings of a JSON text."""
+    """Redact the matches that escapes hide in the strings of a JSON text. Other text stays."""
+    if "\\" not in text or not text.lstrip().startswith(("{", "[", '"')):
+        return text
 
     def replace(string: re.Match[str]) -> str:
         if "\\" not in string[1]:

@@ -3,6 +3,10 @@
 `re` has no partial matching, so the twin is built from the parse tree: each step also succeeds
 at the end of the text. A match of the twin that reaches the end is undecided. Any other is a
 match of the original, whatever text follows.
+
+Only the private `re._parser` gives that tree. Without it, every stream would lag `max_length`
+characters behind. The `regex` package matches partly, but is another dialect and a compiled
+dependency. A step that this module does not know holds text back, and so cannot leak it.
 """
 
 import re

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from bisect import bisect_left
 from collections.abc import Iterable
 
 from anabranch._transformers.redact.pattern import Pattern
@@ -21,11 +22,29 @@ class Rules:
 
     def apply(self, text: str) -> str:
         """The text itself, if nothing matches."""
+        spans = self._find(text)
+        return self.cover(text, spans, 0, len(text))[0] if spans else text
+
+    def apply_across(self, pieces: list[str]) -> list[str]:
+        """Redact pieces both joined and alone. A replacement goes where its match began."""
+        text = "".join(pieces)
+        spans = sorted(self._find(text))
+        results, start, sent = [], 0, 0
+        for piece in pieces:
+            stop = start + len(piece)
+            due = spans[bisect_left(spans, (start, 0)) : bisect_left(spans, (stop, 0))]
+            due += [(start + begin, start + end) for begin, end in self._find(piece)]
+            result, sent = self.cover(text, due, sent, stop)
+            results.append(result)
+            start = stop
+        return results
+
+    def _find(self, text: str) -> list[Span]:
         spans: list[Span] = []
         for pattern in self.patterns:
             if pattern.needle in text:
                 spans += _matches(pattern, text, 0)
-        return self.cover(text, spans, 0, len(text))[0] if spans else text
+        return spans
 
     def cover(self, text: str, spans: list[Span], start: int, stop: int) -> tuple[str, int]:
         """`text[start:stop]` redacted, and how far that reached. Overlapping spans become one."""

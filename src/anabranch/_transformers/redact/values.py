@@ -1,7 +1,7 @@
 """Redacts the text in any value, by making copies. The value itself is never edited."""
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import is_dataclass, replace
@@ -11,11 +11,13 @@ from typing import Any
 from anabranch._protocol.errors import ErrorText
 from anabranch._protocol.messages import Message
 from anabranch._transformers.redact.json_text import redact_escaped
+from anabranch._transformers.redact.shapes import BLOCK, Shape
 from anabranch._transformers.redact.text import Rules
 
 MAX_DEPTH = 100
 _CONTAINERS = frozenset({dict, list, set, tuple, deque, defaultdict, OrderedDict})
-_BLOCK_STRUCTURE = frozenset({"type", "id", "index"})
+_PROSE_BLOCKS = ("text", "reasoning", "thinking")
+"""Each has its text in a field of the same name."""
 _BLOCK_LISTS = ("reasoning_blocks", "tool_calls", "invalid_tool_calls")
 _LANGCHAIN_STRUCTURE = frozenset({"type", "id", "role", "tool_call_id", "status", "usage_metadata"})
 _LANGCHAIN_BLOCKS = frozenset({"content", "tool_calls", "invalid_tool_calls", "tool_call_chunks"})
@@ -42,19 +44,43 @@ class Walk:
             return self._value(value)
         return result
 
-    def record(self, fields: Mapping[str, Any], keep: Collection[str]) -> dict[str, Any]:
-        """A dict of the protocol. Its keys, and the values under `keep`, are its structure."""
-        return {key: value if key in keep else self.redact(value) for key, value in fields.items()}
+    def record(self, value: Any, shape: Shape) -> Any:
+        """A dict of the protocol, or several. Its keys stay, and so does what `shape` keeps."""
+        if type(value) is list or type(value) is tuple:
+            return type(value)(self._record(item, shape) for item in value)
+        return self._record(value, shape)
 
-    def block(self, block: Mapping[str, Any]) -> dict[str, Any]:
-        return self.record(block, _BLOCK_STRUCTURE)
+    def _record(self, value: Any, shape: Shape) -> Any:
+        if not isinstance(value, Mapping):
+            return self.redact(value)
+        result = dict(value)
+        for key, part in value.items():
+            if key not in shape:
+                result[key] = self.redact(part)
+            elif (inner := shape[key]) is not None:
+                result[key] = self.record(part, inner)
+        return result
+
+    def _blocks(self, blocks: list[Any]) -> list[Any]:
+        """Some models leave each token in a block of its own, so a match can span blocks."""
+        result = [self._record(block, BLOCK) for block in blocks]
+        for field in _PROSE_BLOCKS if len(blocks) > 1 else ():
+            texts = {at: text for at, block in enumerate(blocks) if (text := _prose(block, field))}
+            whole = "".join(texts.values())
+            if len(texts) > 1 and self._text(whole) is not whole:
+                for at, text in zip(
+                    texts, self._rules.apply_across([*texts.values()]), strict=True
+                ):
+                    text = redact_escaped(self._rules, text)
+                    result[at] = (
+                        text if isinstance(blocks[at], str) else {**result[at], field: text}
+                    )
+        return result
 
     def _text(self, text: str) -> str:
         result = self._known.get(text)
         if result is None:
-            result = self._rules.apply(text)
-            if "\\" in result and result.lstrip().startswith(("{", "[", '"')):
-                result = redact_escaped(self._rules, result)
+            result = redact_escaped(self._rules, self._rules.apply(text))
         self.texts[text] = result
         if result == text:
             return text
@@ -139,11 +165,11 @@ class Walk:
     def _message(self, message: Message) -> Message:
         content = message.content
         changes: dict[str, Any] = {
-            name: [self.block(block) for block in getattr(message, name)] for name in _BLOCK_LISTS
+            name: self._blocks(getattr(message, name)) for name in _BLOCK_LISTS
         }
         changes["name"] = self._value(message.name)
         changes["content"] = (
-            self._value(content) if isinstance(content, str) else [*map(self.block, content)]
+            self._value(content) if isinstance(content, str) else self._blocks(content)
         )
         return replace(message, **changes)
 
@@ -156,7 +182,7 @@ class Walk:
         fields: dict[str, Any] = {}
         for name, part in _attributes(value):
             if name in _LANGCHAIN_BLOCKS and isinstance(part, list):
-                fields[name] = [self.block(b) if type(b) is dict else self._value(b) for b in part]
+                fields[name] = self._blocks(part)
             elif name not in _LANGCHAIN_STRUCTURE:
                 fields[name] = self._value(part)
         return fields
@@ -184,6 +210,14 @@ class Walk:
                 if shown is not result:
                     return shown
         return result
+
+
+def _prose(block: Any, field: str) -> str:
+    if isinstance(block, Mapping):
+        text = block.get(field) if block.get("type", field) == field else None
+    else:  # in LangChain's content, a bare string is a text block
+        text = block if field == "text" else None
+    return text if isinstance(text, str) else ""
 
 
 def _is_record(value: Any) -> bool:
