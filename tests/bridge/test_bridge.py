@@ -1,5 +1,6 @@
 """Plain LangGraph graphs through the bridge: state, subgraphs, tools and inputs."""
 
+import asyncio
 import operator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.config import get_stream_writer
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
@@ -256,3 +258,89 @@ async def test_flat_events(version):
     async with bridge.stream_events({"log": []}, version=version) as events:
         ends = [event["name"] async for event in events if event["event"] == "on_chain_end"]
     assert ends == ["work", "top"]
+
+
+async def flat_parents(graph, input):
+    async with from_langgraph(graph).stream_events(input, version="v2") as stream:
+        events = [event async for event in stream]
+    names = {event["run_id"]: event["name"] for event in events}
+    return {event["name"]: [names[id] for id in event["parent_ids"]] for event in events}
+
+
+async def test_graphs_that_one_node_calls_together_are_siblings():
+    async def node(state):
+        barrier = asyncio.Barrier(2)
+
+        async def meet(state):
+            await barrier.wait()
+
+        await asyncio.gather(*(side_by_side(name=name, meet=meet).ainvoke({}) for name in "ab"))
+
+    parents = await flat_parents(side_by_side(node=node), {})
+    assert parents["a"] == parents["b"] == ["graph", "node"]
+
+
+def calling(name):
+    return {"messages": [AIMessage("", tool_calls=[{"id": "c", "name": name, "args": {}}])]}
+
+
+async def test_a_tool_call_belongs_to_its_node_while_another_runs():
+    ran = asyncio.Event()
+
+    @tool
+    async def ping() -> None:
+        """Ping."""
+        ran.set()
+
+    async def other(state):
+        await ran.wait()
+
+    graph = side_by_side(MessagesState, tools=ToolNode([ping]), other=other)
+    assert (await flat_parents(graph, calling("ping")))["ping"] == ["graph", "tools"]
+
+
+async def test_parallel_subgraphs_may_use_the_same_call_id():
+    barrier = asyncio.Barrier(2)
+
+    def failing(name):
+        @tool
+        async def broken() -> None:
+            """Fail."""
+            await barrier.wait()
+            raise KeyError(name)
+
+        return side_by_side(MessagesState, tools=ToolNode([broken], handle_tool_errors=True))
+
+    graph = side_by_side(MessagesState, a=failing("a"), b=failing("b"))
+    async with from_langgraph(graph).stream_events(calling("broken")) as run:
+        await run.output
+        assert [call async for call in run.tool_calls] == []
+        async for child in run.subgraphs:
+            (call,) = [call async for call in child.tool_calls]
+            with pytest.raises(KeyError, match=child.graph_name):
+                await call.output
+
+
+async def test_our_message_keeps_its_signed_reasoning_as_an_input():
+    block = {"type": "reasoning", "reasoning": "Hm.", "extras": {"signature": "s"}}
+    ours = anabranch.Message("ai", "Hi", reasoning_blocks=[block | {"model_provider": "anthropic"}])
+    bridge = from_langgraph(side_by_side(MessagesState, node=lambda state: None))
+    (theirs,) = (await bridge.ainvoke({"messages": [ours]}))["messages"]
+    assert (theirs.id, theirs.text, theirs.content_blocks[0]) == (ours.id, "Hi", block)
+
+
+@pytest.mark.parametrize("block", [str, lambda text: {"type": "text", "text": text}])
+async def test_redact_covers_a_reply_that_keeps_each_token_in_a_block(block):
+    reply = AIMessage([*map(block, ["my sk", "-12", "3 is it"])])
+    graph = side_by_side(MessagesState, node=lambda state: {"messages": [reply]})
+    async with from_langgraph(graph, [anabranch.redact(r"sk-\d+")]).stream_events({}) as run:
+        assert (await run.output)["messages"][0].text == "my [REDACTED] is it"
+
+
+async def test_redact_covers_the_config_in_checkpoints():
+    builder = side_by_side(child=side_by_side(work=work)).builder
+    modes = [anabranch.CheckpointsTransformer, anabranch.DebugTransformer]
+    bridge = from_langgraph(builder.compile(InMemorySaver()), [anabranch.redact("sk-1"), *modes])
+    async with bridge.stream_events({}, {"configurable": {"thread_id": "t", "key": "sk-1"}}) as run:
+        log = repr([event async for event in run])
+    assert "sk-1" not in log and "'key': '[REDACTED]'" in log

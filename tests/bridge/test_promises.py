@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Annotated, TypedDict
 
@@ -139,3 +140,21 @@ async def test_a_burst_larger_than_a_batch_arrives_in_order():
 
     async with from_langgraph(chain(node)).stream_events({"log": []}) as run:
         assert [n async for n in run.custom] == list(range(3000))
+
+
+def test_the_program_s_own_executor_does_the_work_and_is_joined():
+    threads = []
+
+    def node(state):
+        get_stream_writer()("started")
+        threading.Event().wait(0.1)
+        threads.append(threading.current_thread().name)
+
+    async def program():
+        await from_langgraph(chain(lambda state: None)).ainvoke({"log": []})
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1, "own"))
+        async with from_langgraph(chain(node)).stream_events({"log": []}) as run:
+            await anext(aiter(run.custom))
+        assert threads == ["own_0"]
+
+    asyncio.run(program())

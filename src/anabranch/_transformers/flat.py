@@ -18,8 +18,9 @@ from anabranch._transformers.modes import NativeTransformer
 class _Graph:
     """A graph that has not ended, and what is open in it."""
 
-    def __init__(self, span: Span, namespace: Namespace) -> None:
+    def __init__(self, span: Span, namespace: Namespace, above: "_Graph | None") -> None:
         self.span = span
+        self.above = above
         self.namespace = namespace
         self.state: Any = {}
         self.interrupts: Collection[Any] = ()
@@ -76,16 +77,16 @@ class FlatTransformer(NativeTransformer):
         return True
 
     def _open_graph(self, namespace: Namespace, data: Mapping[str, Any]) -> None:
-        parent = None
+        above = parent = None
         if namespace:
             # A source may mark a task's second call with one more segment, a bare counter.
-            above = self._graphs.get(namespace[:-1]) or self._graphs[namespace[:-2]]
+            above = self._graphs[namespace[: -2 if namespace[-1].isdigit() else -1]]
             self._start_graph(above)
             node, _, rest = namespace[len(above.namespace)].partition(":")
             call = above.tools.get(data.get("cause", {}).get("tool_call_id"))
             parent = call or above.owner(rest.partition(":")[0], node)
         span = Span("chain", data.get("graph_name") or "graph", parent)
-        self._graphs[namespace] = _Graph(span, namespace)
+        self._graphs[namespace] = _Graph(span, namespace, above)
 
     def _start_graph(self, graph: _Graph) -> None:
         """A graph's start waits for its first event, which is the snapshot of its input."""
@@ -108,12 +109,11 @@ class FlatTransformer(NativeTransformer):
         if data["event"] in ("failed", "cancelled"):
             if not (is_root and self._v1):
                 self._fail(graph.span, data.get("error", data["event"]))
-        elif is_root:
+        elif graph.above is None:
             mark = {"interrupted": True} if paused else {}
             self._push(graph.span, "end", {"output": output, **mark})
         elif paused:
-            if (above := self._graphs.get(graph.namespace[:-1])) is not None:
-                above.paused_below.update(graph.span.parent_ids)
+            graph.above.paused_below.update(graph.span.parent_ids)
             self._pause(graph.span, output)
         else:
             self._end(graph.span, output)

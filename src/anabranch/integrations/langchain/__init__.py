@@ -11,10 +11,9 @@ from langchain_core.messages import AIMessage
 from anabranch import Message, Reply
 from anabranch.integrations._relay import Decoder, drive, drive_sync
 from anabranch.integrations.langchain._chunks import ChunkReader
-from anabranch.integrations.langchain._converter import MessageConverter
 from anabranch.integrations.langchain._history import to_langchain
 
-__all__ = ["MessageConverter", "relay", "relay_sync", "to_langchain"]
+__all__ = ["relay", "relay_sync", "to_langchain"]
 
 
 async def relay(stream: AsyncIterator[AIMessage], *, hidden: bool = False) -> Message:

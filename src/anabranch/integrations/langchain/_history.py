@@ -1,5 +1,6 @@
-"""Our messages as LangChain's, for a model's next turn."""
+"""Our messages as LangChain's."""
 
+from dataclasses import replace
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
@@ -10,11 +11,14 @@ from anabranch.integrations._requests import Json, calls_of, history, without_em
 
 def to_langchain(messages: Any) -> list[BaseMessage]:
     """The input for a chat model, from anything that `add_messages` takes."""
-    return [_turn(message) for message in history(messages)]
+    return [
+        langchain_message(replace(message, tool_calls=calls_of(message), invalid_tool_calls=[]))
+        for message in history(messages)
+    ]
 
 
-def _turn(message: Message) -> BaseMessage:
-    fields: Json = {"content": message.content, "name": message.name}
+def langchain_message(message: Message, id: str | None = None) -> BaseMessage:
+    fields: Json = {"content": message.content, "name": message.name, "id": id}
     match message.role:
         case "human":
             return HumanMessage(**fields)
@@ -23,7 +27,7 @@ def _turn(message: Message) -> BaseMessage:
         case "tool":
             status = message.status or "success"
             return ToolMessage(**fields, tool_call_id=message.tool_call_id, status=status)
-    calls = [{"id": c["id"], "name": c["name"], "args": c["args"]} for c in calls_of(message)]
+    calls = [{"id": c["id"], "name": c["name"], "args": c["args"]} for c in message.tool_calls]
     # Given the provider, LangChain sends reasoning back to it and to no other.
     if reasoning := [block for block in message.reasoning_blocks if block.get("model_provider")]:
         provider = reasoning[0]["model_provider"]
@@ -33,7 +37,10 @@ def _turn(message: Message) -> BaseMessage:
             *([{"type": "text", "text": message.text}] if message.text else ()),
             *({"type": "tool_call", **call} for call in calls),
         ]
-    return AIMessage(**fields, tool_calls=calls)
+    invalid = message.invalid_tool_calls
+    return AIMessage(
+        **fields, tool_calls=calls, invalid_tool_calls=invalid, usage_metadata=message.usage
+    )
 
 
 def _reasoning_block(block: Json) -> Json:

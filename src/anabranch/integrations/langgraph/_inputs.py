@@ -6,6 +6,7 @@ from langchain_core import messages as theirs
 from langgraph import types
 
 from anabranch import Command, InvalidUpdateError, Message, RemoveMessage, Send
+from anabranch.integrations.langchain._history import langchain_message
 
 _NO_ANSWER = Command[str]().resume
 
@@ -53,17 +54,4 @@ def _value(value: Any) -> Any:
 def _item(item: Any) -> Any:
     if isinstance(item, RemoveMessage):
         return theirs.RemoveMessage(id=item.id)
-    if not isinstance(item, Message):
-        return item
-    fields: dict[str, Any] = {"content": item.content, "id": item.id, "name": item.name}
-    if item.role == "ai":
-        return theirs.AIMessage(
-            **fields,
-            tool_calls=item.tool_calls,
-            invalid_tool_calls=item.invalid_tool_calls,
-            usage_metadata=item.usage,
-        )
-    if item.role == "tool":
-        status = item.status or "success"
-        return theirs.ToolMessage(**fields, tool_call_id=item.tool_call_id, status=status)
-    return (theirs.HumanMessage if item.role == "human" else theirs.SystemMessage)(**fields)
+    return langchain_message(item, id=item.id) if isinstance(item, Message) else item

@@ -67,7 +67,7 @@ class Job(Generic[T]):
     def __init__(self, function: Callable[[], Awaitable[T]]) -> None:
         self._function = function
         self._task: asyncio.Task[None] | None = None
-        self._threads: set[Future[Any]] = set()
+        self._threads: set[Future[None]] = set()
         self._value: T
         self._error: BaseException | None = None
 

@@ -2,14 +2,13 @@
 
 import asyncio  # noqa: TID251
 from contextlib import aclosing
-from dataclasses import is_dataclass
+from functools import partial
 from typing import Any
 
-from langchain_core.runnables.config import merge_configs
 from langgraph.pregel import Pregel
-from pydantic import BaseModel
 
 from anabranch import PartFeeder, StreamPart
+from anabranch.integrations.langgraph._astream import astream
 from anabranch.integrations.langgraph._loop import Job, on_asyncio, on_loop
 from anabranch.integrations.langgraph._translator import Translator
 from anabranch.integrations.langgraph._watcher import Watcher
@@ -33,15 +32,15 @@ class Pump:
         feeder: PartFeeder,
         options: dict[str, Any],
     ) -> None:
-        self._graph, self._input, self._config = graph, input, config
-        modes = [*{*_NEEDED_MODES, *feeder.modes}]
-        self._options = {**options, "stream_mode": modes, "subgraphs": True}
         self._feeder = feeder
         self._batch: list[StreamPart] = []
-        self._watcher = Watcher()
+        watcher, modes = Watcher(), [*{*_NEEDED_MODES, *feeder.modes}]
+        self._astream = partial(
+            astream, graph, input, config, watcher, stream_mode=modes, **options
+        )
         self._direct = on_asyncio()
         put = self._feed if self._direct else self._gather
-        self._translator = Translator(put, self._watcher, feeder.modes)
+        self._translator = Translator(put, watcher, feeder.modes)
         self._job = Job(self._pump)
         self._news, self._resumed = asyncio.Event(), asyncio.Event()
         self._ahead = self._paused = self._ended = False
@@ -87,8 +86,6 @@ class Pump:
         try:
             async with aclosing(self._astream()) as stream:
                 async for part in stream:
-                    if type(part) is tuple:
-                        part = _from_v1(*part)
                     if (part["type"] == "tasks" and translator.starts_step(part)) or self._ahead:
                         await self._pause()
                     translator.feed(part)
@@ -110,29 +107,3 @@ class Pump:
         self._resumed.clear()
         self._news.set()
         await self._resumed.wait()
-
-    def _astream(self) -> Any:
-        watching = merge_configs(
-            {"callbacks": self._config.get("callbacks")}, {"callbacks": [self._watcher]}
-        )
-        version: Any = "v1" if _has_class_schema(self._graph) else "v2"
-        config = {**self._config, "callbacks": watching["callbacks"]}
-        astream: Any = self._graph.astream
-        return astream(self._input, config, version=version, **self._options)
-
-
-def _has_class_schema(graph: object) -> bool:
-    """v2 forces every snapshot, a subgraph's too, into such a class: it raises or drops keys."""
-    builder = getattr(graph, "builder", None)
-    schemas = (getattr(builder, name, None) for name in ("state_schema", "output_schema"))
-    return any(
-        isinstance(schema, type) and (is_dataclass(schema) or BaseModel in schema.__mro__)
-        for schema in schemas
-    )
-
-
-def _from_v1(namespace: tuple[str, ...], mode: str, data: Any) -> dict[str, Any]:
-    part = {"type": mode, "ns": namespace, "data": data}
-    if mode == "values" and isinstance(data, dict):
-        part["interrupts"] = data.pop("__interrupt__", ())
-    return part

@@ -6,9 +6,8 @@ from typing import Any
 from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
 
 from anabranch import ErrorText, RunAborted, StreamPart
-from anabranch.integrations.langgraph._watcher import Ended, Started
+from anabranch.integrations.langgraph._watcher import Ended, Namespace, Started
 
-Namespace = tuple[str, ...]
 Put = Callable[[StreamPart], None]
 
 

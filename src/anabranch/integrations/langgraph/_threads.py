@@ -1,47 +1,51 @@
 """Joins the threads of plain nodes and tools, which LangGraph abandons when it is cancelled.
 
-They run in the loop's default executor, so that gets a wrapper which notes whose work is whose.
+LangGraph has no hook for them, but starts each by `loop.run_in_executor(None, ...)`. So that
+method gets a wrapper, which notes the work of our runs and passes all other calls on as they are.
 """
 
 import asyncio  # noqa: TID251
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import Any
 
-_running: ContextVar[set[Future[Any]] | None] = ContextVar("anabranch_threads", default=None)
+_running: ContextVar[set[Future[None]] | None] = ContextVar("anabranch_threads", default=None)
 
 
-class _NotingExecutor(ThreadPoolExecutor):
-    """Starts no thread of its own. A loop takes only this class as its default."""
+class _Noting:
+    def __init__(self, run_in_executor: Callable[..., asyncio.Future[Any]]) -> None:
+        self._run_in_executor = run_in_executor
 
-    def __init__(self, inner: ThreadPoolExecutor) -> None:
-        super().__init__()
-        self._inner = inner
+    def __call__(self, executor: Any, func: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
+        if executor is not None or (running := _running.get()) is None:
+            return self._run_in_executor(executor, func, *args)
+        # Unlike the loop's future, this one cannot be cancelled once its thread has begun.
+        thread: Future[None] = Future()
 
-    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        future = self._inner.submit(function, *args, **kwargs)
-        if (running := _running.get()) is not None:
-            running.add(future)
-            future.add_done_callback(running.discard)
-        return future
+        def work() -> Any:
+            if not thread.set_running_or_notify_cancel():
+                return None
+            try:
+                return func(*args)
+            finally:
+                thread.set_result(None)
 
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        self._inner.shutdown(wait, cancel_futures=cancel_futures)
+        result = self._run_in_executor(None, work)
+        result.add_done_callback(lambda _: thread.cancel())
+        running.add(thread)
+        thread.add_done_callback(running.discard)
+        return result
 
 
-def note_threads(running: set[Future[Any]]) -> None:
+def note_threads(running: set[Future[None]]) -> None:
     """Keep in `running` the threads at work for this task and the tasks that it starts."""
-    loop = asyncio.get_running_loop()
-    if not hasattr(loop, "_default_executor"):
-        return  # a loop such as uvloop's hides it, and the program's own must not be replaced
-    executor = loop._default_executor
-    if not isinstance(executor, _NotingExecutor):
-        inner = executor or ThreadPoolExecutor(thread_name_prefix="asyncio")
-        loop.set_default_executor(_NotingExecutor(inner))
+    loop: Any = asyncio.get_running_loop()
+    if not isinstance(loop.run_in_executor, _Noting):
+        loop.run_in_executor = _Noting(loop.run_in_executor)
     _running.set(running)
 
 
-async def join_threads(running: set[Future[Any]]) -> None:
+async def join_threads(running: set[Future[None]]) -> None:
     if futures := [asyncio.wrap_future(future) for future in running.copy()]:
-        await asyncio.gather(*futures, return_exceptions=True)
+        await asyncio.wait(futures)

@@ -6,9 +6,16 @@ from typing import Any
 from langchain_core.messages import ToolMessage
 
 from anabranch import ExternalGraph, StreamPart
-from anabranch.integrations.langchain import MessageConverter
-from anabranch.integrations.langgraph._subgraphs import Namespace, Put, Subgraphs, error_text
-from anabranch.integrations.langgraph._watcher import Ended, Started, Watcher
+from anabranch.integrations.langgraph._replies import Replies
+from anabranch.integrations.langgraph._subgraphs import Put, Subgraphs, error_text
+from anabranch.integrations.langgraph._watcher import (
+    CallKey,
+    Ended,
+    Namespace,
+    Started,
+    Watcher,
+    task_of,
+)
 
 snapshot = ExternalGraph.snapshot
 
@@ -16,11 +23,11 @@ snapshot = ExternalGraph.snapshot
 class Translator:
     def __init__(self, put: Put, watcher: Watcher, modes: Collection[str]) -> None:
         self._out = put
-        self._tool_errors = watcher.tool_errors
+        self._watcher = watcher
         self._wants_tools = "tools" in modes
         self._subgraphs = Subgraphs(put)
-        self._messages = MessageConverter()
-        self._tool_calls: set[str] = set()
+        self._replies = Replies()
+        self._tool_calls: set[CallKey] = set()
         """Those started in this step of the root, whose message has not come yet."""
         self._starting = False
 
@@ -49,7 +56,7 @@ class Translator:
         elif mode == "updates":
             part["data"] = {node: snapshot(update) for node, update in data.items()}
         elif mode == "tools":
-            part["data"] = self._tool_event(data)
+            part["data"] = self._tool_event(namespace, data)
         elif mode == "debug":
             part["data"] = {**data, "payload": _detached(data["payload"])}
         else:
@@ -57,18 +64,19 @@ class Translator:
             if mode == "tasks" and "result" in data:
                 self._subgraphs.end_task(namespace, data)
                 error = part["data"]["error"]
-                self._close(self._messages.end_task(data["id"], getattr(error, "exception", None)))
+                self._close(self._replies.end_task(data["id"], getattr(error, "exception", None)))
         self._put(part)
 
     def finish(self, error: BaseException | None) -> None:
         self._subgraphs.settle()
-        self._close(self._messages.end_all(error))
+        self._close(self._replies.end_all(error))
 
     def _end_step(self) -> None:
         self._starting = False  # a cached task gives no result
         self._subgraphs.settle()
         self._tool_calls.clear()
-        self._tool_errors.clear()
+        self._watcher.tool_tasks.clear()
+        self._watcher.tool_errors.clear()
 
     def _put(self, part: StreamPart) -> None:
         if part["ns"] in self._subgraphs.open:
@@ -78,9 +86,9 @@ class Translator:
 
     def _message(self, namespace: Namespace, message: Any, metadata: dict[str, Any]) -> None:
         if message.type == "tool":
-            self._tool_message(namespace, message)
+            self._tool_message(namespace, message, metadata)
         put = self._put if namespace else self._out
-        for data in self._messages.feed(namespace, message, metadata):
+        for data in self._replies.feed(namespace, message, metadata):
             put({"type": "messages", "ns": namespace, "data": data})
 
     def _close(self, leftovers: Iterable[tuple[Namespace, Any]]) -> None:
@@ -88,24 +96,26 @@ class Translator:
             if namespace in self._subgraphs.open:  # or else they ended with their subgraph
                 self._out({"type": "messages", "ns": namespace, "data": data})
 
-    def _tool_event(self, data: dict[str, Any]) -> dict[str, Any]:
+    def _tool_event(self, namespace: Namespace, data: dict[str, Any]) -> dict[str, Any]:
+        key = namespace, data["tool_call_id"]
         if data["event"] == "tool-started":
-            self._tool_calls.add(data["tool_call_id"])
-            return snapshot(data)  # type: ignore[no-any-return]
-        if data["event"] == "tool-error" and (
-            error := self._tool_errors.pop(data["tool_call_id"], None)
-        ):
+            self._tool_calls.add(key)
+            return {**snapshot(data), "task_id": self._watcher.tool_tasks.pop(key, None)}
+        if data["event"] == "tool-error" and (error := self._watcher.tool_errors.pop(key, None)):
             return {**data, "message": error_text(error)}
         return data
 
-    def _tool_message(self, namespace: Namespace, message: ToolMessage) -> None:
+    def _tool_message(
+        self, namespace: Namespace, message: ToolMessage, metadata: dict[str, Any]
+    ) -> None:
         """A call that never reached a tool, as when its name is unknown, has only this message."""
         call_id = message.tool_call_id
-        if call_id in self._tool_calls:
-            self._tool_calls.remove(call_id)
+        if (namespace, call_id) in self._tool_calls:
+            self._tool_calls.remove((namespace, call_id))
         elif self._wants_tools and message.status == "error":
+            name, task_id = message.name or "", task_of(metadata)
             for event in (
-                {"event": "tool-started", "tool_name": message.name or ""},
+                {"event": "tool-started", "tool_name": name, "task_id": task_id},
                 {"event": "tool-error", "message": str(message.text)},
             ):
                 data = {**event, "tool_call_id": call_id}

@@ -1,10 +1,11 @@
-"""Learns from LangChain's callbacks what `astream` leaves out: subgraphs' names, causes and ends.
+"""Learns from LangChain's public callbacks what `astream` leaves out.
 
-It reports by writing notes to the run's `custom` stream, so that each arrives in its true
+No part has a subgraph's name, cause or own outcome, nor a tool call's task or exception. News of
+a subgraph is written as a note to the run's `custom` stream, so that it arrives in its true
 place among the parts, from any thread.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,15 +14,19 @@ from uuid import UUID
 from langchain_core.callbacks import BaseCallbackHandler
 from langgraph.config import get_stream_writer
 
+Namespace = tuple[str, ...]
+CallKey = tuple[Namespace, str]
+"""Parallel subgraphs may use the same id for their tool calls."""
+
 
 class Started(NamedTuple):
-    namespace: tuple[str, ...]
+    namespace: Namespace
     name: str | None
     tool_call_id: str | None
 
 
 class Ended(NamedTuple):
-    namespace: tuple[str, ...]
+    namespace: Namespace
     error: BaseException | None
 
 
@@ -32,7 +37,7 @@ class _Call:
     name: str | None
     tool_call_id: str | None
     """The tool call that it runs in, within its own node."""
-    namespace: tuple[str, ...] | None = None
+    namespace: Namespace | None = None
     """Set once it proves to be a graph."""
 
 
@@ -40,12 +45,23 @@ def given_name(name: str | None) -> str | None:
     return None if name == "LangGraph" else name
 
 
+def task_of(metadata: Mapping[str, Any]) -> str:
+    task_id: str = metadata.get("langgraph_checkpoint_ns", "").rpartition(":")[2]
+    return task_id
+
+
+def _namespace_of(metadata: Mapping[str, Any]) -> Namespace:
+    return tuple(metadata.get("langgraph_checkpoint_ns", "").split("|")[:-1])
+
+
 class Watcher(BaseCallbackHandler):
     run_inline = True
     ignore_llm = ignore_chat_model = ignore_retriever = ignore_retry = ignore_custom_event = True
 
     def __init__(self) -> None:
-        self.tool_errors: dict[str, BaseException] = {}
+        self.tool_tasks: dict[CallKey, str] = {}
+        self.tool_errors: dict[CallKey, BaseException] = {}
+        self._tools: dict[UUID, CallKey] = {}
         self._calls: dict[UUID | None, _Call] = {}
         self._write: Callable[[Any], None] | None = None
 
@@ -68,7 +84,7 @@ class Watcher(BaseCallbackHandler):
             call.tool_call_id = parent.tool_call_id
         elif parent.namespace is None and not _is_task_call(metadata):
             # Only a graph is the parent of a node.
-            parent.namespace = tuple(metadata["langgraph_checkpoint_ns"].split("|")[:-1])
+            parent.namespace = _namespace_of(metadata)
             if parent.namespace:
                 self._note(Started(parent.namespace, given_name(parent.name), parent.tool_call_id))
 
@@ -81,14 +97,19 @@ class Watcher(BaseCallbackHandler):
     def on_tool_start(
         self, serialized: Any, input_str: str, *, run_id: UUID, **kwargs: Any
     ) -> None:
-        self._calls[run_id] = _Call(None, kwargs.get("tool_call_id") or str(run_id))
+        call_id, metadata = kwargs.get("tool_call_id") or str(run_id), kwargs.get("metadata") or {}
+        self._calls[run_id] = _Call(None, call_id)
+        key = self._tools[run_id] = _namespace_of(metadata), call_id
+        self.tool_tasks[key] = task_of(metadata)
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **kwargs: Any) -> None:
         self._calls.pop(run_id, None)
+        self._tools.pop(run_id, None)
 
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
-        if (call := self._calls.pop(run_id, None)) and call.tool_call_id:
-            self.tool_errors[call.tool_call_id] = error
+        self._calls.pop(run_id, None)
+        if key := self._tools.pop(run_id, None):
+            self.tool_errors[key] = error
 
     def _end(self, run_id: UUID, error: BaseException | None) -> None:
         if (call := self._calls.pop(run_id, None)) and call.namespace:

@@ -7,8 +7,8 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 
 from anabranch import MessageWriter, RunAborted, SourceError
 from anabranch.integrations.langchain._chunks import ChunkReader
+from anabranch.integrations.langgraph._watcher import Namespace, task_of
 
-Namespace: TypeAlias = tuple[str, ...]
 Data: TypeAlias = tuple[dict[str, Any], dict[str, Any]]
 
 
@@ -16,7 +16,7 @@ class _OpenReply:
     def __init__(self, namespace: Namespace, id: str | None, metadata: Mapping[str, Any]) -> None:
         self.namespace = namespace
         self.source = metadata
-        self.task_id: str = metadata.get("langgraph_checkpoint_ns", "").rpartition(":")[2]
+        self.task_id = task_of(metadata)
         self.writer = MessageWriter(id=id, metadata={**metadata, "task_id": self.task_id})
         self.reader = ChunkReader(self.writer)
 
@@ -29,7 +29,7 @@ class _OpenReply:
 _Key: TypeAlias = tuple[Namespace, str | None, str | None]
 
 
-class MessageConverter:
+class Replies:
     """One per run. Its methods give the `(payload, metadata)` of `messages` events."""
 
     def __init__(self) -> None:

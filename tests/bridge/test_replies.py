@@ -1,11 +1,14 @@
+"""LangGraph's `messages` parts, scripted, as the bridge turns them into replies."""
+
 import asyncio
+from contextlib import suppress
 
 import pytest
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, ToolMessage
-from support import collect
+from langgraph.graph import START, MessagesState, StateGraph
 
-from anabranch import MessageWriter, RunAborted, SourceError, project, redact
-from anabranch.integrations.langchain import MessageConverter
+from anabranch import MessageWriter, RunAborted, SourceError, redact
+from anabranch.integrations.langgraph import from_langgraph
 
 MODEL = {"langgraph_node": "n", "langgraph_checkpoint_ns": "n:t1", "ls_model_type": "chat"}
 USAGE = {"input_tokens": 1, "output_tokens": 2, "total_tokens": 3}
@@ -23,20 +26,34 @@ def piece(index, args, id=None, name=None):
     return chunk(tool_call_chunks=[{"index": index, "args": args, "id": id, "name": name}])
 
 
-async def handles(events, **options):
-    async def parts():
-        for data in events:
-            yield {"type": "messages", "ns": (), "data": data}
+def said(message, metadata=MODEL):
+    return {"type": "messages", "ns": (), "data": (message, metadata)}
 
-    async with project(parts(), **options) as run:
-        return await collect(run.messages)
+
+def task_end(id="t1", error=None):
+    data = {"id": id, "name": "n", "result": {}, "error": error, "interrupts": []}
+    return {"type": "tasks", "ns": (), "data": data}
+
+
+async def handles(*script, **options):
+    async def astream(*args, **kwargs):
+        for step in script:
+            if isinstance(step, Exception):
+                raise step
+            yield step
+
+    graph = StateGraph(MessagesState).add_node("n", lambda _: None).add_edge(START, "n").compile()
+    graph.astream = astream
+    found = []
+    with suppress(KeyError):
+        async with from_langgraph(graph).stream_events({}, **options) as run:
+            async for handle in run.messages:
+                found.append(handle)
+    return found
 
 
 async def convert(*messages, **options):
-    converter = MessageConverter()
-    events = [data for message in messages for data in converter.feed((), message, MODEL)]
-    assert converter.end_all() == []
-    return [await handle for handle in await handles(events, **options)]
+    return [await handle for handle in await handles(*map(said, messages), **options)]
 
 
 async def test_two_calls_in_one_node_stay_apart():
@@ -84,30 +101,24 @@ async def test_of_whole_messages_only_replies_are_expanded():
 @pytest.mark.parametrize(
     ("end", "status", "raised"),
     [
-        (lambda c: c.end_task("t1", None), "failed", SourceError),
-        (lambda c: c.end_task("t1", KeyError()), "failed", KeyError),
-        (lambda c: c.end_task("t1", asyncio.CancelledError()), "cancelled", RunAborted),
-        (lambda c: c.end_all(None), "failed", SourceError),
-        (lambda c: c.end_all(KeyError()), "cancelled", KeyError),
+        (task_end(), "failed", SourceError),
+        (task_end(error=KeyError()), "failed", KeyError),
+        (task_end(error=asyncio.CancelledError()), "cancelled", RunAborted),
+        (task_end("another", OSError()), "failed", SourceError),
+        (KeyError(), "cancelled", KeyError),
     ],
 )
 async def test_a_leftover_ends_once_and_truthfully(end, status, raised):
-    converter = MessageConverter()
-    events = converter.feed((), chunk("a"), MODEL)
-    assert converter.end_task("another", None) == []
-    events += [data for _, data in end(converter)]
-    assert converter.end_all(None) == []
-    [handle] = await handles(events)
+    [handle] = await handles(said(chunk("a")), end)
     assert handle.status == status
     with pytest.raises(raised):
         await handle
 
 
-def test_a_chunk_that_a_node_returns_is_finished_with_its_task():
-    converter = MessageConverter()
-    converter.feed(("s:0",), chunk("a"), {"langgraph_checkpoint_ns": "s:0|n:t1"})
-    namespace, (payload, metadata) = converter.end_task("t1", None)[-1]
-    assert (namespace, payload["event"], metadata["task_id"]) == (("s:0",), "message-finish", "t1")
+async def test_a_chunk_that_a_node_returns_is_finished_with_its_task():
+    returned = said(chunk("a"), {"langgraph_checkpoint_ns": "n:t1"})
+    [handle] = await handles(returned, task_end(), KeyError())
+    assert (handle.status, (await handle).text) == ("completed", "a")
 
 
 def test_a_writer_takes_nothing_after_its_end():
