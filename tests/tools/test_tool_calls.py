@@ -20,7 +20,7 @@ async def source(*parts):
         (tools("tool-finished", output=7), "completed", 7),
         (tools("tool-error", message="No."), "failed", "No."),
         ({"type": "values", "ns": (), "data": {}, "interrupts": ("why",)}, "interrupted", None),
-        (tools("tool-unheard-of"), "failed", "The source never finished this tool call."),
+        ({"type": "custom", "ns": (), "data": 1}, "failed", "never finished this tool call."),
     ],
 )
 async def test_handles_come_from_any_source(last, status, outcome):
@@ -38,7 +38,9 @@ async def test_handles_come_from_any_source(last, status, outcome):
 
 async def test_a_malformed_part_is_named():
     with pytest.raises(SourceError, match="'tool_call_id'"):
-        async with project(source({"type": "tools", "ns": (), "data": "x"})) as run:
+        async with project(
+            source({"type": "tools", "ns": (), "data": {"event": "tool-finished"}})
+        ) as run:
             await run.output
 
 

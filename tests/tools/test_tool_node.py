@@ -267,3 +267,20 @@ def test_the_condition_and_the_writer_outside_a_call():
         tools_condition({}, "chat")
     with pytest.raises(RuntimeError, match="only inside a tool"):
         get_tool_writer()
+
+
+@pytest.mark.parametrize(
+    ("errors", "raised", "text"),
+    [
+        ([OSError("down")], OSError, "OSError: down"),
+        ([OSError("down"), ValueError("bad")], ExceptionGroup, "OSError: down\nValueError: bad"),
+    ],
+)
+async def test_the_model_reads_the_failures_inside_a_tool_s_task_group(errors, raised, text):
+    async def fetch():
+        raise ExceptionGroup("outer", [ExceptionGroup("inner", errors)])
+
+    async with agent(fetch).stream_events(asking("fetch")) as run:
+        assert texts(await run.output) == [text]
+        with pytest.raises(raised):
+            await (await anext(aiter(run.tool_calls))).output

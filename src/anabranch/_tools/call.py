@@ -51,7 +51,7 @@ async def _answer(
             context.cancel()
             raise
         context.fail(error)
-        return Message("tool", f"{type(error).__name__}: {error}", status="error", **fields)
+        return Message("tool", _described(error), status="error", **fields)
     finally:
         current_call.reset(token)
     message = Message("tool", content, status="success", **fields)
@@ -83,10 +83,24 @@ async def _run(context: ToolCallContext, tool: Tool, args: dict[str, Any]) -> An
             return await _adrain(result, writer)
         return await result if isawaitable(result) else result
     except BaseExceptionGroup as group:
-        raise failures_first(group) from group.__cause__
+        error = _unwrapped(failures_first(group))
+        raise error from error.__cause__
     except RunAborted:
         await checkpoint_if_cancelled()  # this is how a cancelled thread unwinds
         raise
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    """A task group in a tool wraps even a lone failure."""
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error
+
+
+def _described(error: BaseException) -> str:
+    if isinstance(error, BaseExceptionGroup):  # its own text names no cause
+        return "\n".join(map(_described, error.exceptions))
+    return f"{type(error).__name__}: {error}"
 
 
 def _drain(generator: Generator[Any, Any, Any], writer: ToolWriter) -> Any:
