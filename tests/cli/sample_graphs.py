@@ -95,6 +95,13 @@ approval = build(order).add_node(review).add_edge("order", "review")
 both = build(left, right)
 failing = build(explode)
 redacted = failing.compile(stream_transformers=[redact(r"sk-\w+")])
+
+
+def fail_by_cause(state):
+    raise ValueError("lookup failed") from ExceptionGroup("all", [KeyError("sk-123")])
+
+
+caused = build(fail_by_cause).compile(stream_transformers=[redact(r"sk-\w+")])
 piping, leaving, locking = build(lose_pipe), build(leave), build(hold_lock)
 waiting, endless = build(wait), build(chatter)
 unwired = StateGraph(State)

@@ -131,6 +131,7 @@ def test_a_target_that_fails_to_import_shows_where(cli):
     [
         ("failing", "ValueError: bad sk-123 \\x1b[2J"),
         ("redacted", "ValueError: bad [REDACTED]"),
+        ("caused", "KeyError: '[REDACTED]'"),
         ("piping", "BrokenPipeError: the node's own"),
         ("leaving", "SystemExit: 0"),
     ],
@@ -140,6 +141,27 @@ def test_a_nodes_exception_shows_its_traceback(cli, name, text, form):
     assert code == 1 and text in err and "sample_graphs.py" in err
     assert "\x1b" not in out + err
     assert ("sk-123" in out + err) == (name == "failing")
+
+
+@pytest.mark.parametrize("words", [["run", f"{GRAPHS}:failing", "--input", "-"], ["replay", "-"]])
+def test_a_closed_standard_input_gets_one_line(words, monkeypatch, capfd):
+    monkeypatch.setattr(sys, "stdin", None)
+    assert main(words) == 2
+    assert capfd.readouterr().err == "anabranch: - reads standard input, and that is closed.\n"
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.parametrize("form", [[], ["--json"]])
+def test_a_full_disk_gets_no_traceback(form, tmp_path):
+    (target := tmp_path / "quiet.py").write_text(
+        "from anabranch import START, MessagesState, StateGraph\n"
+        "graph = StateGraph(MessagesState).add_node('n', lambda _: None).add_edge(START, 'n')"
+    )
+    command = [sys.executable, "-m", "anabranch", "run", f"{target}:graph", *form]
+    with open("/dev/full", "wb") as full:
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode != 0 and "No space left" in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 def test_state_that_cannot_be_stored(cli):

@@ -29,7 +29,7 @@ from anabranch import (
 from anabranch.checkpoint import InMemorySaver
 from anabranch.integrations.langgraph import from_langgraph
 from anabranch.testing import ScriptedModel, ScriptedReply
-from anabranch.view import clean, show, show_sync
+from anabranch.view import show, show_sync
 
 HOSTILE = "\x1b]0;x\x07\u202e[red]"
 
@@ -88,8 +88,24 @@ def saying(*pieces, then=None):
     return node
 
 
-def test_clean_spells_out_controls_and_keeps_the_rest():
-    assert clean("a\x1b\x9b\u202e\ud800\r\tb\r\n川") == "a\\x1b\\x9b\\u202e\\ud800\\r\tb\n川"
+async def test_controls_are_spelled_out_and_the_rest_is_kept():
+    graph = chain(say=saying("a\x1b\x9b\u202e\ud800\r\tb\r\n川")).compile()
+    assert "> a\\x1b\\x9b\\u202e\\ud800\\r\tb\n[say] > 川\n" in await Screen().watch(graph)
+
+
+@both_renderers
+async def test_a_value_that_cannot_be_printed_does_not_fail_the_run(terminal):
+    class Shy:
+        def __repr__(self):
+            raise KeyError("no")
+
+    def node(state):
+        get_stream_writer()(10**5000)
+        get_stream_writer()({Shy(): Shy()})
+        return {"n": 10**5000}
+
+    text = await Screen(terminal).watch(chain(node=node).compile())
+    assert "n=<unprintable int>" in text and "completed" in text.splitlines()[-1]
 
 
 @both_renderers

@@ -32,6 +32,7 @@ _RUNTIME = {
     "anyio",
     "asyncio",
     "concurrent",
+    "contextlib",
     "importlib",
     "langchain_core",
     "langgraph",
@@ -63,8 +64,12 @@ def say(text: str) -> None:
 
 
 def complain(text: str) -> None:
+    say(_complaint(text))
+
+
+def _complaint(text: str) -> str:
     """A mistyped option is quoted, and its value may be a URL with a password."""
-    say("anabranch: " + _PASSWORD.sub(r"\1\2***", " ".join(text.splitlines())))
+    return "anabranch: " + _PASSWORD.sub(r"\1\2***", " ".join(text.splitlines()))
 
 
 def reported(command: Callable[[], int]) -> int:
@@ -87,7 +92,7 @@ def reported(command: Callable[[], int]) -> int:
         if advice := missing_extra(error):
             complain(advice)
             return Exit.USAGE
-        report_failure(error)
+        say(failure_report(error))
         return Exit.FAILED
 
 
@@ -102,18 +107,17 @@ def missing_extra(error: BaseException | None) -> str | None:
     return None
 
 
-def report_failure(error: BaseException, shown: str | None = None) -> None:
-    """Print the traceback of the user's code. `shown` is the text that the run's filters gave."""
+def failure_report(error: BaseException, shown: str | None = None) -> str:
+    """The traceback of the user's code. `shown` is the text that the run's filters gave."""
     frames = _from_users_code(error.__traceback__)
     name = type(error).__name__
     if frames is None and isinstance(error, AnabranchError | OSError):
-        complain(f"{name}: {shown or error}")
-    elif shown is not None and shown != (str(error) or name):
-        # Causes and notes are left out as well: no filter has seen them.
+        return _complaint(f"{name}: {shown or error}")
+    if shown is not None and shown != (str(error) or name):
+        # Causes and notes are left out as well: they tend to repeat what was filtered.
         stack = "".join(traceback.format_tb(frames))
-        say(f"Traceback (most recent call last):\n{stack}{name}: {shown}")
-    else:
-        say("".join(traceback.format_exception(type(error), error, frames)).rstrip())
+        return f"Traceback (most recent call last):\n{stack}{name}: {shown}"
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
 
 def _from_users_code(frames: TracebackType | None) -> TracebackType | None:

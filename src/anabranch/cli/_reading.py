@@ -3,7 +3,7 @@
 import json
 import sys
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, BinaryIO, NoReturn
 
 from anabranch.cli._errors import UsageError
 
@@ -11,11 +11,17 @@ from anabranch.cli._errors import UsageError
 _REFUSALS = {"n", "no", "false", "none"}
 
 
+def standard_input() -> BinaryIO:
+    if sys.stdin is None:
+        raise UsageError("- reads standard input, and that is closed.")
+    return sys.stdin.buffer
+
+
 def read_json(option: str, given: str) -> Any:
     """The value of an option that takes JSON, `@file`, or `-` for standard input."""
     source: str | bytes = given
     if given == "-":
-        source, option = sys.stdin.buffer.read(), f"{option} (standard input)"
+        source, option = standard_input().read(), f"{option} (standard input)"
     elif given.startswith("@"):
         option = f"{option} {given}"
         try:

@@ -31,7 +31,6 @@ def on_ctrl_c(handler: Callable[[int, FrameType | None], object]) -> Iterator[No
 @contextmanager
 def ctrl_c_aborts(run: Run[Any]) -> Iterator[Event]:
     """Unlike `KeyboardInterrupt`, an abort lets the readers see the run end."""
-
     token, pressed = lowlevel.current_token(), Event()
 
     def abort_on_loop() -> None:

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from anabranch import CompiledGraph, ExternalGraph, InvalidGraphError, StateGraph
-from anabranch.cli._errors import UsageError, missing_extra, report_failure
+from anabranch.cli._errors import UsageError, failure_report, missing_extra, say
 
 Graph = CompiledGraph[Any] | ExternalGraph[Any]
 
@@ -85,7 +85,7 @@ def _import(place: str) -> ModuleType:
             raise UsageError(advice) from error
         if isinstance(error, ModuleNotFoundError) and f"{place}.".startswith(f"{error.name}."):
             raise UsageError(f"There is no module {place}.") from error
-        report_failure(error)
+        say(failure_report(error))
         raise UsageError(f"{place} could not be imported.") from error
 
 

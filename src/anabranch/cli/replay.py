@@ -1,6 +1,5 @@
 """Show a recording that `run --json` made."""
 
-import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
 from typing import BinaryIO
@@ -9,6 +8,7 @@ import anyio
 
 from anabranch.cli._errors import Exit, UsageError, complain
 from anabranch.cli._output import Display, open_display, watch
+from anabranch.cli._reading import standard_input
 from anabranch.recording import RecordingError, read_runs
 
 
@@ -19,9 +19,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def execute(args: Namespace) -> Exit:
     with ExitStack() as stack:
         try:
-            file = sys.stdin.buffer
-            if args.file != "-":
-                file = stack.enter_context(open(args.file, "rb"))
+            named = args.file != "-"
+            file = stack.enter_context(open(args.file, "rb")) if named else standard_input()
         except OSError as error:
             raise UsageError(f"{args.file} cannot be read: {error.strerror}.") from error
         return anyio.run(_replay, file, stack.enter_context(open_display(as_json=False)))

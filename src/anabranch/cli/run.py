@@ -11,7 +11,8 @@ import anyio
 
 from anabranch import CheckpointError, CompiledGraph
 from anabranch.cli._asking import ask, can_ask
-from anabranch.cli._errors import Exit, UsageError, report_failure, say
+from anabranch.cli._errors import Exit, UsageError, failure_report, say
+from anabranch.cli._filtering import filtered
 from anabranch.cli._output import Display, open_display, watch
 from anabranch.cli._reading import read_json
 from anabranch.cli._storing import storage_of, with_saver
@@ -104,7 +105,7 @@ async def _converse(
             break
     storage = storage_of(graph)
     if ending.error is not None:
-        report_failure(ending.error, ending.shown_error)
+        say(await filtered(failure_report(ending.error, ending.shown_error), graph))
     if isinstance(ending.error, CheckpointError):
         if storage == "memory":
             say("If the graph never pauses, --no-saver runs it without storing its state.")

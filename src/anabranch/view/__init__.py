@@ -6,6 +6,5 @@ except ImportError as error:
     raise ImportError("The live view needs rich: pip install 'anabranch[cli]'") from error
 
 from anabranch.view._show import show, show_sync
-from anabranch.view._text import clean
 
-__all__ = ["clean", "show", "show_sync"]
+__all__ = ["show", "show_sync"]

@@ -2,6 +2,7 @@
 
 import re
 import reprlib
+from collections.abc import Callable
 from typing import Any
 
 # Controls but tab and newline, bidi controls, line separators, and lone surrogates.
@@ -25,16 +26,25 @@ def one_line(text: str) -> str:
 
 def whole(value: Any) -> str:
     """A payload in full: a string as it is, and a dict as `key=value` pairs."""
-    if isinstance(value, dict):
-        return ", ".join(f"{key}={item!r}" for key, item in value.items())
-    return str(value)
+    return _pairs(value, repr) if isinstance(value, dict) else _shown(value, str)
 
 
 def brief(value: Any) -> str:
     """The start of a payload, at a cost that does not grow with its lists and strings."""
     if isinstance(value, dict) and len(value) < 20:
-        return ", ".join(f"{key}={_short.repr(item)}" for key, item in value.items())
-    return value[:400] if isinstance(value, str) else _short.repr(value)
+        return _pairs(value, _short.repr)
+    return value[:400] if isinstance(value, str) else _shown(value, _short.repr)
+
+
+def _pairs(fields: dict[Any, Any], show: Callable[[Any], str]) -> str:
+    return ", ".join(f"{_shown(key, str)}={_shown(item, show)}" for key, item in fields.items())
+
+
+def _shown(value: Any, show: Callable[[Any], str]) -> str:
+    try:
+        return show(value)
+    except Exception:  # watching must not fail the run
+        return f"<unprintable {type(value).__name__}>"
 
 
 def duration(milliseconds: float) -> str:
