@@ -7,14 +7,13 @@ import anyio
 import pytest
 
 from anabranch import ThreadBusy
-from anabranch.server import InMemoryLog
-from anabranch.server._log import FramesGone, RunInfo
+from anabranch.server import FramesGone, InMemoryLog, RunInfo
 
 
-@pytest.fixture(params=["memory"])
-def make_log(request):
+@pytest.fixture
+def make_log():
     """Takes `ttl` and `max_run_bytes`."""
-    return {"memory": InMemoryLog}[request.param]
+    return InMemoryLog
 
 
 def info(run_id="r", thread=None, logged=True):
@@ -90,6 +89,13 @@ async def test_a_thread_has_one_run_at_a_time(make_log):
         await writer.finish("interrupted", [])
         await record(log, info("c", "t"))
     assert (await log.latest("t")).run_id == "c"
+
+
+async def test_an_id_is_not_used_twice(make_log):
+    await record(log := make_log(), info(), ["data: 0"])
+    with pytest.raises(ValueError, match="already has a run with the id 'r'"):
+        await record(log, info(), ["data: 1"])
+    assert await read_all(log) == ["data: 0"]
 
 
 async def test_cancel_reaches_the_writer_and_wait_sees_the_end(make_log):

@@ -15,7 +15,7 @@ from server.test_log import info, numbered, read_all, record
 from services import RedisServer
 
 from anabranch import ThreadBusy
-from anabranch.server._log import FramesGone
+from anabranch.server import FramesGone
 from anabranch.server.redis import LogUnavailable, RedisLog, RunLost
 
 globals().update(
@@ -26,7 +26,7 @@ globals().update(
 
 WORKER = """
 import anyio, sys
-from anabranch.server._log import RunInfo
+from anabranch.server import RunInfo
 from anabranch.server.redis import RedisLog, RunLost
 
 async def main(log):

@@ -19,7 +19,7 @@ import anabranch
 from anabranch import redact
 from anabranch.integrations.langgraph import from_langgraph
 from anabranch.server import InMemoryLog, ServerLimits, create_app
-from anabranch.server.formats.langgraph import MODES
+from anabranch.server._formats.langgraph import MODES
 
 JSON = {"content-type": "application/json"}
 ENGINES = pytest.mark.parametrize("engine", ["ours", "bridged"])
@@ -285,6 +285,9 @@ async def test_a_tools_exception_is_hidden_wherever_its_message_is(path):
     class State(anabranch.MessagesState):
         kept: dict
 
+    class Loose(BaseModel, extra="allow"):
+        pass
+
     fields = {"content": "secret", "tool_call_id": "c", "status": "error"}
     failed = [
         anabranch.Message("tool", **fields),
@@ -293,7 +296,7 @@ async def test_a_tools_exception_is_hidden_wherever_its_message_is(path):
     ]
 
     def ask(state):
-        anabranch.get_stream_writer()(failed)
+        anabranch.get_stream_writer()([*failed, Loose(undeclared=failed)])
         anabranch.interrupt({"after": failed})
 
     builder = anabranch.StateGraph(State).add_node("keep", lambda _: {"kept": {"a": failed[::2]}})

@@ -1,15 +1,32 @@
-"""Serves graphs over HTTP, to LangGraph, AG-UI and AI SDK clients. Needs the extra `server`."""
+"""Serves graphs over HTTP, to LangGraph, AG-UI and AI SDK clients. Needs the extra `server`.
+
+Each part uses only those below it:
+
+    _app                  puts them together
+    _routes               reads each format's requests
+    _service              checks a request, and finds or starts its thread and run
+    _streaming            owns a run, and carries its frames to clients
+    _formats              turns events into frames
+    _privacy, _log, _http
+"""
 
 from anabranch.server._app import App, create_app
-from anabranch.server._guards import LOOPBACK_HOSTS
+from anabranch.server._formats.ag_ui import AgUiEncoder
+from anabranch.server._formats.ai_sdk import AiSdkEncoder
+from anabranch.server._formats.encoder import Encoder, Ending, frame
+from anabranch.server._formats.langgraph import LangGraphEncoder
+from anabranch.server._http.guards import LOOPBACK_HOSTS
 from anabranch.server._limits import ServerLimits
-from anabranch.server._log import EventLog
-from anabranch.server._memory_log import InMemoryLog
-from anabranch.server._response import RunResponse
-from anabranch.server.formats._base import Encoder, Ending, frame
-from anabranch.server.formats.ag_ui import AgUiEncoder
-from anabranch.server.formats.ai_sdk import AiSdkEncoder
-from anabranch.server.formats.langgraph import LangGraphEncoder
+from anabranch.server._log.interface import (
+    EventLog,
+    Frames,
+    FramesGone,
+    LogWriter,
+    RunInfo,
+    RunStatus,
+)
+from anabranch.server._log.memory import InMemoryLog
+from anabranch.server._streaming.response import RunResponse
 
 __all__ = [
     "LOOPBACK_HOSTS",
@@ -19,9 +36,14 @@ __all__ = [
     "Encoder",
     "Ending",
     "EventLog",
+    "Frames",
+    "FramesGone",
     "InMemoryLog",
     "LangGraphEncoder",
+    "LogWriter",
+    "RunInfo",
     "RunResponse",
+    "RunStatus",
     "ServerLimits",
     "create_app",
     "frame",

@@ -4,21 +4,16 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
 
-from anabranch import AnabranchError
 from anabranch.checkpoint import Saver
-from anabranch.server._graphs import prepare
-from anabranch.server._guards import LOOPBACK_HOSTS, Authenticate, guards, refuse
+from anabranch.server._http.errors import HANDLERS
+from anabranch.server._http.guards import LOOPBACK_HOSTS, Authenticate, guards
 from anabranch.server._limits import ServerLimits
-from anabranch.server._log import EventLog
-from anabranch.server._memory_log import InMemoryLog
-from anabranch.server._outage import is_outage, unavailable
-from anabranch.server._service import Service
-from anabranch.server._sse import logger
-from anabranch.server.routes import ag_ui, ai_sdk, langgraph
+from anabranch.server._log.interface import EventLog
+from anabranch.server._log.memory import InMemoryLog
+from anabranch.server._routes import ag_ui, ai_sdk, langgraph
+from anabranch.server._service.graphs import prepare
+from anabranch.server._service.service import Service
 
 _DEFAULT_LIMITS = ServerLimits()
 
@@ -54,26 +49,8 @@ def create_app(
     app = App(
         routes=[*langgraph.ROUTES, *ag_ui.ROUTES, *ai_sdk.ROUTES],
         middleware=guards(api_key, authenticate, allowed_hosts, allowed_origins),
-        exception_handlers={HTTPException: _refused, AnabranchError: _ours, Exception: _failed},
+        exception_handlers=HANDLERS,
     )
     log = InMemoryLog() if log is None else log
     app.state.service = Service(served, saver, log, limits, heartbeat)
     return app
-
-
-async def _refused(request: Request, error: Any) -> Response:
-    return refuse(error)
-
-
-async def _ours(request: Request, error: Exception) -> Response:
-    if not is_outage(error):
-        raise error
-    logger.error("A request found a store down: %s", error)
-    return refuse(unavailable())
-
-
-async def _failed(request: Request, error: Exception) -> Response:
-    # Starlette raises the error again afterwards, for the server to log.
-    if is_outage(error):
-        return refuse(unavailable())
-    return JSONResponse({"detail": "The request failed. See the server's log."}, 500)

@@ -1,3 +1,5 @@
+"""How the Redis log fails."""
+
 from anabranch import AnabranchError
 
 

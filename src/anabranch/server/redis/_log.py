@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from anyio.lowlevel import checkpoint
 
-from anabranch.server._log import EventLog, Frames, FramesGone, LogWriter, RunInfo
+from anabranch.server._log.interface import EventLog, Frames, FramesGone, LogWriter, RunInfo
 from anabranch.server.redis._address import Address
 from anabranch.server.redis._errors import LogUnavailable
 from anabranch.server.redis._link import CLOSED, Call, Link

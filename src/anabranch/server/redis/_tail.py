@@ -6,7 +6,7 @@ from sys import getsizeof
 from threading import Lock
 from typing import Any
 
-from anabranch.server._log import Frames
+from anabranch.server._log.interface import Frames
 from anabranch.server.redis._signal import Signal
 
 

@@ -9,7 +9,7 @@ from uuid import uuid4
 from anyio import move_on_after
 
 from anabranch import ThreadBusy
-from anabranch.server._log import Frames, RunInfo, RunStatus
+from anabranch.server._log.interface import BUSY, Frames, RunInfo, RunStatus, id_taken
 from anabranch.server.redis._errors import LogUnavailable, RunLost
 from anabranch.server.redis._link import Call, Link, to_json
 from anabranch.server.redis._signal import Signal, send
@@ -39,9 +39,9 @@ class Writer:
         thread = run.thread is not None and run.thread
         outcome = await self._link.ask(Call(("open", *self._claim, inbox, to_json(run), thread)))
         if outcome == "busy":
-            raise ThreadBusy("This thread already has a run.")
+            raise ThreadBusy(BUSY)
         if outcome == "exists":
-            raise ValueError(f"The log already has a run with the id {run.run_id!r}.")
+            raise id_taken(run)
         self.opened = True
 
     async def append(self, frames: Sequence[str]) -> None:

@@ -1,0 +1,136 @@
+"""AG-UI 1.0: typed events from which the client builds its messages and state."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+from uuid import uuid4
+
+from anabranch import Message
+from anabranch.recording import to_json
+from anabranch.server._formats.chat import ChatEncoder
+from anabranch.server._formats.chat_calls import Call
+from anabranch.server._formats.chat_steps import (
+    BREAKPOINT,
+    Block,
+    Question,
+    Reply,
+    Subagent,
+    given,
+    token_counts,
+)
+from anabranch.server._formats.encoder import Ending, frame
+from anabranch.server._privacy.tool_errors import FAILURE
+
+
+class AgUiEncoder(ChatEncoder):
+    """Takes the request's ids. With the client's `history`, no id that it has is used again."""
+
+    def __init__(self, thread_id: str, run_id: str, history: Sequence[Message] = ()) -> None:
+        super().__init__(history)
+        self._run = {"threadId": thread_id, "runId": run_id}
+        self._speaking: set[str] = set()
+
+    def start(self) -> Iterable[str]:
+        return [_event("RUN_STARTED", None, **self._run, protocolVersion="1.0")]
+
+    def block_started(self, block: Block) -> Iterator[str]:
+        reply = block.reply
+        if block.call:
+            yield _call_start(block.call)
+        elif block.kind == "reasoning":
+            yield _event("REASONING_START", reply.subagent, messageId=block.id)
+            yield _event(
+                "REASONING_MESSAGE_START", reply.subagent, messageId=block.id, role="reasoning"
+            )
+        elif reply.id not in self._speaking:  # all of a reply's text blocks are one message
+            self._speaking.add(reply.id)
+            yield _event("TEXT_MESSAGE_START", reply.subagent, messageId=reply.id, role="assistant")
+
+    def delta(self, block: Block, piece: str) -> str:
+        subagent = block.reply.subagent
+        if block.kind == "text":
+            return _event("TEXT_MESSAGE_CONTENT", subagent, messageId=block.reply.id, delta=piece)
+        if block.call:
+            return _event("TOOL_CALL_ARGS", subagent, toolCallId=block.id, delta=piece)
+        return _event("REASONING_MESSAGE_CONTENT", subagent, messageId=block.id, delta=piece)
+
+    def block_ended(self, block: Block) -> Iterator[str]:
+        if block.call:
+            yield _event("TOOL_CALL_END", block.reply.subagent, toolCallId=block.id)
+        elif block.kind == "reasoning":
+            yield _event("REASONING_MESSAGE_END", block.reply.subagent, messageId=block.id)
+            yield _event("REASONING_END", block.reply.subagent, messageId=block.id)
+
+    def reply_ended(self, reply: Reply) -> Iterator[str]:
+        if reply.id in self._speaking:
+            self._speaking.remove(reply.id)
+            yield _event("TEXT_MESSAGE_END", reply.subagent, messageId=reply.id)
+
+    def call_appeared(self, call: Call) -> Iterator[str]:
+        if not call.earlier:
+            yield _call_start(call)
+            yield _event(
+                "TOOL_CALL_ARGS", call.subagent, toolCallId=call.id, delta=_text(call.args or {})
+            )
+            yield _event("TOOL_CALL_END", call.subagent, toolCallId=call.id)
+
+    def call_answered(self, call: Call, output: Any, *, failed: bool) -> Iterable[str]:
+        result = {"messageId": str(uuid4()), "toolCallId": call.id, "content": _text(output)}
+        if failed:  # the event has no field for it
+            return [_event("TOOL_CALL_RESULT", call.subagent, **result, metadata={"failed": True})]
+        return [_event("TOOL_CALL_RESULT", call.subagent, **result)]
+
+    def subagent_started(self, subagent: Subagent) -> Iterable[str]:
+        call = subagent.call.id if subagent.call else None
+        parents = given(parentSubagentRunId=subagent.parent, parentToolCallId=call)
+        return [_event("SUBAGENT_STARTED", subagent.id, name=subagent.name, **parents)]
+
+    def subagent_ended(self, subagent: Subagent, status: str) -> Iterable[str]:
+        if status in ("completed", "interrupted"):
+            outcome = {"type": "success" if status == "completed" else "suspended"}
+            return [_event("SUBAGENT_FINISHED", subagent.id, outcome=outcome)]
+        message = FAILURE if status == "failed" else "It was cancelled."
+        return [_event("SUBAGENT_ERROR", subagent.id, message=message, code=status)]
+
+    def state_changed(self, state: dict[str, Any]) -> Iterable[str]:
+        return [_event("STATE_SNAPSHOT", None, snapshot=state)]
+
+    def custom(self, name: str, value: Any, subagent: str | None) -> Iterable[str]:
+        return [_event("CUSTOM", subagent, name=name, value=value)]
+
+    def run_ended(self, ending: Ending, questions: Sequence[Question]) -> Iterable[str]:
+        if ending.status == "failed":
+            return self.broken(ending.error, ending.message)
+        outcome: Any = {"type": "success" if ending.status == "completed" else "cancelled"}
+        if questions:
+            outcome = {"type": "interrupt", "interrupts": [*map(_interrupt, questions)]}
+        usage = [counts] if (counts := token_counts(ending)) else None
+        return [_event("RUN_FINISHED", None, **self._run, outcome=outcome, **given(usage=usage))]
+
+    def broken(self, error: str, message: str) -> Iterable[str]:
+        return [_event("RUN_ERROR", None, message=message, code=error)]
+
+
+def _event(kind: str, subagent: str | None, /, **fields: Any) -> str:
+    if subagent is not None:
+        fields["subagentRunId"] = subagent
+    return frame({"type": kind, **fields})
+
+
+def _call_start(call: Call) -> str:
+    fields = given(toolCallId=call.id, toolCallName=call.name, parentMessageId=call.reply)
+    return _event("TOOL_CALL_START", call.subagent, **fields)
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else to_json(value)
+
+
+def _interrupt(question: Question) -> dict[str, Any]:
+    reason = "tool_call" if question.call else "input_required"
+    return given(
+        id=question.id,
+        reason=BREAKPOINT if question.id == BREAKPOINT else reason,
+        message=question.value if isinstance(question.value, str) else None,
+        toolCallId=question.call.id if question.call else None,
+        metadata=given(value=question.value),
+    )

@@ -1,0 +1,122 @@
+"""The AI SDK's UI message stream: chunks from which the client builds one assistant message."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+from uuid import uuid4
+
+from anabranch import Message
+from anabranch.server._formats.chat import ChatEncoder
+from anabranch.server._formats.chat_calls import Call
+from anabranch.server._formats.chat_steps import (
+    Block,
+    Question,
+    Subagent,
+    given,
+    token_counts,
+)
+from anabranch.server._formats.encoder import Ending, frame
+
+_DONE = "data: [DONE]"
+
+
+class AiSdkEncoder(ChatEncoder):
+    """To carry on a message, as after an approval, give its id and the client's `history`."""
+
+    headers: ClassVar[Mapping[str, str]] = {"x-vercel-ai-ui-message-stream": "v1"}
+
+    def __init__(self, message_id: str | None = None, history: Sequence[Message] = ()) -> None:
+        super().__init__(history)
+        self._message_id = message_id or str(uuid4())
+        self._in_step = False
+
+    def start(self) -> Iterable[str]:
+        return [_chunk("start", messageId=self._message_id)]
+
+    def reply_started(self, *, alone: bool) -> Iterator[str]:
+        # The client forgets open parts when a step ends, so whatever overlaps shares a step.
+        if alone:
+            yield from self._end_step()
+            self._in_step = True
+            yield _chunk("start-step")
+
+    def _end_step(self) -> Iterable[str]:
+        return [_chunk("finish-step")] if self._in_step else []
+
+    def block_started(self, block: Block) -> Iterable[str]:
+        if block.call:
+            return [_chunk("tool-input-start", **_naming(block.call))]
+        origin = _origin(messageId=block.reply.id, subagent=block.reply.subagent)
+        return [_chunk(f"{block.kind}-start", id=block.id, **origin)]
+
+    def delta(self, block: Block, piece: str) -> str:
+        if block.call:
+            return _chunk("tool-input-delta", toolCallId=block.id, inputTextDelta=piece)
+        return frame({"type": f"{block.kind}-delta", "id": block.id, "delta": piece})
+
+    def block_ended(self, block: Block) -> Iterable[str]:
+        if block.call:
+            return self.call_appeared(block.call)
+        return [_chunk(f"{block.kind}-end", id=block.id)]
+
+    def call_appeared(self, call: Call) -> Iterable[str]:
+        # An earlier call is told again, as a client that joins this run starts from nothing.
+        if isinstance(call.args, Mapping):
+            return [_chunk("tool-input-available", **_naming(call), input=call.args)]
+        problem = "The arguments are not a whole JSON object."
+        return [_chunk("tool-input-error", **_naming(call), input=call.args, errorText=problem)]
+
+    def call_answered(self, call: Call, output: Any, *, failed: bool) -> Iterable[str]:
+        if failed:
+            return [_chunk("tool-output-error", toolCallId=call.id, errorText=output)]
+        return [_chunk("tool-output-available", toolCallId=call.id, output=output)]
+
+    def subagent_started(self, subagent: Subagent) -> Iterable[str]:
+        return self.subagent_ended(subagent, "started")
+
+    def subagent_ended(self, subagent: Subagent, status: str) -> Iterable[str]:
+        call = subagent.call.id if subagent.call else None
+        data = given(name=subagent.name, status=status, parent=subagent.parent, toolCallId=call)
+        return [_chunk("data-subagent", id=subagent.id, data=data)]
+
+    def state_changed(self, state: dict[str, Any]) -> Iterable[str]:
+        return [_chunk("data-state", id="state", data=state)]
+
+    def custom(self, name: str, value: Any, subagent: str | None) -> Iterable[str]:
+        if name == "tool-output-delta":
+            return [_chunk(f"data-{name}", data=value, transient=True)]
+        return [_chunk(f"data-{name}", data=value)]
+
+    def run_ended(self, ending: Ending, questions: Sequence[Question]) -> Iterator[str]:
+        for question in questions:
+            yield _chunk("data-interrupt", id=question.id, data={"value": question.value})
+            if call := question.call:
+                if call.earlier:
+                    yield from self.call_appeared(call)
+                yield _chunk("tool-approval-request", approvalId=question.id, toolCallId=call.id)
+        yield from self._end_step()
+        if ending.status == "failed":
+            yield from self.broken(ending.error, ending.message)
+            return
+        if ending.status == "cancelled":
+            yield _chunk("abort")
+        else:
+            reason = "tool-calls" if self._calls else "other" if questions else "stop"
+            metadata = given(usage=token_counts(ending)) or None
+            yield _chunk("finish", finishReason=reason, **given(messageMetadata=metadata))
+        yield _DONE
+
+    def broken(self, error: str, message: str) -> Iterable[str]:
+        return [_chunk("error", errorText=f"{error}: {message}"), _DONE]
+
+
+def _chunk(kind: str, /, **fields: Any) -> str:
+    return frame({"type": kind, **fields})
+
+
+def _origin(**fields: Any) -> dict[str, Any]:
+    known = given(**fields)
+    return {"providerMetadata": {"anabranch": known}} if known else {}
+
+
+def _naming(call: Call) -> dict[str, Any]:
+    return {"toolCallId": call.id, "toolName": call.name, **_origin(subagent=call.subagent)}

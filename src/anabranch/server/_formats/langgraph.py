@@ -1,0 +1,143 @@
+"""LangGraph's run streams: what its SDKs, `RemoteGraph` and its React hook read."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+from uuid import uuid4
+
+from anabranch import ProtocolEvent
+from anabranch.server._formats.encoder import Encoder, Ending, frame
+from anabranch.server._formats.langgraph_messages import MessageFrames, event_name
+from anabranch.server._log.interface import RUN_STATUSES
+
+MODES = (
+    "values",
+    "updates",
+    "messages-tuple",
+    "custom",
+    "tools",
+    "lifecycle",
+    "tasks",
+    "checkpoints",
+    "debug",
+)
+_METHODS = frozenset({*MODES, "messages"})
+_TOOL_EVENTS = {  # ours: (theirs, our field, their field)
+    "tool-started": ("on_tool_start", "input", "input"),
+    "tool-output-delta": ("on_tool_event", "delta", "data"),
+    "tool-finished": ("on_tool_end", "output", "output"),
+    "tool-error": ("on_tool_error", "message", "error"),
+}
+
+
+class LangGraphEncoder(Encoder):
+    """`checkpoints` and `debug` need their transformers on the run."""
+
+    def __init__(
+        self,
+        stream_mode: str | Iterable[str] = ("values", "updates", "messages-tuple", "custom"),
+        *,
+        subgraphs: bool = False,
+        run_id: str | None = None,
+        thread_id: str | None = None,
+    ) -> None:
+        modes = [stream_mode] if isinstance(stream_mode, str) else list(stream_mode)
+        if unknown := [mode for mode in modes if mode not in MODES]:
+            raise ValueError(f"Unknown stream_mode {unknown[0]!r:.60}. Use: {', '.join(MODES)}.")
+        self._modes = frozenset(modes)
+        self._subgraphs = subgraphs
+        self._run_id = run_id or str(uuid4())
+        self._thread_id = thread_id
+        self._messages = MessageFrames() if "messages-tuple" in modes else None
+        self._tool_names: dict[tuple[Any, ...], str] = {}
+        self._forms: dict[str, Callable[[Any], Any]] = {
+            "values": _values,
+            "tools": self._tool,
+            "lifecycle": _lifecycle,
+            "checkpoints": lambda params: self._checkpoint(params["data"]),
+            "debug": self._debug,
+        }
+
+    def start(self) -> Iterable[str]:
+        return (frame({"run_id": self._run_id, "attempt": 1}, "metadata"),)
+
+    def encode(self, event: ProtocolEvent) -> Iterable[str]:
+        method, params = event["method"], event["params"]
+        namespace, data = params["namespace"], params["data"]
+        if namespace and not self._subgraphs and method != "lifecycle":
+            return ()
+        if method == "messages":
+            return self._messages.reply(namespace, *data) if self._messages else ()
+        frames = self._messages.results(method, namespace, data) if self._messages else []
+        if method not in _METHODS:  # a named channel, which this format has no event for
+            method, data = "custom", {"name": method.removeprefix("custom:"), "payload": data}
+        if method in self._modes:
+            form = self._forms.get(method)
+            frames.append(frame(form(params) if form else data, event_name(method, namespace)))
+        return frames
+
+    def end(self, ending: Ending) -> Iterable[str]:
+        if ending.status == "failed":
+            yield frame({"error": ending.error, "message": ending.message}, "error")
+        yield frame({"run_id": self._run_id, "status": RUN_STATUSES[ending.status]}, "end")
+
+    def broken(self, error: str, message: str) -> Iterable[str]:
+        return self.end(Ending("failed", error=error, message=message))
+
+    def _tool(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        data = params["data"]
+        event, ours, theirs = _TOOL_EVENTS[data["event"]]
+        key = (data["tool_call_id"], data.get("run_id"), *params["namespace"])
+        name = self._tool_names.setdefault(key, data.get("tool_name", ""))
+        if event in ("on_tool_end", "on_tool_error"):
+            del self._tool_names[key]
+        return {"event": event, "toolCallId": key[0], "name": name, theirs: data.get(ours)}
+
+    def _checkpoint(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        shown = {**data, "metadata": checkpoint_metadata(data.get("metadata"))}
+        for key in ("config", "parent_config"):
+            named = checkpoint_of(data.get(key), self._thread_id)
+            shown[key] = named and {"configurable": named}
+        # A subgraph's task holds a config too.
+        shown["tasks"] = [{**task, "state": None} for task in data["tasks"]]
+        return shown
+
+    def _debug(self, params: Mapping[str, Any]) -> Any:
+        data = params["data"]
+        if data["type"] != "checkpoint":
+            return data
+        return {**data, "payload": self._checkpoint(data["payload"])}
+
+
+def checkpoint_of(config: Mapping[str, Any] | None, thread_id: str | None) -> dict[str, Any] | None:
+    """Only what names the checkpoint: the rest of a config is the server's own."""
+    if not config:
+        return None
+    configurable = config.get("configurable", {})
+    return {
+        "thread_id": thread_id or configurable.get("thread_id"),
+        "checkpoint_ns": configurable.get("checkpoint_ns", ""),
+        "checkpoint_id": configurable.get("checkpoint_id"),
+    }
+
+
+def checkpoint_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Without the copy of the config that LangGraph keeps there."""
+    return {k: v for k, v in (metadata or {}).items() if k in ("source", "step", "parents")}
+
+
+def _values(params: Mapping[str, Any]) -> Any:
+    data, interrupts = params["data"], params.get("interrupts")
+    if not interrupts:
+        return data
+    return {**(data if isinstance(data, Mapping) else {}), "__interrupt__": interrupts}
+
+
+def _lifecycle(params: Mapping[str, Any]) -> dict[str, Any]:
+    shown = dict(params["data"])
+    if cause := shown.pop("cause", None):
+        shown["tool_call_id"] = cause.get("tool_call_id")
+    if shown["event"] == "cancelled":  # the format has no such status
+        shown.update(event="failed", error={"error": "RunAborted", "message": "It was cancelled."})
+    elif "error" in shown:
+        shown["error"] = {"error": "Error", "message": shown["error"]}
+    return shown

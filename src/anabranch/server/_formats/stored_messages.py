@@ -1,0 +1,34 @@
+"""Reads the messages in a state: ours, LangChain's or dicts. A client may have made them up."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def field_of(message: Any, name: str) -> Any:
+    return message.get(name) if isinstance(message, Mapping) else getattr(message, name, None)
+
+
+def messages_in(update: Any) -> list[Any]:
+    """Of a state, a node's update, or LangGraph's list of several."""
+    found: list[Any] = []
+    for write in update if isinstance(update, list) else (update,):
+        if (messages := field_of(write, "messages")) is not None:
+            found += messages if isinstance(messages, list) else (messages,)
+    return found
+
+
+def id_of(message: Any) -> str | None:
+    return _text(field_of(message, "id"))
+
+
+def answered_call(message: Any) -> str | None:
+    return _text(field_of(message, "tool_call_id"))
+
+
+def call_ids(message: Any) -> set[str | None]:
+    calls = field_of(message, "tool_calls")
+    return set(map(id_of, calls)) if isinstance(calls, list | tuple) else set()
+
+
+def _text(value: Any) -> str | None:
+    return value if isinstance(value, str) else None

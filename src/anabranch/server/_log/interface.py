@@ -1,0 +1,90 @@
+"""The event log: which runs there are, and the frames of those that can be joined."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Literal, NamedTuple, Protocol, TypeAlias
+
+from anabranch import AnabranchError
+
+RunStatus: TypeAlias = Literal["running", "success", "error", "interrupted"]
+"""As LangGraph's clients name them: a pause is a `success`, and `interrupted` means cancelled."""
+
+RUN_STATUSES: dict[str, RunStatus] = {
+    "completed": "success",
+    "interrupted": "success",
+    "failed": "error",
+    "cancelled": "interrupted",
+}
+BUSY = "This thread already has a run."
+
+
+class FramesGone(AnabranchError):
+    """The log no longer has the frames that follow a cursor, or never had that cursor."""
+
+
+class RunInfo(NamedTuple):
+    run_id: str
+    thread: str | None
+    """The key of its thread, which includes the owner."""
+    owner: str | None
+    graph: str
+    format: str
+    logged: bool
+    created_at: float
+    status: RunStatus = "running"
+
+
+def id_taken(run: RunInfo) -> ValueError:
+    return ValueError(f"The log already has a run with the id {run.run_id!r}.")
+
+
+class Frames(NamedTuple):
+    frames: Sequence[str]
+    last: bool
+    lost: bool = False
+    """With `last`: the run's worker went away without ending it."""
+
+
+class LogWriter(Protocol):
+    async def append(self, frames: Sequence[str]) -> None:
+        """Add frames, numbered on from 1. No client can make this wait."""
+
+    async def finish(self, status: RunStatus, frames: Sequence[str]) -> None:
+        """Add the last frames and set the status, as one step."""
+
+    async def cancelled(self) -> None:
+        """Return once somebody asks to cancel the run."""
+
+
+class EventLog(ABC):
+    """While its store is down, a method raises a `ConnectionError`, and clients get 503."""
+
+    @abstractmethod
+    def open(self, run: RunInfo) -> AbstractAsyncContextManager[LogWriter]:
+        """Record a new run. Raises `ThreadBusy` if its thread has one running.
+
+        An id in use is a `ValueError`. A run that is unfinished when the block ends is lost.
+        """
+
+    @abstractmethod
+    async def get(self, run_id: str) -> RunInfo | None:
+        """None if the run is unknown, or has expired."""
+
+    @abstractmethod
+    async def latest(self, thread: str) -> RunInfo | None: ...
+
+    @abstractmethod
+    async def read(self, run_id: str, after: int, *, wait: bool = True) -> Frames:
+        """Some frames that follow number `after`, waiting for one unless the run has ended.
+
+        Raises `FramesGone` rather than skip any.
+        """
+
+    @abstractmethod
+    async def cancel(self, run_id: str) -> None:
+        """Ask the run's worker to cancel it."""
+
+    @abstractmethod
+    async def wait(self, run_id: str) -> None:
+        """Return once the run is not running."""

@@ -1,0 +1,1 @@
+"""What a client may see of events and states."""

@@ -1,0 +1,1 @@
+"""The endpoints of each wire format, in a list `ROUTES`."""

@@ -1,0 +1,1 @@
+"""Graphs, threads and runs, as every wire format needs them."""

@@ -1,0 +1,101 @@
+"""When a stream may begin: within the limits, in its thread's turn, and before any shutdown."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from anyio import Event
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from anabranch.server._limits import ServerLimits
+from anabranch.server._log.interface import BUSY, EventLog
+from anabranch.server._streaming.pump import Pump
+
+
+class Deferred(Response):
+    """Takes its slot only as it is sent, so a response that is never sent holds none."""
+
+    def __init__(self, respond: ASGIApp) -> None:
+        super().__init__()
+        self._respond = respond
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._respond(scope, receive, send)
+
+
+class Admission:
+    def __init__(self, log: EventLog, limits: ServerLimits) -> None:
+        self.active: set[Pump] = set()
+        self._log = log
+        self._limits = limits
+        self._closed = False
+        self._taken: Counter[str] = Counter()
+        self._starting: dict[str, Event] = {}
+
+    def shutdown(self) -> None:
+        self._closed = True
+        for pump in list(self.active):
+            pump.abort()
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise HTTPException(503, "The server is shutting down.")
+
+    @contextmanager
+    def run_slot(self, owner: str | None) -> Iterator[None]:
+        self.check_open()
+        limits = self._limits
+        share = limits.max_runs if owner is None else limits.max_runs_per_identity
+        with self._slot("runs", limits.max_runs), self._slot(f"runs of {owner}", share):
+            yield
+
+    @contextmanager
+    def join_slot(self) -> Iterator[None]:
+        with self._slot("joined streams", self._limits.max_joins):
+            yield
+
+    @contextmanager
+    def _slot(self, kind: str, most: int) -> Iterator[None]:
+        if self._taken[kind] >= most:
+            raise HTTPException(429, f"Too many {kind}: the limit is {most}.", {"retry-after": "1"})
+        self._taken[kind] += 1
+        try:
+            yield
+        finally:
+            self._taken[kind] -= 1
+            if not self._taken[kind]:
+                del self._taken[kind]
+
+    @asynccontextmanager
+    async def turn(self, thread: str | None, if_busy: str) -> AsyncIterator[Event]:
+        """Wait until the thread is free. Set the event once the run has it, to let the next ask."""
+        started = Event()
+        if thread is None:
+            yield started
+            return
+        while (ahead := self._starting.get(thread)) is not None and not ahead.is_set():
+            if if_busy == "reject":
+                raise busy()
+            await ahead.wait()
+        self._starting[thread] = started
+        try:
+            await self.wait_until_free(thread, if_busy)
+            yield started
+        finally:
+            started.set()
+            if self._starting.get(thread) is started:
+                del self._starting[thread]
+
+    async def wait_until_free(self, thread: str, if_busy: str) -> None:
+        while (run := await self._log.latest(thread)) is not None and run.status == "running":
+            if if_busy == "reject":
+                raise busy()
+            if if_busy == "interrupt":
+                await self._log.cancel(run.run_id)
+            await self._log.wait(run.run_id)
+
+
+def busy() -> HTTPException:
+    return HTTPException(409, BUSY)

@@ -1,0 +1,181 @@
+"""All that the routes of the three formats share. Each method raises `HTTPException`."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+from uuid import uuid4
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from anabranch import StateSnapshot, ThreadBusy
+from anabranch.checkpoint import Saver
+from anabranch.server._formats.encoder import Encoder
+from anabranch.server._http.body import read_body
+from anabranch.server._http.fields import Fields
+from anabranch.server._http.guards import identity_of
+from anabranch.server._limits import ServerLimits
+from anabranch.server._log.interface import EventLog, FramesGone, RunInfo
+from anabranch.server._service.admission import Admission, Deferred, busy
+from anabranch.server._service.graphs import Served
+from anabranch.server._service.launch import Launch, Launcher
+from anabranch.server._service.states import load_history, load_state, place, shown
+from anabranch.server._service.threads import ThreadInfo, ThreadRecord, ThreadRecords
+from anabranch.server._streaming.joining import JoinResponse
+
+
+class Service:
+    """A route finds it with `service_of(request)`. The request carries the caller's identity."""
+
+    def __init__(
+        self,
+        served: Mapping[str, Served],
+        saver: Saver,
+        log: EventLog,
+        limits: ServerLimits,
+        heartbeat: float,
+    ) -> None:
+        self.graph_names = list(served)
+        self._served = served
+        self._log = log
+        self.limits = limits
+        self._heartbeat = heartbeat
+        self._threads = ThreadRecords(saver)
+        self._admission = Admission(log, limits)
+        self._launcher = Launcher(self._threads, log, self._admission, limits, heartbeat)
+
+    def shutdown(self) -> None:
+        self._admission.shutdown()
+
+    async def body(self, request: Request) -> Fields:
+        """The JSON object in the request, within the limits of size and nesting."""
+        return await read_body(request, self.limits)
+
+    def input_keys(self, graph: str) -> Collection[str] | None:
+        """404 for an unknown graph."""
+        return self._graph(graph).input_keys
+
+    async def create_thread(
+        self, request: Request, thread_id: str | None, metadata: Mapping[str, Any]
+    ) -> ThreadInfo:
+        """Gives the existing one if the caller has it already."""
+        thread_id = str(uuid4()) if thread_id is None else thread_id
+        return (await self._threads.ensure(identity_of(request), thread_id, metadata, None)).info
+
+    async def thread(self, request: Request, thread_id: str) -> ThreadInfo | None:
+        record = await self._threads.get(identity_of(request), thread_id)
+        return None if record is None else record.info
+
+    async def search_threads(
+        self, request: Request, metadata: Mapping[str, Any], limit: int, offset: int
+    ) -> list[ThreadInfo]:
+        """The caller's own, newest first."""
+        self._check_page(limit, offset)
+        found = [
+            record.info
+            async for record in self._threads.of(identity_of(request))
+            if record.graph is None or record.graph in self._served
+            if metadata.items() <= record.info.metadata.items()
+        ]
+        found.sort(key=lambda info: info.created_at, reverse=True)
+        return found[offset : offset + limit]
+
+    async def delete_thread(self, request: Request, thread_id: str) -> None:
+        record = await self._record(request, thread_id)
+        async with self._admission.turn(record.key, "reject"):
+            try:
+                if record.graph is not None:
+                    await self._graph(record.graph).delete(record.key)
+                await self._threads.delete(record)
+            except ThreadBusy:
+                raise busy() from None
+
+    async def state(
+        self, request: Request, thread_id: str, checkpoint_id: str | None = None
+    ) -> StateSnapshot:
+        """As the client may see it: output keys only, filtered, with no error text."""
+        record = await self._record(request, thread_id)
+        if record.graph is None:
+            return StateSnapshot({}, (), place(thread_id))
+        graph = self._graph(record.graph)
+        return await shown(graph, await load_state(graph, record.key, checkpoint_id), thread_id)
+
+    async def history(
+        self, request: Request, thread_id: str, limit: int, before: str | None = None
+    ) -> list[StateSnapshot]:
+        self._check_page(limit, 0)
+        record = await self._record(request, thread_id)
+        if record.graph is None or not limit:
+            return []
+        graph = self._graph(record.graph)
+        states = await load_history(graph, record.key, limit, before)
+        return [await shown(graph, state, thread_id) for state in states]
+
+    async def start(self, request: Request, launch: Launch) -> Response:
+        """Checks the input, the config and the limits, and creates the thread if need be."""
+        return self._launcher.response(self._graph(launch.graph), identity_of(request), launch)
+
+    async def run(self, request: Request, thread_id: str | None, run_id: str) -> RunInfo:
+        run, owner = await self._log.get(run_id), identity_of(request)
+        record = None if thread_id is None else await self._threads.get(owner, thread_id)
+        if run and run.owner == owner and (_ran_on(run, record) or run.thread is thread_id is None):
+            return run
+        raise HTTPException(404, "There is no such run, or it has expired.")
+
+    async def latest_run(self, request: Request, thread_id: str) -> RunInfo | None:
+        record = await self._threads.get(identity_of(request), thread_id)
+        run = None if record is None else await self._log.latest(record.key)
+        return run if run is not None and _ran_on(run, record) else None
+
+    async def join(self, request: Request, run: RunInfo, encoder: Encoder) -> Response:
+        """From `Last-Event-ID`, or else from the start."""
+        if not run.logged:
+            raise HTTPException(409, "This run is not resumable, so it cannot be joined.")
+        cursor = request.headers.get("last-event-id") or "0"
+        if not re.fullmatch(r"-1|[0-9]{1,18}", cursor):  # LangGraph's clients start with -1
+            raise HTTPException(422, "Last-Event-ID is not the id of an event.")
+        after = max(int(cursor), 0)
+        try:
+            await self._log.read(run.run_id, after, wait=False)
+        except FramesGone as error:
+            raise HTTPException(410, str(error)) from None
+        response = JoinResponse(self._log, run.run_id, after, encoder, self._heartbeat)
+
+        async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+            with self._admission.join_slot():
+                await response(scope, receive, send)
+
+        return Deferred(respond)
+
+    async def cancel(self, run: RunInfo, *, wait: bool) -> None:
+        await self._log.cancel(run.run_id)
+        if wait:
+            await self._log.wait(run.run_id)
+
+    def _graph(self, name: str) -> Served:
+        if name not in self._served:
+            names = ", ".join(self._served)
+            raise HTTPException(404, f"There is no graph {name!r:.80}. Graphs here: {names}.")
+        return self._served[name]
+
+    async def _record(self, request: Request, thread_id: str) -> ThreadRecord:
+        record = await self._threads.get(identity_of(request), thread_id)
+        if record is None:
+            raise HTTPException(404, "There is no such thread.")
+        return record
+
+    def _check_page(self, limit: int, offset: int) -> None:
+        if not 0 <= limit <= self.limits.max_page or offset < 0:
+            raise HTTPException(422, f"limit is 0 to {self.limits.max_page}, offset 0 or more.")
+
+
+def _ran_on(run: RunInfo, record: ThreadRecord | None) -> bool:
+    """The log outlasts a deleted thread, whose id may be in use again."""
+    return record is not None and run.thread == record.key and run.created_at >= record.created_at
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service

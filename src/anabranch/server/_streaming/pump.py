@@ -1,0 +1,109 @@
+"""Owns one run: reads its raw log, and hands the encoded frames on in batches."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from anyio import CancelScope, current_time, get_cancelled_exc_class, sleep
+
+from anabranch import InvalidUpdateError, Run, RunAborted, RunContext, ThreadBusy
+from anabranch.server._formats.encoder import Encoder, Ending
+from anabranch.server._http.errors import logger
+from anabranch.server._privacy.events import Privacy
+from anabranch.server._privacy.tool_errors import FAILURE, without_tool_errors
+
+Write = Callable[[list[str]], Awaitable[None]]
+Finish = Callable[[Ending, list[str]], Awaitable[None]]
+
+_FULL_BATCH = 32
+_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
+
+
+class Pump:
+    def __init__(self, context: RunContext[Run[Any], Any], encoder: Encoder) -> None:
+        self._context = context
+        self._encoder = encoder
+        self._run: Run[Any] | None = None
+        self._aborted = False
+        self._unsent: list[str] = []
+        self._began = False
+        self.on_abort: Callable[[], None] | None = None
+        self.refusal: BaseException | None = None
+        """A failure from before the graph took its input, which can still be an HTTP error."""
+        self.graph_failed = False
+        """As against the encoder or the log."""
+
+    def abort(self) -> None:
+        self._aborted = True
+        if self._run is not None:
+            self._run.abort()
+            if self.on_abort is not None:
+                self.on_abort()
+
+    async def run(self, write: Write, finish: Finish) -> None:
+        """`finish` is called once, shielded, after the run has let go of its thread."""
+        ending = Ending("cancelled")
+        try:
+            async with self._context as run:
+                self._run = run
+                if self._aborted:
+                    self.abort()
+                ending = await self._read(run, write)
+        except get_cancelled_exc_class():
+            raise
+        except BaseException as error:
+            self.graph_failed = self._run is not None and self._run.status == "failed"
+            if self.graph_failed or not isinstance(error, RunAborted):
+                ending = self._failed(error)
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            self._run = None
+            with CancelScope(shield=True):
+                await finish(ending, self._last_frames(ending))
+
+    async def _read(self, run: Run[Any], write: Write) -> Ending:
+        shown, encode = Privacy(run.output_keys).event, self._encoder.encode
+        self._unsent += self._encoder.start()
+        async for events in aiter(run).batches():
+            self._began = self._began or any(event["method"] != "lifecycle" for event in events)
+            frames = self._unsent
+            for event in events:
+                frames += encode(shown(event))
+            if self._began and frames:
+                self._unsent = []
+                await write(frames)
+                if len(events) < _FULL_BATCH:
+                    await _let_events_gather()
+        status: Any = run.status
+        output, interrupts = without_tool_errors((await run.output, await run.interrupts))
+        return Ending(status, output, interrupts, await run.usage)
+
+    def _failed(self, error: BaseException) -> Ending:
+        if not self._began:
+            self.refusal = error
+        if not isinstance(self.refusal, ThreadBusy | InvalidUpdateError):  # the client's to fix
+            logger.error("A run failed", exc_info=error)
+        return Ending("failed", error=type(error).__name__, message=FAILURE)
+
+    def _last_frames(self, ending: Ending) -> list[str]:
+        try:
+            return [*self._unsent, *self._encoder.end(ending)]
+        except Exception as error:
+            logger.exception("An encoder could not end its stream")
+            return self._unsent + broken(self._encoder, type(error).__name__, FAILURE)
+
+
+async def _let_events_gather() -> None:
+    """A send costs many events' worth, so pause after one: for longer if the loop is overloaded."""
+    due = current_time() + _PAUSE
+    await sleep(_PAUSE)
+    if (lateness := current_time() - due) > 5 * _PAUSE:
+        await sleep(min(4 * lateness, _LONGEST_PAUSE))
+
+
+def broken(encoder: Encoder, error: str, message: str) -> list[str]:
+    try:
+        return list(encoder.broken(error, message))
+    except Exception:
+        logger.exception("An encoder could not report an error")
+        return []

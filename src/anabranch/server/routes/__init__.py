@@ -1,1 +1,0 @@
-"""The endpoints of each wire format. Each module has a list `ROUTES`."""
