@@ -46,6 +46,7 @@ async def holding(text, **changes):
     """A saver whose thread has `text` as its stored value."""
     saver = await saved(None)
     body = json.loads((await saver.read("t"))[-1].body)
+    del body["crc"]
     body |= {"values": {"value": [0, text]}, **changes}
     async with saver.claim("t") as claim:
         await claim.append(Record("", json.dumps(body), True))

@@ -191,7 +191,7 @@ async def test_a_cut_anywhere_replays_up_to_there():
     [
         (b"{oops", "not JSON"),
         (b"[1]", "not an event"),
-        (b'{"method":"messages","params":{"namespace":[],"data":1}}', "not an event"),
+        (b'{"method":"messages","params":{"namespace":[],"timestamp":1,"data":1}}', "not an event"),
         (b'"\xff"', "not UTF-8"),
         (b"[" * 201, "more than 200 deep"),
         (b"9" * 5000, "too many digits"),

@@ -81,7 +81,7 @@ async def test_an_announced_subgraph():
     parts = source(
         lifecycle("started", "a:1", graph_name="helper", cause=cause),
         part("values", {"n": 1}, "a:1"),
-        part("tasks", {"id": "1", "result": {}}),
+        part("tasks", {"id": "1", "name": "a", "result": {}}),
         lifecycle("completed", "a:1"),
     )
     async with project(parts) as run:
@@ -125,13 +125,13 @@ async def test_an_announced_run_that_does_not_complete_has_no_output(ending, err
     [
         ({}, "completed", "completed"),
         ({"error": "boom"}, "cancelled", "failed"),
-        ({"interrupts": ["why?"]}, "completed", "interrupted"),
+        ({"interrupts": [{"value": "why?"}]}, "completed", "interrupted"),
     ],
 )
 async def test_inferred_subgraphs_end_with_their_task(result, inner, outer):
     parts = source(
         part("custom", 1, "a:1", "b:2"),
-        part("tasks", {"id": "1", "result": {}, **result}),
+        part("tasks", {"id": "1", "name": "a", "result": {}, **result}),
         part("custom", 2, "c:3"),
     )
     async with project(parts) as run:
@@ -173,7 +173,7 @@ async def test_the_sources_own_error_arrives_after_its_items():
         (part("custom", 1, 7), "namespace"),
         (part("custom", 1, *["a"] * 101), "up to 100"),
         (part("messages", "hi"), r"\(payload, metadata\)"),
-        (part("messages", ({"event": "content-block-delta"}, {})), "'delta'"),
+        (part("messages", ({"event": "content-block-delta", "index": 0}, {})), "'delta'"),
         (lifecycle("paused", "a:1"), "status"),
         (lifecycle("started", "a:1", cause="a tool"), "'cause'"),
         (lifecycle("started", "a:1", graph_name=7), "'graph_name'"),

@@ -12,6 +12,7 @@ from anabranch._emitting.context import GraphContext
 from anabranch._engine.blueprint import Blueprint, Join
 from anabranch._engine.commands import START, RunConfig, Send
 from anabranch._engine.debug import emit_debug
+from anabranch._engine.nodes import Node
 from anabranch._engine.snapshots import StateSnapshot, TaskSnapshot
 from anabranch._engine.state import State
 from anabranch._engine.supersteps import Supersteps
@@ -22,7 +23,7 @@ from anabranch._protocol.interrupts import INTERRUPT, Interrupt
 from anabranch._protocol.sink import Outcome
 from anabranch._protocol.snapshot import snapshot
 from anabranch.checkpoint._saver import Record
-from anabranch.checkpoint._steps import Step, damaged, encode
+from anabranch.checkpoint._steps import Step, encode
 from anabranch.checkpoint._thread import Journal
 
 
@@ -123,10 +124,9 @@ class DurableSupersteps(Supersteps):
             for task in tasks
         ]
         joins = [[sorted(j.sources), j.target, sorted(seen)] for j, seen in self._arrived.items()]
-        parent = self._last and self._last.id
         step = Step(
             step_id,
-            parent or None,
+            self._last.id if self._last else None,
             plan or step_id,
             self._step - 1,
             source,
@@ -147,16 +147,12 @@ class DurableSupersteps(Supersteps):
 
     # Loading
 
-    def _load(self, records: Sequence[Record]) -> Step:
+    def _load(self, records: Sequence[Record]) -> None:
         step, values = self._journal.log.load(records)
         self._state.values.update(values)
         self._last = step
-        try:
-            self._step = step.number + 1
-            self._arrived = {Join(frozenset(s), to): set(seen) for s, to, seen in step.joins}
-        except (TypeError, ValueError) as error:
-            raise damaged(error) from error
-        return step
+        self._step = step.number + 1
+        self._arrived = {Join(frozenset(s), to): set(seen) for s, to, seen in step.joins}
 
     def _stored_tasks(self) -> list[Task]:
         """The tasks of the last step, with the results of those that have finished."""
@@ -183,11 +179,12 @@ class DurableSupersteps(Supersteps):
                     below._load(self._thread.stored[journal.path])
                     below._check_subgraphs(below._stored_tasks())
 
-    def _stored_node(self, name: str) -> Any:
+    def _stored_node(self, name: str) -> Node:
         if name not in self._blueprint.nodes:
             raise CheckpointError(
-                f"Thread {self._thread.id!r} is waiting to run {name!r}, which this graph does not "
-                "have. Restore the node, move on with update_state(as_node=...), or give new input."
+                f"Thread {self._thread.id!r} is waiting to run {name!r:.80}, which this graph does "
+                "not have. Restore the node, move on with update_state(as_node=...), or give "
+                "new input."
             )
         return self._blueprint.nodes[name]
 

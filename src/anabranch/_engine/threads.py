@@ -13,11 +13,11 @@ from anabranch._protocol.errors import CheckpointError
 from anabranch._protocol.sink import Outcome
 from anabranch.checkpoint._codec import Codec
 from anabranch.checkpoint._saver import Claim, Record, Saver
-from anabranch.checkpoint._steps import read_body
+from anabranch.checkpoint._steps import read_step, since_last_base
 from anabranch.checkpoint._thread import Journal, Thread
 
 
-def thread_id_of(config: RunConfig) -> str:
+def _thread_id_of(config: RunConfig) -> str:
     thread_id = config["configurable"].get("thread_id")
     if thread_id is None or thread_id == "":
         raise CheckpointError(
@@ -41,11 +41,11 @@ class Threads:
         self._codec = Codec(blueprint.schemas)
 
     async def run(self, context: GraphContext, given: Any) -> Outcome:
-        async with self.saver.claim(thread_id_of(context.config)) as claim:
+        async with self.saver.claim(_thread_id_of(context.config)) as claim:
             return await (await self._open(context, claim)).run(given)
 
     async def update(self, config: RunConfig, values: Any, as_node: str | None) -> RunConfig:
-        async with self.saver.claim(thread_id_of(config)) as claim:
+        async with self.saver.claim(_thread_id_of(config)) as claim:
             return await (await self._open(_unwatched(config), claim)).update(values, as_node)
 
     async def state(self, config: RunConfig) -> StateSnapshot:
@@ -54,33 +54,40 @@ class Threads:
     async def history(self, config: RunConfig, before: RunConfig | None) -> Iterator[StateSnapshot]:
         """Newest first. Each state is decoded only when its turn comes."""
         context = _unwatched(config)
-        records = await self.saver.read(thread_id_of(config), history=True)
-        thread = Thread(thread_id_of(config), records, self._codec, None)
-        steps = thread.stored.get("", [])
+        records = await self.saver.read(_thread_id_of(config), history=True)
+        steps = _steps_in(records)
         end = _count_up_to(steps, config)
         if before is not None:
             end = min(end, _count_up_to(steps, before) - 1)
-        return (self._stand_on(context, thread, steps, n).state() for n in range(end, 0, -1))
+        return (self._stand_on(context, records, steps, n).state() for n in range(end, 0, -1))
 
     async def _open(self, context: GraphContext, claim: Claim | None) -> ThreadSteps:
         config = context.config
-        thread_id, chosen = thread_id_of(config), config["configurable"].get("checkpoint_id")
+        thread_id, chosen = _thread_id_of(config), config["configurable"].get("checkpoint_id")
         records = await self.saver.read(thread_id, history=bool(chosen))
-        thread = Thread(thread_id, records, self._codec, claim)
-        steps = thread.stored.get("", [])
-        return self._stand_on(context, thread, steps, _count_up_to(steps, config))
+        steps = _steps_in(records)
+        return self._stand_on(context, records, steps, _count_up_to(steps, config), claim)
 
     def _stand_on(
-        self, context: GraphContext, thread: Thread, steps: list[Record], count: int
+        self,
+        context: GraphContext,
+        records: list[Record],
+        steps: list[Record],
+        count: int,
+        claim: Claim | None = None,
     ) -> ThreadSteps:
-        start = count - 1
-        while start > 0 and not steps[start].base:
-            start -= 1
-        if forking := count < len(steps):
-            thread = thread.without_progress()
+        """What is stored below the last step does not belong to an earlier one."""
+        forking = count < len(steps)
+        thread = Thread(
+            _thread_id_of(context.config), () if forking else records, self._codec, claim
+        )
         opened = ThreadSteps(self._blueprint, context, Journal(thread, ""), output_only=False)
-        opened.open(steps[max(start, 0) : count], forking=forking)
+        opened.open(since_last_base(steps, count), forking=forking)
         return opened
+
+
+def _steps_in(records: list[Record]) -> list[Record]:
+    return [record for record in records if record.path == ""]
 
 
 def _unwatched(config: RunConfig) -> GraphContext:
@@ -92,7 +99,11 @@ def _count_up_to(steps: list[Record], config: RunConfig) -> int:
     chosen = config.get("configurable", {}).get("checkpoint_id")
     if not chosen:
         return len(steps)
+    failure = CheckpointError(f"This thread has no checkpoint {chosen!r}.")
     for count in range(len(steps), 0, -1):
-        if read_body(steps[count - 1]).get("id") == chosen:
-            return count
-    raise CheckpointError(f"This thread has no checkpoint {chosen!r}.")
+        try:
+            if read_step(steps[count - 1])[0].id == chosen:
+                return count
+        except CheckpointError as damage:  # which must not bar the way to an earlier step
+            failure = damage
+    raise failure

@@ -15,12 +15,13 @@ DELTA_FIELDS = {
 }
 """The kinds of delta that append, and the field of the block that each appends to."""
 
-_BLOCK_TYPES = {
+BLOCK_TYPES = {
     "text": "text",
     "reasoning": "reasoning",
     "args": "tool_call_chunk",
     "data": "data",
 }
+"""By that field: the type of a block that begins with such a delta."""
 
 
 class Block:
@@ -40,7 +41,9 @@ class Block:
         # A call that its source has already parsed keeps those arguments.
         if self.growing and content["type"] not in ("tool_call", "invalid_tool_call"):
             content[self.growing] = "".join(self.pieces)
-        if content.get("type") != "tool_call_chunk":
+        if (kind := content.get("type")) in ("text", "reasoning"):
+            content[kind] = content.get(kind) or ""
+        if kind != "tool_call_chunk":
             return content
         if not content.get("id"):  # some servers send none, and a result must name its call
             content["id"] = self.spare_id = self.spare_id or f"call_{new_id()}"
@@ -62,7 +65,9 @@ class MessageAssembler:
         if field is not None:
             if block.growing is None:
                 block.growing = field
-                block.fields.setdefault("type", _BLOCK_TYPES[field])
+                block.fields.setdefault("type", BLOCK_TYPES[field])
+                if (opening := block.fields.get(field)) and isinstance(opening, str):
+                    block.pieces.append(opening)
             block.pieces.append(delta[field])
         elif delta["type"] == "block-delta":
             block.fields.update(delta["fields"])

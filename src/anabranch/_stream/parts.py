@@ -12,11 +12,20 @@ from anyio import CancelScope, get_cancelled_exc_class
 
 from anabranch._protocol.errors import RunAborted, SourceError, exception_behind
 from anabranch._protocol.events import Namespace
+from anabranch._protocol.interrupts import INTERRUPT
 from anabranch._protocol.sink import Outcome, ScopeInfo, Sink
 from anabranch._protocol.snapshot import snapshot
+from anabranch._stream.payloads import (
+    check_interrupts,
+    check_lifecycle,
+    check_task,
+    check_tool_event,
+    refusal,
+)
+from anabranch._stream.replies import Replies
 from anabranch._stream.scope import Scope
 
-MAX_DEPTH = 100
+_MAX_DEPTH = 100
 
 
 class _Graph:
@@ -45,6 +54,7 @@ class PartFeeder:
         self.ready = sink.ready
         self._root = _Graph(sink, (), None)
         self._open: dict[Namespace, _Graph] = {(): self._root}
+        self._replies = Replies()
         self._reported: Outcome | None = None
 
     @property
@@ -55,38 +65,46 @@ class PartFeeder:
     def feed(self, part: Any) -> bool:
         """True asks the caller to wait for demand."""
         try:
-            method, namespace, data = part["type"], tuple(part["ns"]), part["data"]
+            method, namespace, data = part["type"], part["ns"], part["data"]
+            if type(namespace) is not tuple:
+                namespace = _as_namespace(namespace)
             graph = self._open.get(namespace)
-            interrupts = tuple(part.get("interrupts") or ()) if method == "values" else ()
-            well_formed = type(method) is str and not isinstance(part["ns"], str)
-        except (TypeError, LookupError, AttributeError):
-            well_formed = False
-        if not well_formed:
-            raise SourceError(
-                f"A stream part is a dict with 'type', 'ns' and 'data', not {part!r:.120}. "
-                "Ask the source for version='v2'."
+        except (TypeError, LookupError):
+            method = None
+        if type(method) is not str:
+            raise refusal(
+                "A stream part is a dict with 'type', 'ns' and 'data'. Ask the source for "
+                "version='v2'. It gave",
+                part,
             )
+        if self._reported is not None:
+            raise refusal("A part came after the end of the run", part)
         if "timestamp" in part:
             self._set_time(part["timestamp"])
         if method == "lifecycle":
             self._lifecycle(namespace, graph, data)
             return True  # these take no credit, so a run of them would never wait
         graph = graph or self._start(namespace, {})
-        if method == "values":
+        if method == "messages":
+            self._replies.check(namespace, data)
+        elif method == "values":
+            interrupts = check_interrupts(part.get("interrupts"))
             graph.state = snapshot(data)
             graph.interrupted |= bool(interrupts)
             return graph.sink.emit(method, snapshot(data), interrupts)
-        if method == "messages":
-            _check_message(data)
         elif method == "updates" and isinstance(data, Mapping):
-            graph.interrupted |= "__interrupt__" in data
-        elif method == "tasks" and isinstance(data, Mapping) and "result" in data:
-            self._task_ended(graph, data)
+            graph.interrupted |= INTERRUPT in data
+        elif method == "tools":
+            check_tool_event(data)
+        elif method == "tasks":
+            check_task(data)
+            if "result" in data:
+                self._task_ended(graph, data)
         return graph.sink.emit(method, data)
 
     def _set_time(self, timestamp: Any) -> None:
         if type(timestamp) is not int or not 0 <= timestamp < 2**53:
-            raise SourceError(f"A timestamp is whole milliseconds, not {timestamp!r:.40}.")
+            raise refusal("A timestamp must be whole milliseconds", timestamp)
         if isinstance(sink := self._root.sink, Scope):
             sink.mux.source_time = timestamp
 
@@ -103,8 +121,8 @@ class PartFeeder:
         self._end_children(self._root, reason)
 
     def _start(self, namespace: Namespace, data: Mapping[str, Any]) -> _Graph:
-        if len(namespace) > MAX_DEPTH or not all(type(segment) is str for segment in namespace):
-            raise SourceError(f"A namespace is up to {MAX_DEPTH} strings, not {namespace!r:.120}.")
+        if len(namespace) > _MAX_DEPTH or not all(type(segment) is str for segment in namespace):
+            raise refusal(f"A namespace is up to {_MAX_DEPTH} strings", namespace)
         # LangGraph marks the second call from one task with a bare counter: ("node:ID", "1").
         own = 2 if len(namespace) > 1 and namespace[-1].isdigit() else 1
         parent = self._open.get(namespace[:-own]) or self._start(namespace[:-own], {})
@@ -116,13 +134,8 @@ class PartFeeder:
         return graph
 
     def _lifecycle(self, namespace: Namespace, graph: _Graph | None, data: Any) -> None:
-        status = data.get("event") if isinstance(data, Mapping) else None
-        if status == "started":
-            name, cause = data.get("graph_name"), data.get("cause")
-            if not isinstance(name, str | None) or not isinstance(cause, dict | None):
-                raise SourceError(
-                    f"A lifecycle part's 'graph_name' is text, and 'cause' a dict: {data!r:.120}."
-                )
+        check_lifecycle(data)
+        if (status := data["event"]) == "started":
             (graph or self._start(namespace, data)).announced = True
             return
         graph = graph or self._start(namespace, {})
@@ -131,17 +144,15 @@ class PartFeeder:
             outcome = graph.success()
         elif status == "failed":
             outcome = Outcome(status, error=exception_behind(data.get("error") or "It failed."))
-        elif status == "cancelled":
-            outcome = Outcome(status, error=RunAborted("The source says that it was cancelled."))
         else:
-            raise SourceError(f"A lifecycle part needs a status as its 'event': {data!r:.120}.")
+            outcome = Outcome(status, error=RunAborted("The source says that it was cancelled."))
         if graph is self._root:
             self._reported = outcome
         else:
             self._end(graph, outcome)
 
     def _task_ended(self, graph: _Graph, task: Mapping[str, Any]) -> None:
-        for child in list(graph.children.get(str(task.get("id")), ())):
+        for child in list(graph.children.get(task["id"], ())):
             if child.announced:
                 continue  # the source announces its end too
             if task.get("error") is not None:
@@ -173,27 +184,10 @@ class PartFeeder:
                 self._end(child, child.success())
 
 
-def _check_message(data: Any) -> None:
-    try:  # a token, which is nearly every part: the patterns below are slow
-        if type(data[0]["delta"]["type"]) is type(data[0]["event"]) is str:
-            _, metadata = data
-            if type(metadata) is dict:
-                return
-    except (TypeError, LookupError, ValueError):
-        pass
-    match data:
-        case ({"event": "content-block-delta", "delta": {"type": str()}}, {}):
-            return
-        case ({"event": "content-block-delta"}, {}):
-            raise SourceError(
-                f"A content-block-delta needs a 'delta' with a 'type': {data!r:.120}."
-            )
-        case ({"event": str()}, {}):
-            return
-    raise SourceError(
-        "The data of a messages part is (payload, metadata), and the payload is a dict with "
-        f"an 'event'. This one is {data!r:.120}."
-    )
+def _as_namespace(segments: Any) -> Namespace:
+    if not isinstance(segments, list | tuple):
+        raise TypeError
+    return tuple(segments)
 
 
 async def feed_parts(parts: AsyncIterable[Any], sink: Sink) -> Outcome:

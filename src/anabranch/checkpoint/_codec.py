@@ -8,24 +8,25 @@ import json
 import re
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from functools import cache
 from json.encoder import encode_basestring_ascii as _quote
 from math import isfinite
-from typing import Any
+from typing import Any, get_args
 
 from anabranch._protocol.errors import CheckpointError
 from anabranch._protocol.interrupts import Interrupt
-from anabranch._protocol.messages import Message, RemoveMessage
+from anabranch._protocol.messages import Message, RemoveMessage, Role
 from anabranch.checkpoint._codec_builtins import PLAIN_FACTORIES, READERS, expect, form_of
 from anabranch.checkpoint._codec_classes import Classes
 from anabranch.checkpoint._codec_shapes import Misfit, shape_of
 
-MAX_DEPTH = 100
+_MAX_DEPTH = 100
 _INT_LIMIT = 2**63
 # JSON would read a high surrogate and a low one after it as a single character.
 _WITHIN_PAIR = re.compile("(?<=[\ud800-\udbff])(?=[\udc00-\udfff])")
 _PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
+_ROLES = get_args(Role)
 _CLASS_TAGS = frozenset({"$dataclass", "$model", "$enum", "$namedtuple"})
 
 
@@ -55,6 +56,12 @@ def _own_layouts() -> dict[type, tuple[str, list[tuple[str, Any]]]]:
         )
         for tag, cls in _own_classes().items()
     }
+
+
+def _is_sound(message: Message) -> bool:
+    """What holds for every message that a state can have. Loading runs no constructor."""
+    typed = isinstance(message.content, str | list) and isinstance(message.id, Hashable)
+    return typed and message.role in _ROLES
 
 
 class _Refusal(Exception):
@@ -119,8 +126,8 @@ class Codec:
             return "true" if value else "false"
         if kind is float:
             return repr(value) if isfinite(value) else f'{{"$float":"{value}"}}'
-        if depth >= MAX_DEPTH:
-            raise _Refusal(value, f"it is nested more than {MAX_DEPTH} deep")
+        if depth >= _MAX_DEPTH:
+            raise _Refusal(value, f"it is nested more than {_MAX_DEPTH} deep")
         if kind is dict:
             return self._write_dict(value, value, depth + 1)
         if kind is list:
@@ -221,9 +228,12 @@ class Codec:
             return read(expect(stored_as, content, tag))
         if cls := _own_classes().get(tag):
             try:
-                return shape_of(cls).build(True, expect(dict, content, tag))
+                value = shape_of(cls).build(True, expect(dict, content, tag))
             except Misfit as misfit:
                 raise ValueError(f"in a {cls.__name__}, {misfit}") from None
+            if cls is Message and not _is_sound(value):
+                raise ValueError("a Message has a bad role, content or id")
+            return value
         if tag not in _CLASS_TAGS:
             raise ValueError(f"there is no tag {tag!r}")
         name, *parts = expect(list, content, tag)

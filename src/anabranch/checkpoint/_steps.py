@@ -6,20 +6,19 @@ stores each message once. Whenever those changes outweigh the state twice over, 
 base, with the whole state, which bounds the work of loading.
 """
 
-import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import is_
 from typing import Any, NamedTuple
 
 from anabranch._protocol.errors import CheckpointError
 from anabranch._protocol.messages import Message
 from anabranch.checkpoint._codec import Codec
+from anabranch.checkpoint._records import damaged, make_record, read_body
 from anabranch.checkpoint._saver import Record
 
-VERSION = 1
 _LEAST_BETWEEN_BASES = 8192
 _IMMUTABLE = frozenset({str, int, float, bool, bytes, type(None), Message})
-_to_json = json.JSONEncoder(separators=(",", ":")).encode
+_YEAR_9999 = 253_370_764_800
 
 
 class Step(NamedTuple):
@@ -40,27 +39,72 @@ class Step(NamedTuple):
     """`[sources, target, those that have arrived]`."""
 
 
-def write_body(fields: Mapping[str, Any]) -> str:
-    return _to_json({"v": VERSION, **fields})
+def _is_text(value: Any) -> bool:
+    return type(value) is str
 
 
-def read_body(record: Record) -> dict[str, Any]:
-    try:
-        body: dict[str, Any] = json.loads(record.body)
-        version = body.pop("v")
-        newer = version > VERSION
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise damaged(error) from error
-    if newer:
-        raise CheckpointError(
-            f"This thread has format version {version}, and this anabranch reads up to "
-            f"{VERSION}. Upgrade anabranch."
-        )
-    return body
+def _is_list(value: Any, of: Callable[[Any], bool] = _is_text) -> bool:
+    return type(value) is list and all(map(of, value))
 
 
-def damaged(error: Exception) -> CheckpointError:
-    return CheckpointError(f"A stored record is damaged: {type(error).__name__}: {error}")
+def _is_join(value: Any) -> bool:
+    match value:
+        case [sources, str(), arrived]:
+            return _is_list(sources) and _is_list(arrived) and set(arrived) <= set(sources)
+    return False
+
+
+def _is_change(value: Any) -> bool:
+    return type(value) is list and [*map(type, value)] == [int, str]
+
+
+_STEP_FIELDS: dict[str, Callable[[Any], bool]] = {
+    "id": _is_text,
+    "parent": lambda value: value is None or _is_text(value),
+    "plan": _is_text,
+    "number": lambda value: type(value) is int and abs(value) < 2**63,
+    "source": _is_text,
+    "at": lambda value: type(value) in (int, float) and 0 <= value < _YEAR_9999,
+    "routed_by": lambda value: value is None or _is_text(value),
+    "next": lambda value: _is_list(value, lambda due: _is_list(due) and len(due) in (1, 2)),
+    "joins": lambda value: _is_list(value, _is_join),
+    "values": lambda value: type(value) is dict and all(map(_is_change, value.values())),
+}
+
+
+def read_step(record: Record) -> tuple[Step, dict[str, list[Any]]]:
+    """The step, and its change to the text of each value."""
+    body = read_body(record)
+    if odd := body.keys() ^ _STEP_FIELDS.keys():
+        name = min(odd)
+        raise damaged(f"a step has {'the unknown' if name in body else 'no'} field {name!r:.80}")
+    for name, is_sound in _STEP_FIELDS.items():
+        if not is_sound(body[name]):
+            raise damaged(f"a step's {name!r} has the wrong form")
+    changes = body.pop("values")
+    return Step(**body), changes
+
+
+def since_last_base(records: Sequence[Record], count: int) -> Sequence[Record]:
+    """Those of the first `count` records that the last of them builds on, and that one."""
+    start = max(count - 1, 0)
+    while start and not records[start].base:
+        start -= 1
+    return records[start:count]
+
+
+def read_texts(records: Sequence[Record]) -> tuple[Step, dict[str, str]]:
+    """The last of `records`, and the text of each of its values."""
+    pieces: dict[str, list[tuple[int, str]]] = {}
+    last = None
+    for record in since_last_base(records, len(records)):
+        step, changes = read_step(record)
+        if not record.base and (last is None or step.parent != last.id):
+            raise damaged(f"step {step.number} builds on one that is missing or out of place")
+        for key, (kept, tail) in changes.items():
+            _splice(pieces.setdefault(key, []), kept, tail)
+        last = step
+    return step, {key: "".join([tail for _, tail in parts]) for key, parts in pieces.items()}
 
 
 def encode(codec: Codec, value: Any, what: str) -> str:
@@ -96,26 +140,11 @@ class StepLog:
 
     def load(self, records: Sequence[Record]) -> tuple[Step, dict[str, Any]]:
         """The last of `records`, and its values."""
-        start = len(records) - 1
-        while start and not records[start].base:
-            start -= 1
-        try:
-            if not records[start].base:
-                raise ValueError("the step that the others build on is missing")
-            pieces: dict[str, list[tuple[int, str]]] = {}
-            for record in records[start:]:
-                body = read_body(record)
-                for key, (kept, tail) in body.pop("values").items():
-                    _splice(pieces.setdefault(key, []), kept, tail)
-            step = Step(**body)
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise damaged(error) from error
-        values = {}
-        for key, parts in pieces.items():
-            text = "".join([tail for _, tail in parts])
-            values[key] = self._codec.loads(text)
-            self._values[key] = _remember(text, values[key])
-        self._since_base = sum(len(record.body) for record in records[start + 1 :])
+        records = since_last_base(records, len(records))
+        step, texts = read_texts(records)
+        values = {key: self._codec.loads(text) for key, text in texts.items()}
+        self._values = {key: _remember(text, values[key]) for key, text in texts.items()}
+        self._since_base = sum(len(record.body) for record in records[1:])
         return step, values
 
     def start_afresh(self) -> None:
@@ -150,10 +179,10 @@ class StepLog:
             elif text != old[key].text:
                 kept = _shared_start(old[key].text, text)
                 changes[key] = kept, text[kept:]
-        body = write_body({**step._asdict(), "values": changes})
+        record = make_record(self._path, {**step._asdict(), "values": changes}, base=base)
         self._values = new
-        self._since_base = 0 if base else (since or 0) + len(body)
-        return Record(self._path, body, base)
+        self._since_base = 0 if base else (since or 0) + len(record.body)
+        return record
 
     def _encode(self, key: str, value: Any, old: _Value | None) -> _Value:
         """Every value is looked at, written or not: a node may have edited it in place."""
@@ -176,8 +205,8 @@ def _splice(parts: list[tuple[int, str]], kept: int, tail: str) -> None:
     while parts and parts[-1][0] >= kept:
         parts.pop()
     offset, piece = parts.pop() if parts else (0, "")
-    if not 0 <= kept - offset <= len(piece) or type(tail) is not str:
-        raise ValueError("a change does not fit the value before it")
+    if not 0 <= kept - offset <= len(piece):
+        raise damaged("a change does not fit the value before it")
     parts += [(offset, piece[: kept - offset]), (kept, tail)]
 
 

@@ -4,7 +4,7 @@ Only the outermost graph's steps are kept for good. What happens within a step (
 tasks, answers, the steps of subgraphs) is stored at paths below it, and pruned with the next.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from hashlib import blake2b
 from typing import Any
@@ -12,8 +12,9 @@ from typing import Any
 from anabranch._protocol.interrupts import Interrupt, Paused
 from anabranch._protocol.messages import Message
 from anabranch.checkpoint._codec import Codec
+from anabranch.checkpoint._records import damaged, make_record, read_body
 from anabranch.checkpoint._saver import Claim, Record
-from anabranch.checkpoint._steps import Step, StepLog, encode, read_body, write_body
+from anabranch.checkpoint._steps import Step, StepLog, encode, read_texts
 
 _ANSWERS = "|answers"
 
@@ -31,6 +32,45 @@ def _without_ids(value: Any) -> Any:
     return value
 
 
+def _is_destination(value: Any) -> bool:
+    """A node's name, or `[node, argument]` for a `Send`."""
+    match value:
+        case str() | [str(), _]:
+            return True
+    return False
+
+
+_NOTES: dict[str, Callable[[Any], bool]] = {
+    "writes": lambda value: isinstance(value, dict) and all(isinstance(k, str) for k in value),
+    "goto": lambda value: type(value) is list and all(map(_is_destination, value)),
+    "interrupts": lambda value: (
+        isinstance(value, list | tuple)
+        and all(isinstance(item, Interrupt) and type(item.id) is str for item in value)
+    ),
+    "error": lambda value: type(value) is str,
+    "result": lambda value: isinstance(value, Message),
+}
+"""What a ledger can hold, and the test of each."""
+
+
+def _read_note(record: Record) -> dict[str, str]:
+    note = read_body(record)
+    if not _holds_texts(note) or note.keys() - _NOTES or ("writes" in note) != ("goto" in note):
+        raise damaged("a task's record has the wrong fields")
+    return note
+
+
+def _read_answers(record: Record) -> Any:
+    body = read_body(record)
+    if len(body) != 1 or not _holds_texts(body.get("answers")):
+        raise damaged("a record of answers has the wrong fields")
+    return body["answers"]
+
+
+def _holds_texts(value: Any) -> bool:
+    return type(value) is dict and all(type(item) is str for item in value.values())
+
+
 class Thread:
     def __init__(
         self, thread_id: str, records: Iterable[Record], codec: Codec, claim: Claim | None
@@ -44,20 +84,24 @@ class Thread:
         for record in records:
             self.stored.setdefault(record.path, []).append(record)
         self.children: dict[str, list[str]] = {}
-        for path, (first, *_) in self.stored.items():
-            if path and first.base:
-                self.children.setdefault(path.rpartition("|")[0], []).append(path)
         self._answers: dict[str, str] = {}
-        for record in self.stored.get(_ANSWERS, ()):
-            self._answers.update(read_body(record)["answers"])
+        # All are read now, so that damage stops a run before its first write.
+        for path, found in self.stored.items():
+            if path == _ANSWERS:
+                for record in found:
+                    self._answers.update(_read_answers(record))
+            elif path != "" and found[0].base:
+                read_texts(found)
+                self.children.setdefault(path.rpartition("|")[0], []).append(path)
+            elif path != "":
+                for record in found:
+                    _read_note(record)
+        if self.stored and "" not in self.stored:
+            raise damaged("the thread has work from within a step, and no step")
 
     @property
     def mid_step(self) -> bool:
         return any(self.stored)  # some path other than ""
-
-    def without_progress(self) -> "Thread":
-        """For an earlier checkpoint: what is stored below the last step is not its own."""
-        return Thread(self.id, (), self.codec, self._claim)
 
     def forget_below(self, path: str) -> None:
         for known in (self.stored, self.children):
@@ -74,7 +118,7 @@ class Thread:
         return {key: encode(self.codec, value, "the answer") for key, value in answers.items()}
 
     async def add_answers(self, encoded: dict[str, str]) -> None:
-        await self.append(Record(_ANSWERS, write_body({"answers": encoded})))
+        await self.append(make_record(_ANSWERS, {"answers": encoded}))
         self._answers.update(encoded)
 
     async def append(self, record: Record, *, prune: bool = False) -> None:
@@ -122,7 +166,7 @@ class Ledger:
         self._asked = self._called = 0
         if self._taken:  # or else a later run would carry on with the failed attempt's
             self.thread.forget_below(self._path)
-            await self.thread.append(Record(self._path, write_body({})), prune=True)
+            await self.thread.append(make_record(self._path, {}), prune=True)
 
     def ask(self, value: Any) -> Any:
         interrupt_id = _digest(f"{self._path}#{self._asked}", 16)
@@ -140,11 +184,15 @@ class Ledger:
         """What was last noted here, by an earlier run."""
         if (records := self.thread.stored.get(self._path)) is None:
             return {}
-        return {key: self.thread.codec.loads(text) for key, text in read_body(records[-1]).items()}
+        note = {key: self.thread.codec.loads(text) for key, text in _read_note(records[-1]).items()}
+        for key, value in note.items():
+            if not _NOTES[key](value):
+                raise damaged(f"a task's {key!r} has the wrong form")
+        return note
 
     async def note(self, **entries: Any) -> None:
         texts = {key: encode(self.thread.codec, value, key) for key, value in entries.items()}
-        await self.thread.append(Record(self._path, write_body(texts)))
+        await self.thread.append(make_record(self._path, texts))
 
     def stored_calls(self, nodes: Iterable[str]) -> list[Journal]:
         """The journals that an earlier run left here for one graph."""

@@ -16,25 +16,38 @@ def bad_line(line: Line, problem: str) -> RecordingError:
 
 
 def read_part(line: Line) -> Any:
-    """Beside the keys of a `StreamPart`, it has the recorded `timestamp`."""
+    """Beside the keys of a `StreamPart`, it has the line's `seq` and `output_keys`."""
     event = _parse(line)
     try:
         method, params = event["method"], event["params"]
         namespace, data = params["namespace"], params["data"]
-        if type(method) is not str or type(namespace) is not list:
+        if type(method) is not str or not _is_texts(namespace):
             raise TypeError
-        part = {"type": method, "ns": tuple(namespace), "data": _restore_data(method, data)}
-        part["timestamp"] = params.get("timestamp")
-        if "interrupts" in params:
-            part["interrupts"] = tuple(_interrupts(params["interrupts"]))
-        if "output_keys" in event:
-            part["output_keys"] = tuple(event["output_keys"])
-    except (TypeError, LookupError, ValueError, AttributeError):
+    except (TypeError, LookupError):
         raise bad_line(
             line,
             "is not an event: it needs a 'method', and 'params' with its 'namespace' and 'data'.",
         ) from None
+    timestamp, seq, keys = params.get("timestamp"), event.get("seq"), event.get("output_keys")
+    if type(timestamp) is not int or not 0 <= timestamp < 2**53:
+        raise bad_line(line, "needs a 'timestamp' in its 'params', in whole milliseconds.")
+    if not isinstance(seq, int | None):
+        raise bad_line(line, "has a 'seq' that is no whole number.")
+    if keys is not None and not _is_texts(keys):
+        raise bad_line(line, "has 'output_keys' that are no list of names.")
+    part = {"type": method, "ns": tuple(namespace), "timestamp": timestamp, "seq": seq}
+    part["output_keys"] = None if keys is None else tuple(keys)
+    try:
+        part["data"] = _restore_data(method, data)
+        if "interrupts" in params:
+            part["interrupts"] = _interrupts(params["interrupts"])
+    except (TypeError, LookupError, ValueError, AttributeError):
+        raise bad_line(line, f"is not an event of the form that {method!r:.40} has.") from None
     return part
+
+
+def _is_texts(value: Any) -> bool:
+    return type(value) is list and all(type(item) is str for item in value)
 
 
 def _parse(line: Line) -> Any:
@@ -64,20 +77,22 @@ def _restore_data(method: str, data: Any) -> Any:
         payload, metadata = data
         return payload, metadata
     if method == "updates" and isinstance(data, dict) and "__interrupt__" in data:
-        data["__interrupt__"] = tuple(_interrupts(data["__interrupt__"]))
+        data["__interrupt__"] = _interrupts(data["__interrupt__"])
     elif method == "debug":
         _restore_data("checkpoints" if data["type"] == "checkpoint" else "tasks", data["payload"])
     elif method == "checkpoints":
         for task in data.get("tasks", ()):
             if "interrupts" in task:
-                task["interrupts"] = tuple(_interrupts(task["interrupts"]))
+                task["interrupts"] = _interrupts(task["interrupts"])
     elif method == "tasks" and "triggers" in data:
         data["triggers"] = tuple(data["triggers"])
     return data
 
 
-def _interrupts(items: list[Any]) -> list[Any]:
-    return [
+def _interrupts(items: Any) -> tuple[Any, ...]:
+    if type(items) is not list:
+        raise TypeError
+    return tuple(
         Interrupt(**item) if isinstance(item, dict) and item.keys() == {"id", "value"} else item
         for item in items
-    ]
+    )

@@ -14,8 +14,13 @@ _ALWAYS: dict[str, frozenset[str]] = {
     "tool": frozenset({*_BASE, "tool_call_id", "name", "status"}),
 }
 _KNOWN = frozenset({*_BASE, *_OPTIONS})
-_LANGCHAIN_ROLES = {"HumanMessage": "human", "AIMessage": "ai", "SystemMessage": "system"}
-_LANGCHAIN_ROLES["ToolMessage"] = "tool"
+_BLOCK_LISTS = ("reasoning_blocks", "tool_calls", "invalid_tool_calls")
+_LANGCHAIN_ROLES = {
+    "HumanMessage": "human",
+    "AIMessage": "ai",
+    "SystemMessage": "system",
+    "ToolMessage": "tool",
+}
 
 
 def flatten(message: Any, role: str) -> dict[str, Any]:
@@ -62,8 +67,18 @@ def restore(flat: dict[str, Any]) -> Any:
         return RemoveMessage(flat["id"])
     if role not in _ALWAYS or not _ALWAYS[role] <= flat.keys() <= _KNOWN:
         return flat
-    options = dict(flat)
-    try:
-        return Message(options.pop("type"), **options)
-    except TypeError:  # its content is neither text nor blocks
+    if not _has_sound_fields(flat):
         return flat
+    options = dict(flat)
+    return Message(options.pop("type"), **options)
+
+
+def _has_sound_fields(flat: dict[str, Any]) -> bool:
+    blocks = [] if isinstance(flat["content"], str) else flat["content"]
+    lists = [blocks, *(flat.get(name, []) for name in _BLOCK_LISTS)]
+    return (
+        isinstance(flat["id"], str | None)
+        and all(type(items) is list and all(type(b) is dict for b in items) for items in lists)
+        and all(type(b.get("text")) is str for b in blocks if b.get("type") == "text")
+        and all(type(b.get("reasoning")) is str for b in flat.get("reasoning_blocks", ()))
+    )

@@ -18,15 +18,14 @@ class Recording(ExternalGraph[Any]):
         self._alone = alone
         self._named_channels = named_channels
         self._opened = self._begun = self._ended = False
+        self._last_seq = -1
         first = read_part(lines.ready[0])
         if _root_status(first) != "started":
             raise bad_line(lines.ready[0], "should start a run, with a lifecycle event.")
-        self.output_keys: tuple[str, ...] | None = first.get("output_keys")
-        super().__init__(
-            name=first["data"].get("graph_name"),
-            output_keys=self.output_keys,
-            started_at=first.get("timestamp"),
-        )
+        if not isinstance(name := first["data"].get("graph_name"), str | None):
+            raise bad_line(lines.ready[0], "has a 'graph_name' that is no text.")
+        self.output_keys: tuple[str, ...] | None = first["output_keys"]
+        super().__init__(name=name, output_keys=self.output_keys, started_at=first["timestamp"])
 
     def parts(self, input: Any, config: Any, modes: Collection[str]) -> Self:
         return self
@@ -65,6 +64,10 @@ class Recording(ExternalGraph[Any]):
         if status == "started" and self._begun:
             self._ended = True
             return None
+        if (seq := part["seq"]) is not None:  # a gap is no fault: transformers can hide events
+            if seq <= self._last_seq:
+                raise bad_line(self._lines.ready[0], "is repeated or out of order, by its 'seq'.")
+            self._last_seq = seq
         self._lines.ready.popleft()
         self._begun, self._ended = True, status not in (None, "started")
         return part
