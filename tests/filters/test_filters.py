@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import anyio
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel
 from support import chain, collect
@@ -301,7 +301,9 @@ def asking(state):
 
 
 @settings(deadline=None)
-@given(st.text("ab1 \n"), st.sampled_from(["aba", "a+1", "(?<=ab)a", "(?s)a.{3}1"]), CUTS)
+@example("b aa1 a1", "a+1", [3, 4, 7])
+@example("aba", "(?<=ab)a", [2])
+@given(st.text("ab1", min_size=20), st.sampled_from(["aba", "a+1", "(?<=ab)a", "(?s)a.{3}1"]), CUTS)
 def test_a_match_can_span_the_blocks_of_a_stored_message(text, pattern, cuts):
     pieces = split(text, cuts)
     content = [{"type": "text", "text": piece} for piece in pieces]
