@@ -4,12 +4,15 @@ import asyncio
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 
 import anyio
 import pytest
 from support import chain
+
+from anabranch import get_stream_writer
 
 request_id = ContextVar("request_id", default=None)
 
@@ -152,3 +155,33 @@ next(reader)
 """
     with start(code) as process:
         assert finish(process) == ("running\nunwound\n", "", 0)
+
+
+@pytest.mark.parametrize("where", ["on the loop", "in its own node's thread"])
+def test_a_generator_that_holds_a_run_can_be_dropped_anywhere(where):
+    held, ready, dropped = [], threading.Event(), threading.Event()
+
+    def drop(state):
+        held.clear()
+        dropped.set()
+
+    def flood(state):
+        get_stream_writer()("first")
+        ready.wait()
+        if where != "on the loop":
+            drop(state)
+
+    async def drop_on_the_loop(state):
+        drop(state)
+
+    def items():
+        with chain(flood=flood, more=flood).compile().stream_events({}) as run:
+            yield from run.custom
+
+    held.append(items())
+    assert next(held[0]) == "first"
+    ready.set()
+    if where == "on the loop":
+        chain(drop=drop_on_the_loop).compile().invoke({})
+    assert dropped.wait(10)
+    assert chain(node=lambda state: {"n": 1}).compile().invoke({})["n"] == 1

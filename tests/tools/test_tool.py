@@ -4,9 +4,10 @@ from functools import partial
 from typing import Annotated, Literal
 
 import pytest
+from langchain_core.tools import InjectedToolArg
 from pydantic import Field
 
-from anabranch import Tool, ToolNode
+from anabranch import RunConfig, Tool, ToolNode
 
 
 def forecast(city: "str", days: Annotated[int, Field(le=7)] = 1, unit: Literal["C", "F"] = "C"):
@@ -67,3 +68,14 @@ def test_only_making_a_tool_needs_the_extra():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stderr.endswith("pip install 'anabranch[tools]'\n")
+
+
+def test_a_model_is_never_offered_an_argument_that_was_meant_to_be_injected():
+    def refund(amount: int, user: Annotated[str, InjectedToolArg]): ...
+
+    def configured(amount: int, config: RunConfig): ...
+
+    for function, name in ((refund, "user"), (configured, "config")):
+        with pytest.raises(TypeError, match=f"would set '{name}'"):
+            Tool(function)
+    assert list(Tool(partial(refund, user="u1")).parameters["properties"]) == ["amount"]

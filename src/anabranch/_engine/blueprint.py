@@ -8,6 +8,7 @@ from anabranch._engine.commands import END, Command, Send
 from anabranch._engine.nodes import Node, Router
 from anabranch._engine.schema import Reducer, Schema, fields_of
 from anabranch._protocol.errors import CheckpointError, InvalidGraphError, InvalidUpdateError
+from anabranch._protocol.messages import Message
 from anabranch._protocol.snapshot import detach
 
 Breakpoints: TypeAlias = Sequence[str] | None
@@ -77,6 +78,13 @@ class Blueprint:
             )
         return {key: detach(value) for key, value in fields.items() if key in self.input_keys}
 
+    def check_input_used(self, given: Any, writes: Mapping[str, Any]) -> None:
+        if not writes and (fields := fields_of(given)):
+            raise InvalidUpdateError(
+                f"The input has {', '.join(map(repr, fields)):.80}, and none of the graph's keys: "
+                f"{', '.join(self.input_keys)}. To answer a pause, pass anabranch.Command(resume=)."
+            )
+
     def read_update(self, node: Node, update: Any) -> Mapping[str, Any]:
         fields = update if type(update) is dict else {} if update is None else fields_of(update)
         if fields is None:
@@ -88,6 +96,10 @@ class Blueprint:
             return fields
         if node.subgraph is not None:  # the rest is the subgraph's private state
             return {key: value for key, value in fields.items() if key in self.keys}
+        if isinstance(update, Message):
+            raise InvalidUpdateError(
+                f"Node {node.name!r} returned a Message. Return {{'messages': [message]}}."
+            )
         unknown = next(key for key in fields if key not in self.keys)
         raise InvalidUpdateError(
             f"Node {node.name!r} returned the key {unknown!r}, which the state does not have. "

@@ -54,7 +54,7 @@ class GraphBuilder:
             call = Action(work.ainvoke, True, (), schema)
         elif callable(work):
             cls = input_schema or annotated_schema(work)
-            call = read_action(work, self._add_schema(cls) if cls else self._schema)
+            call = read_action(work, self._add_schema(cls) if cls else self._schema, name)
         else:
             hint = " Call .compile() on it first." if isinstance(work, GraphBuilder) else ""
             raise InvalidGraphError(
@@ -103,7 +103,7 @@ class GraphBuilder:
             is_map = isinstance(path_map, Mapping)
             paths = dict(path_map) if is_map else {name: name for name in path_map}  # type: ignore[arg-type]
         cls = annotated_schema(path)
-        action = read_action(path, self._add_schema(cls) if cls else None)
+        action = read_action(path, self._add_schema(cls) if cls else None, source)
         self._routers.setdefault(source, []).append(Router(action, paths))
         return self
 

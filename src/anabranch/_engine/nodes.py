@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, get_type_hints
 
 from anabranch._engine.retry import RetryPolicy
 from anabranch._engine.schema import Schema, is_schema
+from anabranch._protocol.errors import InvalidGraphError
 
 if TYPE_CHECKING:
     from anabranch._engine.blueprint import Blueprint
@@ -43,15 +44,24 @@ class Node:
     """Where its `Command`s may go, each with a label. Only drawing reads it."""
 
 
-def read_action(function: Callable[..., Any], schema: Schema | None) -> Action:
+def read_action(function: Callable[..., Any], schema: Schema | None, node: str) -> Action:
     target = function
     bound: set[str] = set()
     while isinstance(target, partial):
         bound.update(target.keywords)
         target = target.func
     is_async = any(map(inspect.iscoroutinefunction, (target, type(target).__call__)))
-    later = [name for name in list(_parameters(function))[1:] if name not in bound]
-    return Action(function, is_async, tuple(n for n in later if n in ("config", "writer")), schema)
+    extras = []
+    for later in list(_parameters(function).values())[1:]:
+        variadic = later.kind in (later.VAR_POSITIONAL, later.VAR_KEYWORD)
+        if later.name in ("config", "writer") and later.name not in bound:
+            extras.append(later.name)
+        elif later.default is later.empty and not variadic and not hasattr(target, "__wrapped__"):
+            raise InvalidGraphError(
+                f"A function of {node!r} needs {later.name!r}, but gets only the state, `config` "
+                "and `writer`. Pass it in config['configurable'], or with functools.partial."
+            )
+    return Action(function, is_async, tuple(extras), schema)
 
 
 def annotated_schema(function: Callable[..., Any]) -> type | None:

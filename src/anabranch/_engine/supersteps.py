@@ -68,7 +68,10 @@ class Supersteps:
         """The input, as the result of a task that has just finished."""
         blueprint = self._blueprint
         entry = Task(self._context, blueprint.entry, None, self._step, 0)
-        await entry.accept(blueprint, self._state, blueprint.read_input(given), given)
+        writes = blueprint.read_input(given)
+        if self._context.caller is None:  # a subgraph may share no key with its parent
+            blueprint.check_input_used(given, writes)
+        await entry.accept(blueprint, self._state, writes, given)
         return entry
 
     async def _run_together(self, tasks: list[Task]) -> None:

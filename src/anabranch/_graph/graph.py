@@ -100,3 +100,10 @@ class StateGraph(GraphBuilder, Generic[StateT]):
         blueprint = self._blueprint()
         blueprint.set_breakpoints(interrupt_before, interrupt_after)
         return CompiledGraph(blueprint, name, transformers, checkpointer)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if name.removeprefix("a") in ("invoke", "stream", "stream_events"):
+                raise AttributeError(f"A builder has no {name}(). Call .compile() on it first.")
+            return object.__getattribute__(self, name)

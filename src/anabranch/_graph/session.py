@@ -4,7 +4,7 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from types import TracebackType
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from anabranch._protocol.events import StreamPart
 from anabranch._protocol.sink import ScopeInfo, Source
@@ -84,6 +84,13 @@ class RunContext(Generic[AsyncT, SyncT]):
 
     def __iter__(self) -> NoReturn:
         self._misuse("with")
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise AttributeError(
+                f"There is no {name!r} before the run is entered, with `async with` or `with`."
+            )
 
 
 def _check_limits(limits: Limits | None) -> Limits:

@@ -88,3 +88,10 @@ class Streamable(ABC, Generic[StateT]):
         if version != "v3":
             return open_flat(source, self._info, transformers, limits, version)
         return open_run(source, self._info, transformers, limits, "graph.stream_events(...) as run")
+
+    if not TYPE_CHECKING:  # so that a misspelt name fails the type checker
+
+        def __getattr__(self, name):
+            if name in ("astream", "astream_events"):
+                raise AttributeError(f"For {name}(), write `async with graph.{name[1:]}(...)`.")
+            return object.__getattribute__(self, name)

@@ -113,7 +113,7 @@ def to_message(value: Any) -> Message:
             return Message("human", value)
         case (role, content):
             return Message(role, content)
-        case {"role": role} | {"type": role} if isinstance(value, Mapping):
+        case {"role": role} | {"type": role} if value.keys() & {"content", "tool_calls"}:
             options = {name: value[name] for name in _OPTIONS if value.get(name) is not None}
             if "tool_calls" in options:
                 _read_tool_calls(options)

@@ -10,6 +10,7 @@ an item to a native cancellation: readers wait on a signal, then take without wa
 import math
 from collections import deque
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 from anyio import (
@@ -72,6 +73,11 @@ class Buffer:
     async def park(self) -> None:
         """Wait for a push or the end, and sometimes less. Whoever waits here is demand."""
         flow, wakes = self.flow, self.wakes
+        if flow.blocking is not None and get_ident() != flow.blocking.thread:
+            raise TypeError(
+                "This run was entered with `with`, so it is read with `for`. "
+                "In async code, enter it with `async with`."
+            )
         signal = self.signal
         if signal is None:
             signal = self.signal = Semaphore(0)  # unlike an event, it can be used again

@@ -20,6 +20,10 @@ T = TypeVar("T")
 class Blocking(Protocol):
     """How the readers of a sync run reach the event loop from their own threads."""
 
+    @property
+    def thread(self) -> int:
+        """The loop's thread."""
+
     def call(self, function: Callable[..., T], *args: Any) -> T: ...
 
     def wait(self, function: Callable[[], Awaitable[T]]) -> T: ...

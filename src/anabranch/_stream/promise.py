@@ -31,6 +31,9 @@ class Promise(Generic[T_co]):
     async def __call__(self) -> T_co:
         return await self._wait()
 
+    def __bool__(self) -> bool:
+        raise TypeError("Await this before you test it, as in `if await run.interrupted:`.")
+
     def get(self) -> T_co:
         """Block until the result is known. For sync runs."""
         return self._channel._blocking().wait(self._wait)

@@ -58,6 +58,7 @@ class Loop(NamedTuple):
         self._refuse_to_block()
         outcome: Future[T] = Future()
         scopes: list[CancelScope] = []
+        caller = current_task.get()
 
         async def job() -> None:
             with CancelScope() as scope:
@@ -71,7 +72,10 @@ class Loop(NamedTuple):
         finally:
             if not outcome.done() and not outcome.cancel():
                 self.call(scopes[0].cancel)
-                wait([outcome])
+                # The garbage collector closes a dropped generator wherever it happens to run.
+                # On the loop or in some node's thread, to wait could be to wait for itself.
+                if get_ident() != self.thread and current_task.get() in (caller, None):
+                    wait([outcome])
 
     def _refuse_to_block(self) -> None:
         if get_ident() == self.thread:

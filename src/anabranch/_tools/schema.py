@@ -8,6 +8,7 @@ import docstring_parser
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 _ANYTHING: TypeAdapter[Any] = TypeAdapter(Any)
+_INJECTED = {"RunConfig", "RunnableConfig", "InjectedToolArg"}
 
 
 class Signature:
@@ -50,6 +51,11 @@ class Signature:
             if parameter.kind is parameter.VAR_KEYWORD:
                 parameters.append(parameter)
             elif parameter.name not in self._bound:
+                if _expects_injection(parameter.annotation):
+                    raise TypeError(
+                        f"Nothing is injected into tools, so a model would set {parameter.name!r} "
+                        f"of {self._name!r}. Fix it with functools.partial."
+                    )
                 parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
         arguments.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         arguments.__annotations__ = {
@@ -67,6 +73,12 @@ class Signature:
         if problems:
             raise ValueError(f"Invalid arguments for {self._name!r}. {'; '.join(problems)}")
         return valid
+
+
+def _expects_injection(annotation: Any) -> bool:
+    marks = (annotation, *getattr(annotation, "__metadata__", ()))
+    classes = (mark if isinstance(mark, type) else type(mark) for mark in marks)
+    return any(base.__name__ in _INJECTED for cls in classes for base in cls.__mro__)
 
 
 def to_json(value: Any) -> str:

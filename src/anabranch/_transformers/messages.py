@@ -27,6 +27,9 @@ class Deltas(ReplayChannel[DeltaT], Generic[DeltaT, WholeT]):
     def __await__(self) -> Generator[Any, None, WholeT]:
         return self._whole.__await__()
 
+    def __bool__(self) -> bool:
+        return bool(self.get() if self.blocks else self._whole)
+
     def get(self) -> WholeT:
         """Block until the whole is known. For sync runs."""
         return self._whole.get()

@@ -1,0 +1,75 @@
+"""Mistakes that would otherwise hang, or pass for something else."""
+
+import operator
+from functools import wraps
+
+import pytest
+from support import chain
+
+from anabranch import InvalidGraphError, InvalidUpdateError, Message, MessagesState, add_messages
+from anabranch.testing import ScriptedModel
+
+QUESTION = {"messages": ["Hello?"]}
+
+
+def chat():
+    return chain(MessagesState, model=ScriptedModel("Hello")).compile()
+
+
+async def test_a_result_is_awaited_before_it_is_tested():
+    async with chat().stream_events(QUESTION) as run:
+        message = await run.messages.receive()
+        for unawaited in (run.interrupted, message.tool_calls, message.text):
+            with pytest.raises(TypeError, match="Await this"):
+                bool(unawaited)
+
+
+def test_in_sync_code_a_stream_of_deltas_is_as_true_as_its_whole():
+    with chat().stream_events(QUESTION) as run:
+        assert [(bool(m.text), bool(m.tool_calls)) for m in run.messages] == [(True, False)]
+
+
+async def test_a_sync_run_is_not_read_with_async_for():
+    with chat().stream_events(QUESTION) as run, pytest.raises(TypeError, match="async with"):
+        await run.messages.receive()
+
+
+async def test_an_input_of_which_nothing_would_be_used():
+    with pytest.raises(InvalidUpdateError, match=r"'message'.*keys: messages"):
+        await chat().ainvoke({"message": ["Hello?"]})
+
+
+def test_a_message_whose_text_is_not_under_content():
+    with pytest.raises(TypeError, match="'role' and 'content'"):
+        add_messages([], {"role": "user", "text": "Hello?"})
+
+
+async def test_a_node_that_returns_a_bare_message():
+    graph = chain(MessagesState, model=lambda state: Message("ai", "Hello")).compile()
+    with pytest.raises(InvalidUpdateError, match="'model' returned a Message"):
+        await graph.ainvoke(QUESTION)
+
+
+async def test_a_node_that_needs_an_argument_which_nothing_gives():
+    def needy(state, runtime):
+        return {"n": runtime}
+
+    with pytest.raises(InvalidGraphError, match="'node' needs 'runtime'"):
+        chain(node=needy)
+    decorated = wraps(needy)(lambda state: needy(state, 1))
+    assert (await chain(node=decorated).compile().ainvoke({}))["n"] == 1
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        (lambda: chat().astream, r"async with graph\.stream\("),
+        (lambda: chat().astream_events, r"async with graph\.stream_events\("),
+        (lambda: chat().steam, "no attribute 'steam'"),
+        (lambda: chain(node=operator.not_).invoke, r"\.compile\(\)"),
+        (lambda: chat().stream_events(QUESTION).messages, "before the run is entered"),
+    ],
+)
+def test_a_missing_name_says_what_to_write(mistake, advice):
+    with pytest.raises(AttributeError, match=advice):
+        mistake()
