@@ -1,7 +1,6 @@
 """Collects nodes and edges, and checks them."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 from anabranch._engine.blueprint import Blueprint, Join
@@ -129,8 +128,7 @@ class GraphBuilder:
         self._check()
         entry = Node(START, Action(dict, False, (), self._schema))
         nodes = {
-            name: replace(
-                node,
+            name: node._replace(
                 targets=[target for target in self._edges.get(name, ()) if target != END],
                 routers=tuple(self._routers.get(name, ())),
                 finishes=END in self._edges.get(name, ()),

@@ -2,9 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, get_type_hints
+from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
 
 from anabranch._engine.retry import RetryPolicy
 from anabranch._engine.schema import Schema, is_schema
@@ -14,8 +13,7 @@ if TYPE_CHECKING:
     from anabranch._engine.blueprint import Blueprint
 
 
-@dataclass(slots=True)
-class Action:
+class Action(NamedTuple):
     function: Callable[..., Any]
     is_async: bool
     extras: tuple[str, ...]
@@ -24,14 +22,12 @@ class Action:
     """The keys that it reads. None for a router that reads the same as its node."""
 
 
-@dataclass(slots=True)
-class Router:
+class Router(NamedTuple):
     action: Action
     paths: Mapping[Hashable, str] | None
 
 
-@dataclass(slots=True)
-class Node:
+class Node(NamedTuple):
     name: str
     action: Action
     retries: Sequence[RetryPolicy] = ()

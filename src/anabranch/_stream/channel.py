@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from itertools import count
 from typing import Any, Generic, Protocol, TypeVar
 
 from anyio.abc import ObjectReceiveStream
@@ -14,6 +15,9 @@ from anabranch._stream.weight import weigh
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+
+_ARRIVALS = count()
+"""Orders the items that unopened projections keep, for `interleave`."""
 
 
 class Owner(Protocol):
@@ -145,7 +149,6 @@ class StreamChannel(Projection[T], Generic[T]):
     item's bytes, for `Limits.keep_bytes`.
     """
 
-    _most_kept: int | None = None
     _siblings: dict["StreamChannel[Any]", None] | None = None
     _merge: "tuple[Callable[[Any], None], Callable[[BaseException | None], None]] | None" = None
 
@@ -213,22 +216,17 @@ class StreamChannel(Projection[T], Generic[T]):
             self._merge[1](error)
 
     def _keep(self, item: T) -> None:
-        kept, flow = self._kept, self._flow
+        kept = self._kept
         kept.append(item)
-        if flow is None:
-            self._arrivals.append(0)
-            return
-        flow.arrivals = arrival = flow.arrivals + 1
-        self._arrivals.append(arrival)
-        self._kept_bytes = size = self._kept_bytes + self._size_of(item)
-        limits = flow.limits
-        if len(kept) > (most := self._most_kept or limits.keep):
-            self._lapse(f"{most} items")
-        elif size > limits.keep_bytes:
-            self._lapse(f"{limits.keep_bytes} bytes")
+        self._arrivals.append(next(_ARRIVALS))
+        self._kept_bytes += self._size_of(item)
+        if self._flow is not None:
+            limits = self._flow.limits
+            if len(kept) > limits.keep or self._kept_bytes > limits.keep_bytes:
+                self._lapse(len(kept), limits.keep, limits.keep_bytes)
 
-    def _lapse(self, limit: str) -> None:
-        self._lapsed = limit
+    def _lapse(self, items: int, most_items: int, most_bytes: int) -> None:
+        self._lapsed = f"{most_items} items" if items > most_items else f"{most_bytes} bytes"
         self._keeping = False
         self._kept.clear()  # in place: a promise's buffer may share the list
         self._arrivals.clear()

@@ -47,8 +47,6 @@ class Flow:
         self.waiting = 0
         self.gate: Event | None = None
         self.stop_reason: BaseException | None = None
-        self.arrivals = 0
-        """Orders the items that unopened projections keep, for `interleave`."""
         self.errors_seen: deque[BaseException] = deque(maxlen=64)
         self._holds = 0
 

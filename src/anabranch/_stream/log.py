@@ -1,10 +1,12 @@
 """The raw log of a scope.
 
 Most runs never open it, yet it keeps a thousand events, and most of those are text deltas.
-As five nested containers, each would cost a kilobyte and slow every garbage collection,
-so a delta is kept as one flat tuple until somebody opens the log.
+As five nested containers, each would cost a kilobyte and slow every garbage collection.
+So until somebody opens the log, a delta is kept as six fields in a row, its text first.
 """
 
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from anabranch._protocol.events import ProtocolEvent
@@ -18,49 +20,59 @@ class RawLog(StreamChannel[ProtocolEvent]):
     _label = "the raw log"
 
     def __init__(self, limits: Limits) -> None:
-        super().__init__(size_of=_size)
-        self._most_kept = limits.keep_events
+        super().__init__()
+        self._count = 0
+        self._most_kept, self._most_bytes = limits.keep_events, limits.keep_bytes
 
     def _keep(self, item: Any) -> None:
-        StreamChannel._keep(self, _pack(item) if item["method"] == "messages" else item)
+        if item["method"] == "messages" and (fields := _pack(item)):
+            self._kept += fields
+            self._kept_bytes += len(fields[0])
+        else:
+            self._kept.append(item)
+            self._kept_bytes += _size(item)
+        self._count += 1
+        if self._count > self._most_kept or self._kept_bytes > self._most_bytes:
+            self._lapse(self._count, self._most_kept, self._most_bytes)
 
     def _buffered(self) -> Buffer:
-        self._kept = [_unpack(*kept) if type(kept) is tuple else kept for kept in self._kept]
+        self._kept = list(_unpack(iter(self._kept)))
         return super()._buffered()
 
 
-def _size(kept: Any) -> int:
-    if type(kept) is tuple:
-        return len(kept[0])
-    method, data = kept["method"], kept["params"]["data"]
+def _size(event: Any) -> int:
+    method, data = event["method"], event["params"]["data"]
     if method == "tasks" and type(data) is dict:
         return weigh(data.get("input") or data.get("result"))
     return 256 if method == "lifecycle" else weigh(data)
 
 
-def _pack(event: Any) -> Any:
+def _pack(event: Any) -> tuple[Any, ...] | None:
     try:
         params = event["params"]
         payload, metadata = params["data"]
         delta = payload["delta"]
-        # By the sizes, no transformer has added a field that the tuple would lose.
+        # By the sizes, no transformer has added a field that would be lost.
         sizes = len(event) + len(params) + len(payload) + len(delta)
-        if sizes == 4 + 3 + 3 + 2 and delta["type"] == "text-delta":
-            when = params["timestamp"], event["seq"]
-            return (delta["text"], payload["index"], metadata, tuple(params["namespace"]), *when)
+        if sizes == 4 + 3 + 3 + 2 and delta["type"] == "text-delta" and type(delta["text"]) is str:
+            where, when = tuple(params["namespace"]), params["timestamp"]
+            return delta["text"], payload["index"], metadata, where, when, event["seq"]
     except (LookupError, TypeError, ValueError):
         pass  # some other message event, or whatever a transformer injected
-    return event
+    return None
 
 
-def _unpack(
-    text: str, index: int, metadata: Any, namespace: tuple[str, ...], timestamp: int, seq: int
-) -> ProtocolEvent:
-    delta = {"type": "text-delta", "text": text}
-    data = {"event": "content-block-delta", "index": index, "delta": delta}, metadata
-    return {
-        "type": "event",
-        "method": "messages",
-        "params": {"namespace": [*namespace], "timestamp": timestamp, "data": data},
-        "seq": seq,
-    }
+def _unpack(kept: Iterator[Any]) -> Iterator[ProtocolEvent]:
+    for first in kept:
+        if type(first) is not str:
+            yield first
+            continue
+        index, metadata, where, timestamp, seq = islice(kept, 5)
+        delta = {"type": "text-delta", "text": first}
+        data = {"event": "content-block-delta", "index": index, "delta": delta}, metadata
+        yield {
+            "type": "event",
+            "method": "messages",
+            "params": {"namespace": [*where], "timestamp": timestamp, "data": data},
+            "seq": seq,
+        }
