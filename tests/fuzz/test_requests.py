@@ -357,10 +357,18 @@ def test_any_request_is_served_or_refused(engine, backend):
     print(f"{engine} on {backend}: {played} cases")
 
 
+def test_the_search_reaches_every_route():
+    asked = WITH_BODIES + WITHOUT_BODIES + OTHERS + JOINS
+    for route in create_app({}).routes:
+        assert any(r.method in route.methods and route.path_regex.match(r.path) for r in asked)
+
+
 @pytest.mark.parametrize("engine", GRAPHS)
-def test_the_requests_that_are_changed_are_valid(engine):
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_the_search_starts_from_valid_requests(engine):
     for request in WITH_BODIES + WITHOUT_BODIES:
-        anyio.run(check, engine, request, "langgraph", (200, 204))
+        await (client := Client(engine)).begin()
+        assert (await client.send(request))[0] in (200, 204), request
 
 
 @pytest.mark.parametrize("engine", GRAPHS)
@@ -398,4 +406,4 @@ def test_a_giant_number_is_stored_or_refused(engine, status, giant):
 
 @pytest.mark.parametrize("odd", [{"tool_call_id": [1]}, {"tool_calls": [{"id": [1]}]}])
 def test_an_odd_message_does_not_spoil_its_thread_for_a_chat_client(odd):
-    anyio.run(check, "ours", run_with(input={"messages": [{"role": "ai", **odd}]}))
+    anyio.run(check, "ours", run_with(input={"messages": [CHAT[1] | odd]}))

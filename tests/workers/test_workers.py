@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import httpx
 import pytest
 from services import PostgresServer, RedisServer
 from workers.cluster import HYPERCORN, SERVE, WORKER_TIMEOUT, Stream, Thread, Worker, eventually
@@ -103,6 +104,22 @@ def test_a_cancel_lands_on_another_worker(cluster, thread, names):
         assert stream.ending() == "interrupted"
     assert Stream(thread.post(other, input=None)).ending() == "success"
     assert thread.steps(runner)[:2] == [f"first on {names[0]}", f"slow on {names[1]}"]
+
+
+def test_a_worker_that_shuts_down_sends_the_clients_of_other_runs_elsewhere(cluster, thread):
+    a, b = cluster.workers("a", "b")
+    with thread.started(a) as own:
+        with thread.joined(b) as joined:
+            joined.until_count(2)
+            b.process.terminate()
+            with pytest.raises(httpx.RemoteProtocolError):  # any last frame would be untrue
+                joined.until_count(None)
+        assert b.process.wait() == 0
+        assert "Traceback" not in b.output.read_text()
+        thread.release()
+        with thread.joined(a, joined.frames[-1][2]) as rest:
+            assert own.ending() == rest.ending() == "success"
+    assert joined.frames + rest.frames == own.frames
 
 
 def test_a_run_takes_a_thread_from_another_worker(cluster, thread):

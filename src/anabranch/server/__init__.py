@@ -8,6 +8,8 @@ Each part uses only those below it:
     _streaming            owns a run, and carries its frames to clients
     _formats              turns events into frames
     _privacy, _log, _http
+
+`redis` is another `_log`, for several workers.
 """
 
 from anabranch.server._app import App, create_app

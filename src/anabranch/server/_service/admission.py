@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
-from anyio import Event
+from anyio import CancelScope, Event
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from anabranch.server._limits import ServerLimits
-from anabranch.server._log.interface import BUSY, EventLog
+from anabranch.server._log.interface import BUSY, EventLog, RunInfo
 from anabranch.server._streaming.pump import Pump
 
 
@@ -27,7 +27,9 @@ class Deferred(Response):
 
 class Admission:
     def __init__(self, log: EventLog, limits: ServerLimits) -> None:
-        self.active: set[Pump] = set()
+        self.active: dict[str, Pump] = {}
+        """This worker's runs, by their ids."""
+        self._relays: set[CancelScope] = set()
         self._log = log
         self._limits = limits
         self._closed = False
@@ -36,8 +38,10 @@ class Admission:
 
     def shutdown(self) -> None:
         self._closed = True
-        for pump in list(self.active):
+        for pump in list(self.active.values()):
             pump.abort()
+        for relay in list(self._relays):
+            relay.cancel()
 
     def check_open(self) -> None:
         if self._closed:
@@ -52,9 +56,16 @@ class Admission:
             yield
 
     @contextmanager
-    def join_slot(self) -> Iterator[None]:
-        with self._slot("joined streams", self._limits.max_joins):
-            yield
+    def join_slot(self, run: RunInfo) -> Iterator[None]:
+        """Another worker's run outlives a shutdown, so its stream is cut: clients reconnect."""
+        with self._slot("joined streams", self._limits.max_joins), CancelScope() as relay:
+            if run.status == "running" and run.run_id not in self.active:
+                self.check_open()
+                self._relays.add(relay)
+            try:
+                yield
+            finally:
+                self._relays.discard(relay)
 
     @contextmanager
     def _slot(self, kind: str, most: int) -> Iterator[None]:

@@ -144,7 +144,7 @@ class Service:
         response = JoinResponse(self._log, run.run_id, after, encoder, self._heartbeat)
 
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-            with self._admission.join_slot():
+            with self._admission.join_slot(run):
                 await response(scope, receive, send)
 
         return Deferred(respond)

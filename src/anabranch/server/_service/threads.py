@@ -47,12 +47,8 @@ def state_key(owner: str | None, thread_id: str) -> str:
     return _key("thread", owner, thread_id)
 
 
-def _key(kind: str, owner: str | None, thread_id: object) -> str:
-    if not (
-        isinstance(thread_id, str)
-        and 0 < len(thread_id) <= _MAX_ID_LENGTH
-        and thread_id.isprintable()
-    ):
+def _key(kind: str, owner: str | None, thread_id: str) -> str:
+    if not (0 < len(thread_id) <= _MAX_ID_LENGTH and thread_id.isprintable()):
         raise HTTPException(422, f"A thread's id is 1 to {_MAX_ID_LENGTH} printable characters.")
     return _prefix(kind, owner) + thread_id
 

@@ -34,7 +34,7 @@ class KnownRunResponse(RunResponse):
         encoder: Encoder,
         info: RunInfo,
         log: EventLog,
-        active: set[Pump],
+        active: dict[str, Pump],
         *,
         cancel_on_disconnect: bool,
         headers: Mapping[str, str],
@@ -59,7 +59,7 @@ class KnownRunResponse(RunResponse):
 
     async def _produce(self, stream: EventStream) -> None:
         follower = Follower(self._log, self._info.run_id, stream, self._encoder)
-        self._active.add(self._pump)
+        self._active[self._info.run_id] = self._pump
         try:
             async with self._log.open(self._info) as writer:
                 self._opened = True
@@ -77,7 +77,7 @@ class KnownRunResponse(RunResponse):
                 await despite_cancellation(follower.follow)
             raise
         finally:
-            self._active.discard(self._pump)
+            del self._active[self._info.run_id]
         if self._info.logged:
             await follower.follow_through_shutdown()
 
