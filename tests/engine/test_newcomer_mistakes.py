@@ -44,6 +44,15 @@ def test_a_message_whose_text_is_not_under_content():
         add_messages([], {"role": "user", "text": "Hello?"})
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [{"content": [{"type": "text"}]}, {"id": 7}, {"tool_calls": [{"id": "1", "name": "f"}]}],
+)
+def test_a_message_with_a_part_that_later_steps_could_not_read(fields):
+    with pytest.raises(TypeError, match="missing or of the wrong type"):
+        add_messages([], {"role": "ai", "content": "Hello", **fields})
+
+
 async def test_a_node_that_returns_a_bare_message():
     graph = chain(MessagesState, model=lambda state: Message("ai", "Hello")).compile()
     with pytest.raises(InvalidUpdateError, match="'model' returned a Message"):

@@ -30,7 +30,7 @@ def ignores_demand(patch):
 
 
 def leaves_without_joining(patch):
-    async def leave(self):
+    async def leave(self, raised=None):
         self.abort()
         self.flow.group._tasks, tasks = set(), self.flow.group._tasks
         self.flow.group.cancel_scope.__exit__(None, None, None)

@@ -112,16 +112,32 @@ def to_message(value: Any) -> Message:
         case str():
             return Message("human", value)
         case (role, content):
-            return Message(role, content)
+            return _checked(Message(role, content))
         case {"role": role} | {"type": role} if value.keys() & {"content", "tool_calls"}:
             options = {name: value[name] for name in _OPTIONS if value.get(name) is not None}
             if "tool_calls" in options:
                 _read_tool_calls(options)
-            return Message(role, value.get("content") or "", **options)
+            return _checked(Message(role, value.get("content") or "", **options))
     raise TypeError(
         f"Cannot read {value!r:.80} as a message. Give a Message, a string, "
         "a (role, content) pair, or a dict with 'role' and 'content'."
     )
+
+
+def _checked(message: Message) -> Message:
+    """Plain data may be a client's. Once stored, a malformed message would fail every later run."""
+    calls = [*message.tool_calls, *message.invalid_tool_calls]
+    try:
+        texts = [message.id, message.text, message.reasoning, *(call["name"] for call in calls)]
+        texts += [message.name or "", message.tool_call_id or "", *(call["id"] for call in calls)]
+        mappings = [message.usage or {}, *(call["args"] for call in message.tool_calls)]
+        if all(isinstance(text, str) for text in texts) and all(
+            isinstance(mapping, Mapping) for mapping in mappings
+        ):
+            return message
+    except (KeyError, TypeError):
+        pass
+    raise TypeError(f"{message!r:.120} has a part that is missing or of the wrong type.")
 
 
 def _read_tool_calls(options: dict[str, Any]) -> None:

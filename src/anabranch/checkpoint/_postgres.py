@@ -61,7 +61,7 @@ class _Connection(psycopg.Connection[Any]):
             return end.value
 
 
-class _Unreachable(Exception):
+class _Unreachable(ConnectionError):
     """There is no connection, and the transaction has not been committed."""
 
 

@@ -11,9 +11,6 @@ from anabranch import AnabranchError
 
 logger = logging.getLogger("anabranch.server")
 
-# The DB-API gives each driver its own class of the first name, with no common base.
-_DATABASE_OUTAGES = ("OperationalError", "_Unreachable")
-
 
 def refuse(error: HTTPException) -> Response:
     return JSONResponse({"detail": error.detail}, error.status_code, error.headers)
@@ -26,8 +23,9 @@ def unavailable() -> HTTPException:
 def is_outage(error: BaseException | None) -> bool:
     """A store is down, and worth asking again, as against one that holds something unreadable."""
     while error is not None:
-        kinds = (kind.__name__ for kind in type(error).__mro__)
-        if isinstance(error, ConnectionError) or any(kind in _DATABASE_OUTAGES for kind in kinds):
+        # The DB-API gives each driver its own `OperationalError`, with no common base.
+        names = [kind.__name__ for kind in type(error).__mro__]
+        if isinstance(error, ConnectionError) or "OperationalError" in names:
             return True
         error = error.__cause__
     return False
