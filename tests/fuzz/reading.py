@@ -11,6 +11,7 @@ from anabranch import (
     DebugTransformer,
     Interrupt,
     Message,
+    OpenedTooLate,
     RunAborted,
     SourceError,
     TasksTransformer,
@@ -19,7 +20,7 @@ from anabranch import (
 )
 from anabranch.view import show
 
-CLEAR = SourceError, RunAborted
+CLEAR = SourceError, RunAborted, OpenedTooLate
 USAGE = {"input_tokens": 3, "output_tokens": 4, "total_tokens": 7, "input_token_details": {"a": 1}}
 
 

@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+import sys
 from contextlib import closing, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -287,6 +288,17 @@ async def test_damaged_rows(records, tmp_path, change, problem):
     async with SqliteSaver(path) as saver:
         with pytest.raises(CheckpointError, match=problem):
             await look(build(saver))
+
+
+@pytest.mark.parametrize("kind", [set, frozenset, dict])
+async def test_keys_that_share_a_hash_are_neither_saved_nor_loaded(records, kind):
+    keys = [n * sys.hash_info.modulus for n in range(1001)]
+    with pytest.raises(CheckpointError, match="same hash"):
+        await build(InMemorySaver()).ainvoke({"kept": kind(dict.fromkeys(keys))}, CONFIG)
+    text = json.dumps({f"${kind.__name__}": [[key, 0] for key in keys] if kind is dict else keys})
+    saver = await holding(with_fields(records[:1], "plan", values={"kept": [0, text]}))
+    with pytest.raises(CheckpointError, match="same hash"):
+        await look(build(saver))
 
 
 async def test_a_thread_carries_on_from_before_its_damage(records):

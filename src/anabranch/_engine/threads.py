@@ -12,8 +12,9 @@ from anabranch._engine.thread_steps import ThreadSteps
 from anabranch._protocol.errors import CheckpointError
 from anabranch._protocol.sink import Outcome
 from anabranch.checkpoint._codec import Codec
+from anabranch.checkpoint._records import read_body
 from anabranch.checkpoint._saver import Claim, Record, Saver
-from anabranch.checkpoint._steps import read_step, since_last_base
+from anabranch.checkpoint._steps import since_last_base
 from anabranch.checkpoint._thread import Journal, Thread
 
 
@@ -102,7 +103,7 @@ def _count_up_to(steps: list[Record], config: RunConfig) -> int:
     failure = CheckpointError(f"This thread has no checkpoint {chosen!r}.")
     for count in range(len(steps), 0, -1):
         try:
-            if read_step(steps[count - 1])[0].id == chosen:
+            if read_body(steps[count - 1]).get("id") == chosen:
                 return count
         except CheckpointError as damage:  # which must not bar the way to an earlier step
             failure = damage

@@ -13,6 +13,7 @@ from anyio import CancelScope, get_cancelled_exc_class
 from anabranch._protocol.errors import RunAborted, SourceError, exception_behind
 from anabranch._protocol.events import Namespace
 from anabranch._protocol.interrupts import INTERRUPT
+from anabranch._protocol.messages import no_usage
 from anabranch._protocol.sink import Outcome, ScopeInfo, Sink
 from anabranch._protocol.snapshot import snapshot
 from anabranch._stream.payloads import (
@@ -31,10 +32,13 @@ _MAX_DEPTH = 100
 class _Graph:
     """A graph that has started and not yet ended."""
 
-    def __init__(self, sink: Sink, namespace: Namespace, parent: "_Graph | None") -> None:
+    def __init__(
+        self, sink: Sink, namespace: Namespace, parent: "_Graph | None", replies: Replies
+    ) -> None:
         self.sink = sink
         self.namespace = namespace
         self.parent = parent
+        self.replies = replies
         self.announced = False
         self.task_id = ""
         self.children: dict[str, dict[_Graph, None]] = {}
@@ -52,9 +56,11 @@ class PartFeeder:
     def __init__(self, sink: Sink) -> None:
         self.modes = sink.modes
         self.ready = sink.ready
-        self._root = _Graph(sink, (), None)
+        self._usage_seen = no_usage()
+        self._root = _Graph(sink, (), None, Replies(self._usage_seen))
         self._open: dict[Namespace, _Graph] = {(): self._root}
-        self._replies = Replies()
+        self._strays: dict[Namespace, Replies] = {}
+        """Messages that outlast their subgraph, as those of a model call left running do."""
         self._reported: Outcome | None = None
 
     @property
@@ -86,7 +92,7 @@ class PartFeeder:
             return True  # these take no credit, so a run of them would never wait
         graph = graph or self._start(namespace, {})
         if method == "messages":
-            self._replies.check(namespace, data)
+            graph.replies.check(data)
         elif method == "values":
             interrupts = check_interrupts(part.get("interrupts"))
             graph.state = snapshot(data)
@@ -128,7 +134,8 @@ class PartFeeder:
         parent = self._open.get(namespace[:-own]) or self._start(namespace[:-own], {})
         node, _, task_id = namespace[-own].partition(":")
         info = ScopeInfo(namespace, data.get("graph_name") or node, data.get("cause"))
-        graph = self._open[namespace] = _Graph(parent.sink.open(info), namespace, parent)
+        replies = self._strays.pop(namespace, None) or Replies(self._usage_seen)
+        graph = self._open[namespace] = _Graph(parent.sink.open(info), namespace, parent, replies)
         graph.task_id = task_id.partition(":")[0]
         parent.children.setdefault(graph.task_id, {})[graph] = None
         return graph
@@ -164,6 +171,8 @@ class PartFeeder:
     def _end(self, graph: _Graph, outcome: Outcome) -> None:
         self._end_children(graph, outcome.error)
         del self._open[graph.namespace]
+        if graph.replies.open:
+            self._strays[graph.namespace] = graph.replies
         if (parent := graph.parent) is not None:
             siblings = parent.children[graph.task_id]
             del siblings[graph]

@@ -4,12 +4,10 @@ from collections.abc import Mapping
 from typing import Any, get_args
 
 from anabranch._protocol.assembler import BLOCK_TYPES, DELTA_FIELDS
-from anabranch._protocol.events import Namespace
-from anabranch._protocol.messages import Role, no_usage
+from anabranch._protocol.messages import Role, Usage
 from anabranch._stream.payloads import TEXT, Fields, check_error, check_fields, refusal
 
 _METADATA: Fields = dict.fromkeys(("run_id", "task_id", "langgraph_node"), TEXT)
-_ANY_EVENT: Fields = {"event": str, "content": Mapping | None, "delta": Mapping | None}
 _EVENTS: dict[str, Fields] = {
     "message-start": {"id": TEXT},
     "content-block-start": {"index": int, "content": Mapping},
@@ -82,34 +80,34 @@ class _Reply:
 
 
 class Replies:
-    """The open messages of a source. One may outlast its subgraph, as a stray model call does."""
+    """The open messages of one namespace, by `run_id`."""
 
-    def __init__(self) -> None:
-        self._open: dict[tuple[Namespace, str | None], _Reply] = {}
-        self._usage_seen = no_usage()
+    def __init__(self, usage_seen: Usage) -> None:
+        self.open: dict[str | None, _Reply] = {}
+        self._usage_seen = usage_seen
 
-    def check(self, namespace: Namespace, data: Any) -> None:
+    def check(self, data: Any) -> None:
         try:  # a token, which is nearly every part
             payload, metadata = data
             delta = payload["delta"]
-            kind = self._open[namespace, metadata.get("run_id")].grows_by[payload["index"]]
+            kind = delta["type"]
             if (
-                delta["type"] == kind
+                self.open[metadata["run_id"]].grows_by[payload["index"]] == kind
                 and type(delta[DELTA_FIELDS[kind]]) is str
                 and payload["event"] == "content-block-delta"
-                and len(payload) + len(delta) == 5
+                and "usage" not in payload
             ):
                 return
-        except (TypeError, LookupError, ValueError, AttributeError):
+        except (TypeError, LookupError, ValueError):
             pass
         if not isinstance(data, list | tuple) or len(data) != 2:
             raise refusal("The data of a messages part must be (payload, metadata)", data)
-        self._check_event(namespace, *data)
+        self._check_event(*data)
 
-    def _check_event(self, namespace: Namespace, payload: Any, metadata: Any) -> None:
+    def _check_event(self, payload: Any, metadata: Any) -> None:
         check_fields("The metadata of a messages part", metadata, _METADATA)
-        check_fields("The payload of a messages part", payload, _ANY_EVENT)
-        kind, key = payload["event"], (namespace, metadata.get("run_id"))
+        check_fields("The payload of a messages part", payload, {"event": str})
+        kind, run_id = payload["event"], metadata.get("run_id")
         if kind not in _EVENTS:
             raise refusal(f"A message event is one of {', '.join(_EVENTS)}", kind)
         check_fields(f"A {kind} event", payload, _EVENTS[kind])
@@ -118,14 +116,14 @@ class Replies:
         if kind == "message-start":
             if payload.get("role", "ai") not in get_args(Role):
                 raise refusal(f"A role is one of {', '.join(get_args(Role))}", payload["role"])
-            self._open[key] = _Reply()
-        elif key not in self._open:
-            raise refusal(f"A {kind} event came with no open message of its 'run_id'", key[1])
+            self.open[run_id] = _Reply()
+        elif run_id not in self.open:
+            raise refusal(f"A {kind} event came with no open message of its 'run_id'", run_id)
         elif kind in ("message-finish", "error"):
             check_error(f"A {kind} event", payload, "message")
-            del self._open[key]
+            del self.open[run_id]
         else:
-            self._open[key].follow(payload)
+            self.open[run_id].follow(payload)
 
 
 def _check_usage(usage: Any, seen: Any, depth: int) -> None:

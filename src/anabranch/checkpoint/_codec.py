@@ -17,7 +17,13 @@ from typing import Any, get_args
 from anabranch._protocol.errors import CheckpointError
 from anabranch._protocol.interrupts import Interrupt
 from anabranch._protocol.messages import Message, RemoveMessage, Role
-from anabranch.checkpoint._codec_builtins import PLAIN_FACTORIES, READERS, expect, form_of
+from anabranch.checkpoint._codec_builtins import (
+    PLAIN_FACTORIES,
+    READERS,
+    check_hashes,
+    expect,
+    form_of,
+)
 from anabranch.checkpoint._codec_classes import Classes
 from anabranch.checkpoint._codec_shapes import Misfit, shape_of
 
@@ -172,6 +178,7 @@ class Codec:
                 raise
         if plain and not (entries and entries[0][0][1] == "$"):
             return f"{{{','.join(map(':'.join, entries))}}}"
+        check_hashes(items)
         return f'{{"$dict":[[{"],[".join(map(",".join, entries))}]]}}'
 
     def _write_own(self, value: Any, tag: str, fields: list[tuple[str, Any]], depth: int) -> str:
@@ -197,7 +204,10 @@ class Codec:
                 raise
         if kind in (tuple, set, frozenset, deque):
             texts = self._write_items(value, depth)
-            text = f"[{','.join(sorted(texts) if kind in (set, frozenset) else texts)}]"
+            if kind in (set, frozenset):
+                check_hashes(value)
+                texts.sort()
+            text = f"[{','.join(texts)}]"
             return kind.__name__, f"[{json.dumps(value.maxlen)},{text}]" if kind is deque else text
         if kind in (OrderedDict, Counter):
             return kind.__name__.lower(), self._write_dict(value, value, depth)

@@ -3,7 +3,7 @@
 import sys
 from base64 import b64decode, b64encode
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from functools import cache
@@ -13,6 +13,9 @@ from uuid import UUID
 from zoneinfo import ZoneInfo, available_timezones
 
 PLAIN_FACTORIES = {kind.__name__: kind for kind in (list, dict, set, tuple, int, float, str, bool)}
+
+
+_MAX_SHARING_A_HASH = 1000
 
 
 class Form(NamedTuple):
@@ -97,8 +100,17 @@ def form_of(kind: type) -> Form | None:
     return _FORMS.get(kind)
 
 
+def check_hashes(keys: Collection[Any]) -> Any:
+    """Building a set or a dict is quadratic in the number of keys that share a hash."""
+    limit = _MAX_SHARING_A_HASH
+    if len(keys) > limit and max(Counter(map(hash, keys)).values()) > limit:
+        raise ValueError(f"more than {limit} of its keys have the same hash")
+    return keys
+
+
 def _read_pairs(pairs: list[Any]) -> dict[Any, Any]:
-    return dict(expect(list, pair, "$dict") for pair in pairs)
+    check_hashes([expect(list, pair, "$dict")[0] for pair in pairs])
+    return dict(pairs)
 
 
 def _read_defaultdict(factory: str | None, items: dict[Any, Any]) -> Any:
@@ -114,8 +126,8 @@ READERS: dict[str, tuple[type, Callable[[Any], Any]]] = {
     "$float": (str, float),
     "$str": (list, "".join),
     "$tuple": (list, tuple),
-    "$set": (list, set),
-    "$frozenset": (list, frozenset),
+    "$set": (list, lambda v: set(check_hashes(v))),
+    "$frozenset": (list, lambda v: frozenset(check_hashes(v))),
     "$dict": (list, _read_pairs),
     "$ordereddict": (dict, OrderedDict),
     "$counter": (dict, Counter),

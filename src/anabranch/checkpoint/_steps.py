@@ -72,17 +72,12 @@ _STEP_FIELDS: dict[str, Callable[[Any], bool]] = {
 }
 
 
-def read_step(record: Record) -> tuple[Step, dict[str, list[Any]]]:
-    """The step, and its change to the text of each value."""
-    body = read_body(record)
-    if odd := body.keys() ^ _STEP_FIELDS.keys():
-        name = min(odd)
-        raise damaged(f"a step has {'the unknown' if name in body else 'no'} field {name!r:.80}")
-    for name, is_sound in _STEP_FIELDS.items():
-        if not is_sound(body[name]):
+def _check_fields(body: dict[str, Any], names: Iterable[str]) -> None:
+    for name in names:
+        if name not in body:
+            raise damaged(f"a step has no {name!r}")
+        if not _STEP_FIELDS[name](body[name]):
             raise damaged(f"a step's {name!r} has the wrong form")
-    changes = body.pop("values")
-    return Step(**body), changes
 
 
 def since_last_base(records: Sequence[Record], count: int) -> Sequence[Record]:
@@ -96,14 +91,18 @@ def since_last_base(records: Sequence[Record], count: int) -> Sequence[Record]:
 def read_texts(records: Sequence[Record]) -> tuple[Step, dict[str, str]]:
     """The last of `records`, and the text of each of its values."""
     pieces: dict[str, list[tuple[int, str]]] = {}
-    last = None
+    body: dict[str, Any] = {}
     for record in since_last_base(records, len(records)):
-        step, changes = read_step(record)
-        if not record.base and (last is None or step.parent != last.id):
-            raise damaged(f"step {step.number} builds on one that is missing or out of place")
-        for key, (kept, tail) in changes.items():
+        before, body = body, read_body(record)
+        if unknown := body.keys() - _STEP_FIELDS:
+            raise damaged(f"a step has the unknown field {min(unknown)!r:.80}")
+        _check_fields(body, ("id", "values"))
+        if not record.base and (not before or body.get("parent") != before["id"]):
+            raise damaged("a step builds on one that is missing or out of place")
+        for key, (kept, tail) in body["values"].items():
             _splice(pieces.setdefault(key, []), kept, tail)
-        last = step
+    _check_fields(body, Step._fields)
+    step = Step._make(body[name] for name in Step._fields)
     return step, {key: "".join([tail for _, tail in parts]) for key, parts in pieces.items()}
 
 

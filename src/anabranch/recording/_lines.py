@@ -18,7 +18,7 @@ class RecordingError(SourceError):
 
 File: TypeAlias = str | PathLike[str] | IO[bytes]
 
-MAX_LINE_MIB = 128
+_MAX_LINE_MIB = 128
 _BLOCK = 256 * 1024
 
 
@@ -59,8 +59,8 @@ def _blocks(file: File) -> Iterator[list[Line]]:
         while block := read(_BLOCK):
             first, *others = block.split(b"\n")
             rest += first
-            if len(rest) > MAX_LINE_MIB << 20:
-                raise RecordingError(f"Line {number} of the recording is over {MAX_LINE_MIB} MiB.")
+            if len(rest) > _MAX_LINE_MIB << 20:
+                raise RecordingError(f"Line {number} of the recording is over {_MAX_LINE_MIB} MiB.")
             if others:
                 whole, rest = [bytes(rest), *others[:-1]], bytearray(others[-1])
                 if lines := _numbered(whole, number, ended=True):
