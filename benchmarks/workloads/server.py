@@ -158,7 +158,11 @@ def streamed(kind, graph, streams, paced, resumable, size):
         "stream_mode": "messages-tuple" if graph == "tokens" else "custom",
         "stream_resumable": resumable,
     }
-    before = blocks_in_use(kind) if streams == CROWD and kind != "peer" else None
+    before = None
+    if streams == CROWD and kind != "peer":
+        # First, a run that loads whatever is imported on first use.
+        post_many(kind, 1, "/runs/stream", body | {"input": {"size": 1, "streams": 1}})
+        before = blocks_in_use(kind)
     start = time.perf_counter()
     responses = post_many(kind, streams, "/runs/stream", body)
     spent = time.perf_counter() - start

@@ -250,3 +250,17 @@ async def test_a_replay_has_the_recorded_times():
     async with project(read_recording(file)) as run:
         assert [event["params"]["timestamp"] async for event in run] == recorded
     assert recorded[1:] == [1000, 1000, 7_200_000, 7_200_000, 7_200_000]
+
+
+async def test_a_payload_is_recorded_as_it_was_when_it_was_written():
+    async def node(state):
+        progress = {"done": 0}
+        for _ in range(3):
+            progress["done"] += 1
+            await ab.get_stream_writer().send(progress)
+
+    file = io.BytesIO()
+    async with chain(node=node).compile().stream_events({}) as run:
+        await arecord(run, file)
+    events = map(json.loads, file.getvalue().splitlines())
+    assert [e["params"]["data"]["done"] for e in events if e["method"] == "custom"] == [1, 2, 3]

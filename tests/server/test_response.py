@@ -189,3 +189,13 @@ def test_bad_arguments_are_named():
         RunResponse(graph.stream_events({}), Plain)
     with pytest.raises(ValueError, match="heartbeat"):
         RunResponse(graph.stream_events({}), Plain(), heartbeat=0)
+
+
+def test_a_payload_is_sent_as_it_was_when_it_was_written(server):
+    async def node(state):
+        progress = {"done": 0}
+        for _ in range(3):
+            progress["done"] += 1
+            await get_stream_writer().send(progress)
+
+    assert [data["done"] for _, data, _ in read(app_of(node), server)[:3]] == [1, 2, 3]

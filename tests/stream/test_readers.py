@@ -238,3 +238,49 @@ async def test_the_raw_log_has_every_depth_in_order():
     assert [events[at]["params"]["data"]["event"] for at in (0, -1)] == ["started", "completed"]
     (custom,) = [event["params"] for event in events if event["method"] == "custom"]
     assert (custom["namespace"], custom["data"]) == ([*child.path], "deep")
+
+
+def progress():
+    async def node(state):
+        payload = {"done": 0}
+        for _ in range(3):
+            payload["done"] += 1
+            await get_stream_writer().send(payload)
+
+    return chain(node=node).compile().stream_events({})
+
+
+def done(event):
+    return event["params"]["data"]["done"] if event["method"] == "custom" else None
+
+
+async def test_map_sees_a_payload_before_the_node_changes_it():
+    async with progress() as run:
+        assert list(filter(None, await collect(run.map(done)))) == [1, 2, 3]
+        with pytest.raises(RuntimeError, match="one reader"):
+            aiter(run)
+
+
+def test_map_in_sync_code():
+    with progress() as run:
+        assert list(filter(None, run.map(done))) == [1, 2, 3]
+
+
+async def test_a_late_map_gets_what_the_raw_log_has_kept():
+    async def talk(state):
+        async with stream_message() as reply:
+            await reply.text("Hello")
+
+    async with chain(talk=talk).compile().stream_events({}) as run:
+        await run.output
+        numbers = await collect(run.map(lambda event: event["seq"]))
+    assert numbers == list(range(1, 11))
+
+
+async def test_a_map_that_raises_ends_only_its_reader():
+    async with progress() as run:
+        reader = run.map(lambda event: 1 / (2 - (done(event) or 0)))
+        with pytest.raises(ZeroDivisionError):
+            await collect(reader)
+        assert len(await collect(run.custom)) == 3
+        assert run.status == "completed"

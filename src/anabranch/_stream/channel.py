@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from itertools import count
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 from anyio.abc import ObjectReceiveStream
 
@@ -15,6 +15,8 @@ from anabranch._stream.weight import weigh
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+
+Ending: TypeAlias = Callable[[BaseException | None], None]
 
 _ARRIVALS = count()
 """Orders the items that unopened projections keep, for `interleave`."""
@@ -118,9 +120,12 @@ class Projection(ObjectReceiveStream[T_co], Generic[T_co]):
                 "For more, call `.tee(n)` on it first and read the branches."
             )
 
+    def _kept_items(self) -> list[Any]:
+        return self._kept
+
     def _buffered(self) -> Buffer:
         if self._buffer is None:
-            self._buffer = Buffer(self._bound_flow(), self._kept, replay=self._replay)
+            self._buffer = Buffer(self._bound_flow(), self._kept_items(), replay=self._replay)
             if self._ended:
                 self._buffer.end(self._error)
         return self._buffer
@@ -150,7 +155,7 @@ class StreamChannel(Projection[T], Generic[T]):
     """
 
     _siblings: dict["StreamChannel[Any]", None] | None = None
-    _merge: "tuple[Callable[[Any], None], Callable[[BaseException | None], None]] | None" = None
+    _diverted: tuple[Callable[[Any], None], Ending] | None = None
 
     def __init__(self, name: str | None = None, *, size_of: Callable[[T], int] = weigh) -> None:
         self.name = name
@@ -172,7 +177,7 @@ class StreamChannel(Projection[T], Generic[T]):
         buffer = self._buffer
         if buffer is not None and buffer.cursors:
             return True
-        return self._merge is not None and not self._ended
+        return self._diverted is not None and not self._ended
 
     def push(self, item: T) -> None:
         """Add an item. This never waits: flow control acts on the source."""
@@ -188,8 +193,8 @@ class StreamChannel(Projection[T], Generic[T]):
             self._keep(item)
         elif self._ended:
             raise RuntimeError(f"Cannot push to {self._label}: it has ended.")
-        elif self._merge is not None:
-            self._merge[0](item)
+        elif self._diverted is not None:
+            self._diverted[0](item)
         if self._to_log is not None:
             self._to_log(item)
 
@@ -200,6 +205,13 @@ class StreamChannel(Projection[T], Generic[T]):
     def fail(self, err: BaseException) -> None:
         """End the channel. Readers get what was pushed, then `err`."""
         self._end(err)
+
+    def _divert(self, push: Callable[[T], None], end: Ending) -> None:
+        """Send further items and the end to these, in place of a reader."""
+        self._mark_opened()
+        self._diverted = push, end
+        if self._ended:
+            end(self._error)
 
     def _end(self, error: BaseException | None) -> None:
         if self._ended:
@@ -212,8 +224,8 @@ class StreamChannel(Projection[T], Generic[T]):
             del self._siblings[self]
         if self._buffer is not None:
             self._buffer.end(error)
-        if self._merge is not None:
-            self._merge[1](error)
+        if self._diverted is not None:
+            self._diverted[1](error)
 
     def _keep(self, item: T) -> None:
         kept = self._kept

@@ -10,7 +10,6 @@ from itertools import islice
 from typing import Any
 
 from anabranch._protocol.events import ProtocolEvent
-from anabranch._stream.buffer import Buffer
 from anabranch._stream.channel import StreamChannel
 from anabranch._stream.limits import Limits
 from anabranch._stream.weight import weigh
@@ -35,9 +34,8 @@ class RawLog(StreamChannel[ProtocolEvent]):
         if self._count > self._most_kept or self._kept_bytes > self._most_bytes:
             self._lapse(self._count, self._most_kept, self._most_bytes)
 
-    def _buffered(self) -> Buffer:
-        self._kept = list(_unpack(iter(self._kept)))
-        return super()._buffered()
+    def _kept_items(self) -> list[Any]:
+        return list(_unpack(iter(self._kept)))
 
 
 def _size(event: Any) -> int:

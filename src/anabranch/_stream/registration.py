@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _RUN_ATTRIBUTES = frozenset({
     "abort", "cause", "error", "extensions", "graph_name", "interleave", "interrupted",
-    "interrupts", "output", "output_keys", "path", "status", "usage",
+    "interrupts", "map", "output", "output_keys", "path", "status", "usage",
 })  # fmt: skip
 
 

@@ -1,6 +1,6 @@
 """The run: what a user holds of a scope."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from anabranch._protocol.events import Cause, Namespace, ProtocolEvent, Status
 from anabranch._protocol.messages import Usage
 from anabranch._stream.channel import StreamChannel
-from anabranch._stream.interleave import interleave
+from anabranch._stream.derived import interleave, mapped
 from anabranch._stream.promise import Promise
 from anabranch._stream.reader import Reader
 from anabranch._stream.scope import Scope
 
 StateT = TypeVar("StateT")
+T = TypeVar("T")
 
 
 class BaseRun(Generic[StateT]):
@@ -80,6 +81,11 @@ class BaseRun(Generic[StateT]):
 
     def __aiter__(self) -> Reader[ProtocolEvent]:
         return aiter(self._scope.raw_log)
+
+    def map(self, function: Callable[[ProtocolEvent], T]) -> Reader[T]:
+        """Open the raw log as a reader of `function(event)`, which is called as each is emitted."""
+        flow = self._scope.flow
+        return flow.on_loop(mapped, flow, self._scope.raw_log, function)
 
     def interleave(self, *names: str) -> Reader[tuple[str, Any]]:
         """Open several projections as one reader of `(name, item)`, in arrival order."""

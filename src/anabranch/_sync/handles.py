@@ -88,6 +88,10 @@ class SyncRun(_SyncHandle, Generic[StateT]):
         run: Run[StateT] = self._handle
         return aiter(run)
 
+    def map(self, function: Callable[[ProtocolEvent], T]) -> Reader[T]:
+        run: Run[StateT] = self._handle
+        return run.map(function)
+
     def interleave(self, *names: str) -> Reader[tuple[str, Any]]:
         run: Run[StateT] = self._handle
         return run.interleave(*names)

@@ -1,11 +1,11 @@
 """A run's raw log as JSON Lines."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import IO, Any
 
 from anyio import CancelScope, to_thread
 
-from anabranch import ProtocolEvent, Run, SyncRun
+from anabranch import ProtocolEvent, Reader, Run, SyncRun
 from anabranch.recording._encoding import to_json
 
 
@@ -21,10 +21,10 @@ def to_line(event: ProtocolEvent, output_keys: Collection[str] | None = None) ->
 async def arecord(run: Run[Any], file: IO[bytes]) -> None:
     """Write the raw log to a binary file as it comes. If the run fails, this raises after."""
     _check(run, file)
-    async with aiter(run) as events:
-        async for batch in events.batches():
+    async with _lines(run) as batches:
+        async for batch in batches:
             with CancelScope(shield=True):  # events that have been taken are written
-                await to_thread.run_sync(_write, file, _lines(batch, run.output_keys))
+                await to_thread.run_sync(_write, file, batch)
 
 
 def record(run: SyncRun[Any], file: IO[bytes]) -> None:
@@ -32,8 +32,9 @@ def record(run: SyncRun[Any], file: IO[bytes]) -> None:
     if isinstance(run, Run):
         raise TypeError("In async code, write `await arecord(run, file)`.")
     _check(run, file)
-    for batch in iter(run).batches():
-        _write(file, _lines(batch, run.output_keys))
+    with _lines(run) as batches:
+        for batch in batches:
+            _write(file, batch)
 
 
 def _check(run: Run[Any] | SyncRun[Any], file: IO[bytes]) -> None:
@@ -45,10 +46,12 @@ def _check(run: Run[Any] | SyncRun[Any], file: IO[bytes]) -> None:
         raise TypeError("A recording goes to a binary file: pass open(path, 'wb').") from None
 
 
-def _lines(events: Iterable[ProtocolEvent], output_keys: Collection[str] | None) -> bytes:
-    return "".join([to_line(event, output_keys) for event in events]).encode()
+def _lines(run: Run[Any] | SyncRun[Any]) -> Reader[list[str]]:
+    """Each is made at once, before a node can change the payload."""
+    output_keys = run.output_keys
+    return run.map(lambda event: to_line(event, output_keys)).batches()
 
 
-def _write(file: IO[bytes], data: bytes) -> None:
-    file.write(data)
+def _write(file: IO[bytes], lines: list[str]) -> None:
+    file.write("".join(lines).encode())
     file.flush()

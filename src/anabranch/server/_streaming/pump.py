@@ -5,7 +5,7 @@ from typing import Any
 
 from anyio import CancelScope, current_time, get_cancelled_exc_class, sleep
 
-from anabranch import InvalidUpdateError, Run, RunAborted, RunContext, ThreadBusy
+from anabranch import InvalidUpdateError, ProtocolEvent, Run, RunAborted, RunContext, ThreadBusy
 from anabranch.server._formats.encoder import Encoder, Ending
 from anabranch.server._http.errors import logger
 from anabranch.server._privacy.events import Privacy
@@ -63,16 +63,19 @@ class Pump:
 
     async def _read(self, run: Run[Any], write: Write) -> Ending:
         shown, encode = Privacy(run.output_keys).event, self._encoder.encode
+
+        # At once, before a node can change the payload. And text that waits for a send, unlike
+        # an event, costs the garbage collector nothing.
+        def encode_now(event: ProtocolEvent) -> None:
+            self._began = self._began or event["method"] != "lifecycle"
+            self._unsent += encode(shown(event))
+
         self._unsent += self._encoder.start()
-        async for events in aiter(run).batches():
-            self._began = self._began or any(event["method"] != "lifecycle" for event in events)
-            frames = self._unsent
-            for event in events:
-                frames += encode(shown(event))
-            if self._began and frames:
-                self._unsent = []
+        async for encoded in run.map(encode_now).batches():
+            if self._began and self._unsent:
+                frames, self._unsent = self._unsent, []
                 await write(frames)
-                if len(events) < _FULL_BATCH:
+                if len(encoded) < _FULL_BATCH:
                     await _let_events_gather()
         status: Any = run.status
         output, interrupts = without_tool_errors((await run.output, await run.interrupts))

@@ -1,15 +1,19 @@
-"""Merges projections into one, in the order in which their items arrived."""
+"""Readers that take over projections, and are fed at each push: `interleave` and `map`."""
 
+from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 from anabranch._stream.channel import StreamChannel
 from anabranch._stream.flow import Flow
 from anabranch._stream.reader import Reader
 
+T = TypeVar("T")
+
 
 def interleave(flow: Flow, sources: dict[str, StreamChannel[Any]]) -> Reader[tuple[str, Any]]:
+    """Merge projections into one, in the order in which their items arrived."""
     merged: StreamChannel[tuple[str, Any]] = StreamChannel()
     merged._flow = flow
     if len(set(sources.values())) < len(sources):
@@ -39,8 +43,24 @@ def interleave(flow: Flow, sources: dict[str, StreamChannel[Any]]) -> Reader[tup
 
     reader = aiter(merged)
     for name, source in sources.items():
-        source._mark_opened()
-        source._merge = partial(forward, name), end
-        if source._ended:
-            end(source._error)
+        source._divert(partial(forward, name), end)
+    return reader
+
+
+def mapped(flow: Flow, source: StreamChannel[Any], function: Callable[[Any], T]) -> Reader[T]:
+    source._check_unopened()
+    results: StreamChannel[T] = StreamChannel()
+    results._flow = flow
+    reader = aiter(results)
+
+    def forward(item: Any) -> None:
+        if results.wanted:
+            try:
+                results.push(function(item))
+            except Exception as error:  # the reader's own, so the run goes on
+                results.fail(error)
+
+    for item in source._kept_items():
+        forward(item)
+    source._divert(forward, results._end)
     return reader
