@@ -1,6 +1,7 @@
 import gc
 import weakref
 
+from anyio.lowlevel import checkpoint
 from support import State, chain, collect
 
 from anabranch import START, Send, StateGraph, get_stream_writer, stream_message
@@ -34,6 +35,28 @@ async def test_finished_subgraphs_that_nobody_holds_are_released():
     async with graph.stream_events({}) as run:
         assert sum([1 async for _ in run.subgraphs]) == 300
         assert (await run.output)["n"] <= 1  # the loop's own variable holds the last handle
+
+
+async def test_a_finished_run_is_freed_without_the_garbage_collector():
+    payloads = weakref.WeakSet()
+
+    async def work(state):
+        payloads.add(payload := Payload())
+        async with stream_message() as reply:
+            await reply.text("Hello")
+        return {"log": [payload]}
+
+    async def read():
+        async with chain(work=work).compile().stream_events({}) as run:
+            assert [await message.text async for message in run.messages] == ["Hello"]
+
+    gc.disable()
+    try:
+        await read()
+        await checkpoint()
+        assert not payloads
+    finally:
+        gc.enable()
 
 
 async def test_a_late_raw_log_has_the_same_events_as_an_early_one():

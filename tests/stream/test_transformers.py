@@ -159,7 +159,7 @@ async def test_only_later_transformers_see_an_injected_event(lane):
     async with graph.stream_events({}, transformers=[Shout, variant(Echo, key="late")]) as run:
         assert await logged(run, "custom") == await collect(run.extensions["late"]) == [*"AaBb"]
         assert await collect(run.custom) == await collect(run.extensions["echo"]) == ["a", "b"]
-    with pytest.raises(RuntimeError, match="emitter of Shout"):
+    with pytest.raises(RuntimeError, match="only while its run lasts"):
         emitters[0].emit("custom", "too late")
 
 

@@ -94,7 +94,7 @@ def _finish(scope: Scope, outcome: Outcome) -> None:
                 transformer.finalize() if error is None else transformer.fail(error)
         except Exception as failure:
             scope.mux.fail(failure)
-        transformer._anabranch_emitter = None
+        stage.release()
     for channel in list(scope.channels):
         channel._end(error)
     scope.stages, scope.logs = [], []

@@ -44,6 +44,7 @@ class Mux:
         # A run that starts inside a transformer's hook is no part of that transformer.
         self.context.run(current_owner.set, None)
         self.scopes: dict[Namespace, Scope] = {}
+        """Those that have not ended."""
         self.lane: Lane | None = None
         self.seq = 0
         self.source_time = plan.info.started_at
@@ -56,18 +57,18 @@ class Mux:
         await self.flow.group.__aenter__()
         token = current_owner.set(None)
         try:
-            self.root = Scope(self, None, self.plan.info)
+            root = Scope(self, None, self.plan.info)
             try:
-                register_all(self.root)
+                register_all(root)
             except BaseException as error:
                 self.fail(error)
-                self.root.close(Outcome("failed", error=error))
+                root.close(Outcome("failed", error=error))
                 await self.leave(error)
                 raise
-            self.flow.group.create_task(self._drive(), name="anabranch source")
+            self.flow.group.create_task(self._drive(root), name="anabranch source")
         finally:
             current_owner.reset(token)
-        return self.root
+        return root
 
     async def leave(self, raised: BaseException | None = None) -> None:
         """Stop what still runs, and join it. `raised` is the block's own exception."""
@@ -99,7 +100,8 @@ class Mux:
         raise as_one([raised, failure]) from None
 
     def abort(self) -> None:
-        if self.flow.stop_reason is None and self.root.status == "started":
+        root = self.scopes.get(())
+        if self.flow.stop_reason is None and root is not None and root.status == "started":
             self._stop(RunAborted("The run was stopped before its end, so this is not final."))
 
     def fail(self, error: BaseException) -> None:
@@ -117,20 +119,21 @@ class Mux:
     def _stop(self, reason: BaseException) -> None:
         self._source_scope.cancel()
         self.flow.stop(reason)
-        self.root.cancel_work(reason)
+        if (root := self.scopes.get(())) is not None:
+            root.cancel_work(reason)
         if self.lane is not None:
             self.lane.cancel()
 
-    async def _drive(self) -> None:
+    async def _drive(self, root: Scope) -> None:
         outcome, started = None, False
         try:
             with self._source_scope:
                 if not self.flow.waiting:
                     await self.flow.ready()
                 if self.flow.stop_reason is None:
-                    announce_start(self.root)
+                    announce_start(root)
                     started = True
-                    outcome = await self.plan.source(self.root)
+                    outcome = await self.plan.source(root)
         except get_cancelled_exc_class():
             self.abort()  # from outside the block; this task has nothing more to wait for
         except Paused as pause:  # a node streams this run, and must pause with it
@@ -146,7 +149,7 @@ class Mux:
         outcome = outcome or Outcome("cancelled", error=self.flow.stop_reason)
         if outcome.status == "failed" and outcome.error is not None:
             self._record(outcome.error)
-        self.root.close(outcome)
+        root.close(outcome)
 
 
 def _is_real(error: BaseException) -> bool:

@@ -102,9 +102,11 @@ class BaseRun(Generic[StateT]):
 
     def abort(self) -> "Promise[None]":
         """Stop the whole run now. Awaiting the result is optional, and waits until it has."""
-        mux = self._scope.mux
-        mux.flow.on_loop(mux.abort)
-        return Promise(mux.root.results.ended, lambda: None, quiet=True)
+        root = self._scope
+        while root.parent is not None:
+            root = root.parent
+        root.flow.on_loop(root.mux.abort)
+        return Promise(root.results.ended, lambda: None, quiet=True)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {'|'.join(self.path) or 'root'} {self.status}>"

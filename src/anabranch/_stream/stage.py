@@ -152,6 +152,11 @@ class Stage:
             self.scope.mux.fail(failure)
         self.broken = True
 
+    def release(self) -> None:
+        """Cut the cycles, so that a finished run is freed without the garbage collector."""
+        self.transformer._anabranch_emitter = None
+        del self.process, self.transformer
+
     async def _afail(self, error: BaseException) -> None:
         with CancelScope(shield=True):
             await self.transformer.afail(error)
@@ -160,10 +165,9 @@ class Stage:
         self.push(self.scope.event(method, data))
 
     def push(self, event: ProtocolEvent) -> None:
-        if self.transformer._anabranch_emitter is not self:
+        if not self.scope.stages:
             raise RuntimeError(
-                f"The emitter of {type(self.transformer).__name__} works only while its run "
-                "lasts: until finalize() or fail()."
+                "An emitter works only while its run lasts: until finalize() or fail()."
             )
         # The mux alone announces scopes, so one held back and pushed again is not doubled.
         if event["method"] != "lifecycle":
@@ -177,7 +181,7 @@ class Stage:
             if not channel._ended:
                 channel._siblings = scope.channels
                 scope.channels[channel] = None
-            if channel.name is not None:
+            if channel.name is not None and scope.stages:
                 method = channel.name if self.transformer._native else f"custom:{channel.name}"
                 channel._to_log = partial(scope.log_push, method)
         return channel

@@ -22,13 +22,13 @@ class _Crossing(Loop):
 @contextmanager
 def sync_session(plan: Plan) -> Iterator[Scope]:
     loop = _Crossing(*find_loop())
-    started: Future[Mux] = Future()
+    started: Future[Scope] = Future()
 
     async def host() -> None:
         mux = Mux(plan, loop)
-        await mux.start()
+        root = await mux.start()
         try:
-            started.set_result(mux)
+            started.set_result(root)
             await sleep_forever()
         finally:
             await mux.leave()
@@ -39,9 +39,9 @@ def sync_session(plan: Plan) -> Iterator[Scope]:
             wait(either, return_when=FIRST_COMPLETED)
             if not started.done():
                 hosting.result()
-            yield started.result().root
+            yield started.result()
     except BaseException as error:
         if started.done():
-            started.result().raise_unseen(error)
+            started.result().mux.raise_unseen(error)
         raise
-    started.result().raise_unseen(None)
+    started.result().mux.raise_unseen(None)

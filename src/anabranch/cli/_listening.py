@@ -1,5 +1,6 @@
 """Runs the app under uvicorn, until SIGINT or SIGTERM."""
 
+import gc
 import signal
 import socket
 from contextlib import suppress
@@ -10,6 +11,7 @@ import uvicorn
 from anabranch.cli._errors import UsageError, say
 from anabranch.server import App
 
+_YOUNG_OBJECTS = 10_000
 _PATIENCE = 10
 """Seconds that a shutdown waits for runs to stop and for clients to take their last frames."""
 
@@ -46,6 +48,8 @@ def serve_until_signal(app: App, listener: socket.socket, greeting: str) -> None
     config = uvicorn.Config(
         app, ws="none", lifespan="off", log_level="warning", timeout_graceful_shutdown=_PATIENCE
     )
+    # A thousand open streams hold half a million objects, which full collections keep walking.
+    gc.set_threshold(_YOUNG_OBJECTS)
     # uvicorn raises the signal again once it has stopped, and the savers are still to be closed.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
