@@ -15,7 +15,8 @@ from starlette.applications import Starlette
 from starlette.routing import Route
 from support import chain
 
-from anabranch import get_stream_writer
+from anabranch import Command, get_stream_writer, interrupt
+from anabranch.checkpoint import InMemorySaver
 from anabranch.integrations.openai import relay
 from anabranch.server import Encoder, RunResponse, frame
 
@@ -199,3 +200,17 @@ def test_a_payload_is_sent_as_it_was_when_it_was_written(server):
             await get_stream_writer().send(progress)
 
     assert [data["done"] for _, data, _ in read(app_of(node), server)[:3]] == [1, 2, 3]
+
+
+def test_a_second_answer_to_one_question_is_the_clients_mistake(server):
+    graph = chain(ask=lambda state: {"n": interrupt("How many?")}).compile(InMemorySaver())
+    thread = {"configurable": {"thread_id": "1"}}
+    graph.invoke({}, thread)
+
+    async def endpoint(request):
+        return RunResponse(graph.stream_events(Command(resume=3), thread), Plain())
+
+    with serving(Starlette(routes=[Route("/", endpoint)]), server) as url:
+        first, second = httpx.get(url), httpx.get(url)
+    assert (first.status_code, second.status_code) == (200, 422)
+    assert "no pending interrupt" in second.json()["detail"]

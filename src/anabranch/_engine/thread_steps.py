@@ -13,7 +13,7 @@ from anabranch._engine.durable import DurableSupersteps
 from anabranch._engine.nodes import Node
 from anabranch._engine.snapshots import StateSnapshot
 from anabranch._engine.task import Task
-from anabranch._protocol.errors import CheckpointError, InvalidUpdateError
+from anabranch._protocol.errors import CheckpointError, InvalidResume, InvalidUpdateError
 from anabranch._protocol.interrupts import Interrupt
 from anabranch.checkpoint._saver import Record
 
@@ -94,18 +94,18 @@ class ThreadSteps(DurableSupersteps):
         waiting: tuple[Interrupt, ...] = () if self._forking else self.state().interrupts
         ids = [item.id for item in waiting]
         if not ids:
-            raise CheckpointError(
+            raise InvalidResume(
                 f"Thread {self._thread.id!r} has no pending interrupt to resume. "
                 "To carry on after a breakpoint or a failure, pass None as the input."
             )
         if isinstance(resume, Mapping) and any(_INTERRUPT_ID.fullmatch(str(k)) for k in resume):
             if unknown := [key for key in resume if key not in ids]:
-                raise CheckpointError(
+                raise InvalidResume(
                     f"No pending interrupt has the id {unknown[0]!r}. Pending: {', '.join(ids)}."
                 )
             return self._thread.encode_answers(resume)
         if len(ids) > 1:
-            raise CheckpointError(
+            raise InvalidResume(
                 f"{len(ids)} interrupts are pending, so answer by id: "
                 f"Command(resume={{id: answer}}). Pending: {', '.join(ids)}. Given: {resume!r:.80}."
             )

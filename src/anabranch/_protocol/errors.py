@@ -9,7 +9,8 @@ AnabranchError
 ├── InvalidUpdateError (a ValueError)
 ├── GraphRecursionError (a RecursionError)
 └── CheckpointError
-    └── ThreadBusy
+    ├── ThreadBusy
+    └── InvalidResume (an InvalidUpdateError)
 """
 
 from collections.abc import Iterable
@@ -54,6 +55,10 @@ class CheckpointError(AnabranchError):
 
 class ThreadBusy(CheckpointError):
     """Another run holds the thread, or has taken it over."""
+
+
+class InvalidResume(CheckpointError, InvalidUpdateError):
+    """The answers do not fit the thread's pending interrupts."""
 
 
 class ErrorText(str):
