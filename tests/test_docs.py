@@ -1,9 +1,11 @@
 """The docs' examples run, their links lead somewhere, and they name the whole public API."""
 
+import pkgutil
 import re
 import subprocess
 import sys
 import tomllib
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -39,9 +41,16 @@ def test_links_lead_somewhere(page):
             assert anchor in slugs, link
 
 
+def public_modules():
+    found = pkgutil.walk_packages(anabranch.__path__, "anabranch.")
+    return ["anabranch", *(module.name for module in found if "._" not in module.name)]
+
+
 def test_the_reference_has_every_public_name():
     reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
-    assert [name for name in anabranch.__all__ if not re.search(rf"`{name}\b", reference)] == []
+    names = [n for m in public_modules() for n in getattr(import_module(m), "__all__", ())]
+    assert "RedisLog" in names
+    assert [name for name in names if not re.search(rf"`{name}\b", reference)] == []
 
 
 def test_the_extra_all_has_every_extra():
