@@ -78,7 +78,9 @@ class _SqliteFile(Database):
 
     def _connect(self) -> sqlite3.Connection:
         # The worker does the waiting for locks, so that reads go on meanwhile.
-        connection = sqlite3.connect(self.name, 0, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(
+            self.name, timeout=0, isolation_level=None, check_same_thread=False
+        )
         try:
             blank = self._is_blank(connection)  # before anything is changed
             connection.execute("PRAGMA synchronous = FULL")
