@@ -10,7 +10,7 @@ import anyio
 import pytest
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
-from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, ToolMessage
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
@@ -344,3 +344,19 @@ async def test_redact_covers_the_config_in_checkpoints():
     async with bridge.stream_events({}, {"configurable": {"thread_id": "t", "key": "sk-1"}}) as run:
         log = repr([event async for event in run])
     assert "sk-1" not in log and "'key': '[REDACTED]'" in log
+
+
+async def test_a_finish_reason_or_a_call_id_that_is_not_text():
+    @tool
+    def double(n: int):
+        """Doubles."""
+        return 2 * n
+
+    def node(state):
+        double.invoke({"type": "tool_call", "name": "double", "args": {"n": 1}, "id": 5})
+        return {"messages": [AIMessageChunk("Done", response_metadata={"finish_reason": 1})]}
+
+    graph = from_langgraph(side_by_side(MessagesState, node=node))
+    async with graph.stream_events({"messages": ["Go"]}) as run:
+        assert [call.tool_call_id async for call in run.tool_calls] == ["5"]
+        assert [(await message).finish_reason async for message in run.messages] == ["1"]

@@ -46,11 +46,19 @@ def test_a_message_whose_text_is_not_under_content():
 
 @pytest.mark.parametrize(
     "fields",
-    [{"content": [{"type": "text"}]}, {"id": 7}, {"tool_calls": [{"id": "1", "name": "f"}]}],
+    [{"content": [{"type": "text"}]}, {"id": [7]}, {"tool_calls": [{"id": "1", "name": "f"}]}],
 )
 def test_a_message_with_a_part_that_later_steps_could_not_read(fields):
     with pytest.raises(TypeError, match="missing or of the wrong type"):
         add_messages([], {"role": "ai", "content": "Hello", **fields})
+
+
+def test_ids_that_langchain_lets_be_numbers_or_none_become_text():
+    calls = {"tool_calls": [{"id": None, "name": "f", "args": {}}]}
+    invalid = {"invalid_tool_calls": [{"id": None, "name": None, "args": "{", "error": None}]}
+    [message] = add_messages([], {"type": "ai", "content": "", "id": 7, **calls, **invalid})
+    assert (message.id, message.invalid_tool_calls[0]["name"]) == ("7", "")
+    assert message.tool_calls[0]["id"].startswith("call_")
 
 
 async def test_a_node_that_returns_a_bare_message():
@@ -66,7 +74,12 @@ async def test_a_node_that_needs_an_argument_which_nothing_gives():
     with pytest.raises(InvalidGraphError, match="'node' needs 'runtime'"):
         chain(node=needy)
     decorated = wraps(needy)(lambda state: needy(state, 1))
-    assert (await chain(node=decorated).compile().ainvoke({}))["n"] == 1
+
+    class Callable:
+        __call__ = staticmethod(decorated)
+
+    for node in (decorated, Callable()):
+        assert (await chain(node=node).compile().ainvoke({}))["n"] == 1
 
 
 @pytest.mark.parametrize(

@@ -181,7 +181,7 @@ async def test_no_error_is_listed_twice():
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize("fault", ["node", "caller", None])
-async def test_an_error_outranks_a_native_cancellation_that_comes_while_leaving(fault):
+async def test_only_an_unseen_failure_displaces_a_native_cancellation_while_leaving(fault):
     error, host = ValueError("boom"), asyncio.current_task()
 
     async def node(state):
@@ -193,7 +193,7 @@ async def test_an_error_outranks_a_native_cancellation_that_comes_while_leaving(
             if fault == "node":
                 raise error
 
-    with pytest.raises(ValueError if fault else asyncio.CancelledError):
+    with pytest.raises(ValueError if fault == "node" else asyncio.CancelledError):
         async with chain(node=node).compile().stream_events({}) as run:
             await run.custom.receive()
             if fault == "caller":

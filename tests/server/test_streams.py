@@ -201,3 +201,26 @@ def test_a_log_that_fails_ends_the_stream_with_an_error(site):
     frames = list(events(response))
     assert (frames[-1][1]["status"], site.status()) == ("error", "error")
     assert "secret" not in str(frames)
+
+
+def test_no_frame_follows_those_that_a_log_has_lost(site):
+    class Failing(InMemoryLog):
+        @asynccontextmanager
+        async def open(self, run):
+            async def append(frames):
+                if not site.go.is_set() or "lost" in seen:
+                    return await keep(frames)
+                seen.append("lost")
+                while not site.stopped.is_set():  # the node emits the rest meanwhile
+                    await anyio.lowlevel.checkpoint()
+                raise ConnectionError
+
+            async with super().open(run) as writer:
+                seen, keep, writer.append = [], writer.append, append
+                yield writer
+
+    site.serve(log=Failing())
+    frames = events(site.start(resumable=True, n=200))
+    assert [name for name, *_ in islice(frames, 2)] == ["metadata", "custom"]
+    site.go.set()
+    assert [name for name, *_ in frames] == ["error", "end"]

@@ -271,10 +271,9 @@ async def test_a_late_map_gets_what_the_raw_log_has_kept():
         async with stream_message() as reply:
             await reply.text("Hello")
 
-    async with chain(talk=talk).compile().stream_events({}) as run:
+    async with chain(talk=talk).compile().stream_events({}, limits=Limits(max_backlog=2)) as run:
         await run.output
-        numbers = await collect(run.map(lambda event: event["seq"]))
-    assert numbers == list(range(1, 11))
+    assert await collect(run.map(lambda event: event["seq"])) == list(range(1, 11))
 
 
 async def test_a_map_that_raises_ends_only_its_reader():

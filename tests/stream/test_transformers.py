@@ -161,6 +161,8 @@ async def test_only_later_transformers_see_an_injected_event(lane):
         assert await collect(run.custom) == await collect(run.extensions["echo"]) == ["a", "b"]
     with pytest.raises(RuntimeError, match="only while its run lasts"):
         emitters[0].emit("custom", "too late")
+    with pytest.raises(RuntimeError, match="only while its run lasts"):
+        emitters[0].schedule(anyio.sleep(0), "log")
 
 
 @pytest.mark.parametrize("is_async", [False, True])

@@ -46,13 +46,15 @@ def read_action(function: Callable[..., Any], schema: Schema | None, node: str) 
     while isinstance(target, partial):
         bound.update(target.keywords)
         target = target.func
-    is_async = any(map(inspect.iscoroutinefunction, (target, type(target).__call__)))
+    callables = target, type(target).__call__
+    is_async = any(map(inspect.iscoroutinefunction, callables))
+    decorated = any(hasattr(each, "__wrapped__") for each in callables)  # it may supply more
     extras = []
     for later in list(_parameters(function).values())[1:]:
         variadic = later.kind in (later.VAR_POSITIONAL, later.VAR_KEYWORD)
         if later.name in ("config", "writer") and later.name not in bound:
             extras.append(later.name)
-        elif later.default is later.empty and not variadic and not hasattr(target, "__wrapped__"):
+        elif later.default is later.empty and not variadic and not decorated:
             raise InvalidGraphError(
                 f"A function of {node!r} needs {later.name!r}, but gets only the state, `config` "
                 "and `writer`. Pass it in config['configurable'], or with functools.partial."

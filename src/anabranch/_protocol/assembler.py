@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from anabranch._protocol.errors import SourceError
-from anabranch._protocol.ids import new_id
-from anabranch._protocol.messages import Message, Role, parse_call
+from anabranch._protocol.messages import Message, Role, new_call_id, parse_call
 
 DELTA_FIELDS = {
     "text-delta": "text",
@@ -45,8 +44,8 @@ class Block:
             content[kind] = content.get(kind) or ""
         if kind != "tool_call_chunk":
             return content
-        if not content.get("id"):  # some servers send none, and a result must name its call
-            content["id"] = self.spare_id = self.spare_id or f"call_{new_id()}"
+        if not content.get("id"):
+            content["id"] = self.spare_id = self.spare_id or new_call_id()
         content["name"] = content.get("name") or ""
         return parse_call(content)
 

@@ -95,6 +95,7 @@ class Message:
 
 
 _OPTIONS = tuple(option.name for option in fields(Message) if option.kw_only)
+_INVALID = "invalid_tool_calls"
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,8 +116,10 @@ def to_message(value: Any) -> Message:
             return _checked(Message(role, content))
         case {"role": role} | {"type": role} if value.keys() & {"content", "tool_calls"}:
             options = {name: value[name] for name in _OPTIONS if value.get(name) is not None}
-            if "tool_calls" in options:
-                _read_tool_calls(options)
+            for key in ("id", "tool_call_id"):
+                if type(options.get(key)) is int:
+                    options[key] = str(options[key])
+            _read_tool_calls(options)
             return _checked(Message(role, value.get("content") or "", **options))
     raise TypeError(
         f"Cannot read {value!r:.80} as a message. Give a Message, a string, "
@@ -141,16 +144,24 @@ def _checked(message: Message) -> Message:
 
 
 def _read_tool_calls(options: dict[str, Any]) -> None:
-    """Bring calls in the Chat Completions form into ours."""
-    calls, options["tool_calls"] = options["tool_calls"], []
+    """Bring calls in the Chat Completions form, or in LangChain's, into ours."""
+    invalid = ({**call, "type": "invalid_tool_call"} for call in options.get(_INVALID, ()))
+    calls = [*options.get("tool_calls", ()), *invalid]
+    options["tool_calls"], options[_INVALID] = [], []
     for call in calls:
         if function := call.get("function"):
             chunk = {"id": call["id"], "name": function["name"], "args": function.get("arguments")}
             call = parse_call(chunk)
+        call = {**call, "id": call.get("id") or new_call_id()}
         if call.get("type") == "invalid_tool_call":
-            options["invalid_tool_calls"] = [*options.get("invalid_tool_calls", ()), call]
+            options[_INVALID].append({**call, "name": call.get("name") or ""})
         else:
             options["tool_calls"].append(call)
+
+
+def new_call_id() -> str:
+    """For a call that came with none, as its result must name it."""
+    return f"call_{new_id()}"
 
 
 def parse_call(chunk: dict[str, Any]) -> dict[str, Any]:

@@ -50,17 +50,18 @@ def interleave(flow: Flow, sources: dict[str, StreamChannel[Any]]) -> Reader[tup
 def mapped(flow: Flow, source: StreamChannel[Any], function: Callable[[Any], T]) -> Reader[T]:
     source._check_unopened()
     results: StreamChannel[T] = StreamChannel()
-    results._flow = flow
-    reader = aiter(results)
 
     def forward(item: Any) -> None:
-        if results.wanted:
-            try:
-                results.push(function(item))
-            except Exception as error:  # the reader's own, so the run goes on
-                results.fail(error)
+        if not results.wanted:
+            source._diverted = None
+            return
+        try:
+            results.push(function(item))
+        except Exception as error:  # the reader's own, so the run goes on
+            results.fail(error)
 
-    for item in source._kept_items():
+    for item in source._kept_items():  # first, as a channel with no flow has no limits
         forward(item)
+    results._flow = flow
     source._divert(forward, results._end)
-    return reader
+    return aiter(results)

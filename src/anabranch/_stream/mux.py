@@ -2,9 +2,15 @@
 
 from collections.abc import Awaitable, Callable
 from contextvars import copy_context
+from math import inf
 from typing import NamedTuple
 
-from anyio import CancelScope, create_task_group, get_cancelled_exc_class
+from anyio import (
+    CancelScope,
+    create_task_group,
+    current_effective_deadline,
+    get_cancelled_exc_class,
+)
 
 from anabranch._protocol.errors import RunAborted, as_one
 from anabranch._protocol.events import Namespace
@@ -80,8 +86,11 @@ class Mux:
         try:
             await group.__aexit__(None, None, None)
         except get_cancelled_exc_class():
-            # On asyncio one can pass the shield. The group has been joined all the same.
-            if self._unseen(raised) is None and (raised is None or not _is_real(raised)):
+            # On asyncio one can pass the shield, and must not hide a failure. The block's own
+            # error outranks only a cancel scope's, which will come again.
+            outranked = raised is not None and _is_real(raised)
+            outranked = outranked and current_effective_deadline() == -inf
+            if self._unseen(raised) is None and not outranked:
                 raise
 
     def _unseen(self, raised: BaseException | None) -> BaseException | None:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_TOO_LATE = "An emitter works only while its run lasts: until finalize() or fail()."
+
 
 class Tier:
     """Plain numbers: looking up a member of an enum is slow on Python 3.11."""
@@ -166,9 +168,7 @@ class Stage:
 
     def push(self, event: ProtocolEvent) -> None:
         if not self.scope.stages:
-            raise RuntimeError(
-                "An emitter works only while its run lasts: until finalize() or fail()."
-            )
+            raise RuntimeError(_TOO_LATE)
         # The mux alone announces scopes, so one held back and pushed again is not doubled.
         if event["method"] != "lifecycle":
             self.scope.inject(self, event)
@@ -187,6 +187,9 @@ class Stage:
         return channel
 
     def schedule(self, coro: Coroutine[Any, Any, T], on_error: OnError) -> TaskHandle[T | None]:
+        if not self.scope.stages:
+            coro.close()
+            raise RuntimeError(_TOO_LATE)
         if on_error not in ("log", "raise"):
             coro.close()
             raise ValueError(f"on_error is 'log' or 'raise', not {on_error!r}.")

@@ -27,7 +27,9 @@ class ChunkReader:
             self._count(message.usage_metadata)
         if reason := message.response_metadata.get("finish_reason"):
             normalized = message.response_metadata.get("normalized_finish_reason")
-            self._writer.finish_reason(reason, normalized)
+            # A provider may give an enum or a number.
+            text = str(getattr(reason, "name", reason))
+            self._writer.finish_reason(text, normalized if isinstance(normalized, str) else None)
         # The exact type first: isinstance() is slow on a pydantic model.
         if type(message) is AIMessageChunk or isinstance(message, AIMessageChunk):
             # A chunk's `tool_calls` are guesses from one fragment.

@@ -97,6 +97,7 @@ class Translator:
                 self._out({"type": "messages", "ns": namespace, "data": data})
 
     def _tool_event(self, namespace: Namespace, data: dict[str, Any]) -> dict[str, Any]:
+        data = {**data, "tool_call_id": str(data["tool_call_id"])}
         key = namespace, data["tool_call_id"]
         if data["event"] == "tool-started":
             self._tool_calls.add(key)

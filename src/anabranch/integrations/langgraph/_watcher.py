@@ -97,7 +97,7 @@ class Watcher(BaseCallbackHandler):
     def on_tool_start(
         self, serialized: Any, input_str: str, *, run_id: UUID, **kwargs: Any
     ) -> None:
-        call_id, metadata = kwargs.get("tool_call_id") or str(run_id), kwargs.get("metadata") or {}
+        call_id, metadata = str(kwargs.get("tool_call_id") or run_id), kwargs.get("metadata") or {}
         self._calls[run_id] = _Call(None, call_id)
         key = self._tools[run_id] = _namespace_of(metadata), call_id
         self.tool_tasks[key] = task_of(metadata)

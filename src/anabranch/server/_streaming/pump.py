@@ -71,10 +71,16 @@ class Pump:
             self._unsent += encode(shown(event))
 
         self._unsent += self._encoder.start()
-        async for encoded in run.map(encode_now).batches():
+        batches = run.map(encode_now).batches()
+        async for encoded in batches:
             if self._began and self._unsent:
                 frames, self._unsent = self._unsent, []
-                await write(frames)
+                try:
+                    await write(frames)
+                except Exception:  # only the ending may follow frames that were lost
+                    batches.close()
+                    self._unsent = []
+                    raise
                 if len(encoded) < _FULL_BATCH:
                     await _let_events_gather()
         status: Any = run.status
