@@ -206,6 +206,7 @@ WORKLOADS = [
     workload(f"{PACED}: p99 delay", "p99", 4000, 1 / RATE),
     workload(f"{PACED}: CPU of the run's worker", "running", 4000, 1 / RATE),
     workload(f"{PACED}: CPU of the client's worker", "serving", 4000, 1 / RATE),
+    workload(f"{STREAMS} streams at half that pace: p99 delay", "p99", 4000, 2 / RATE),
     workload(f"{STREAMS} streams at full speed: time per event", "wall", 8000, 0),
 ]
 
