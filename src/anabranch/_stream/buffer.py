@@ -83,8 +83,8 @@ class Buffer:
             signal = self.signal = Semaphore(0)  # unlike an event, it can be used again
         self.parked += 1
         flow.waiting += 1
-        if self.parked == len(self.cursors):
-            self.forget_what_all_have_read()
+        if self.parked == len(self.cursors) and self.batch_size != math.inf:
+            self._forget_what_all_have_read()
         if flow.gate is not None:
             flow.open_gate()
         try:
@@ -94,10 +94,7 @@ class Buffer:
                 self.parked -= 1
                 flow.waiting -= 1
 
-    def forget_what_all_have_read(self) -> None:
-        """Only while no reader is at work: a thread reads the batch in place."""
-        if self.batch_size == math.inf:
-            return
+    def _forget_what_all_have_read(self) -> None:
         batch = self.batch
         size = len(batch)
         for cursor in self.cursors:

@@ -88,8 +88,8 @@ class Mux:
         except get_cancelled_exc_class():
             # On asyncio one can pass the shield, and must not hide a failure. The block's own
             # error outranks only a cancel scope's, which will come again.
-            outranked = raised is not None and _is_real(raised)
-            outranked = outranked and current_effective_deadline() == -inf
+            comes_again = current_effective_deadline() == -inf
+            outranked = comes_again and raised is not None and _is_real(raised)
             if self._unseen(raised) is None and not outranked:
                 raise
 

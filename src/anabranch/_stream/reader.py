@@ -88,8 +88,6 @@ class _BatchReader(Reader[list[Any]]):
             while not items or cursor.next_batch():
                 items += cursor.batch[cursor.index :]
                 cursor.index = len(cursor.batch)
-            if cursor.buffer.cursors == [cursor]:  # a busy reader may never wait
-                cursor.buffer.forget_what_all_have_read()
         return items
 
     async def __anext__(self) -> list[Any]:

@@ -87,6 +87,10 @@ class Stage:
     def rank(self) -> tuple[int, int, int]:
         return self.tier, -self.scope.depth, self.position
 
+    @property
+    def _released(self) -> bool:
+        return not self.scope.stages
+
     def _check_sync(self) -> None:
         transformer, name = self.transformer, type(self.transformer).__name__
         if transformer.supports_sync:
@@ -167,7 +171,7 @@ class Stage:
         self.push(self.scope.event(method, data))
 
     def push(self, event: ProtocolEvent) -> None:
-        if not self.scope.stages:
+        if self._released:
             raise RuntimeError(_TOO_LATE)
         # The mux alone announces scopes, so one held back and pushed again is not doubled.
         if event["method"] != "lifecycle":
@@ -181,13 +185,13 @@ class Stage:
             if not channel._ended:
                 channel._siblings = scope.channels
                 scope.channels[channel] = None
-            if channel.name is not None and scope.stages:
+            if channel.name is not None and not self._released:
                 method = channel.name if self.transformer._native else f"custom:{channel.name}"
                 channel._to_log = partial(scope.log_push, method)
         return channel
 
     def schedule(self, coro: Coroutine[Any, Any, T], on_error: OnError) -> TaskHandle[T | None]:
-        if not self.scope.stages:
+        if self._released:
             coro.close()
             raise RuntimeError(_TOO_LATE)
         if on_error not in ("log", "raise"):
