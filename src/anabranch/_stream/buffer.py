@@ -11,7 +11,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 from threading import get_ident
-from typing import Any
+from typing import Any, TypeAlias
 
 from anyio import (
     ClosedResourceError,
@@ -22,9 +22,12 @@ from anyio import (
     move_on_after,
 )
 from anyio.lowlevel import checkpoint_if_cancelled
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
 from anabranch._protocol.errors import ReaderLagged
 from anabranch._stream.flow import Flow
+
+_Ends: TypeAlias = tuple[MemoryObjectSendStream[list[Any]], MemoryObjectReceiveStream[list[Any]]]
 
 
 class Buffer:
@@ -124,10 +127,9 @@ class Cursor:
 
     __slots__ = (
         "_caught_up",
+        "_ends",
         "_leftover",
         "_passed",
-        "_receive",
-        "_send",
         "batch",
         "buffer",
         "index",
@@ -143,11 +145,12 @@ class Cursor:
         """A weak reference, once there is a reader: `break` drops one without closing it."""
         self.refusal: Exception | None = None
         self._passed = buffer.sealed
+        self._ends: _Ends | None = None
+        """Its stream, made with the second batch: a reader that keeps up never has one."""
         self._leftover: deque[list[Any]] | None = None
         self._caught_up: Event | None = None
         buffer.readers += 1
         if not buffer.ended:
-            self._send, self._receive = create_memory_object_stream[list[Any]](math.inf)
             buffer.cursors.append(self)
 
     async def fill(self) -> bool:
@@ -172,7 +175,10 @@ class Cursor:
         if self.batch is self.buffer.batch or self.refusal is not None:
             return False
         self._passed += len(self.batch)
-        self.batch = self._leftover.popleft() if self._leftover else self._receive.receive_nowait()
+        if self._leftover:
+            self.batch = self._leftover.popleft()
+        elif self._ends is not None:
+            self.batch = self._ends[1].receive_nowait()
         self.index = 0
         if self._caught_up is not None and not self._too_far_behind():
             self._caught_up.set()
@@ -182,7 +188,9 @@ class Cursor:
         if self.reader() is None:
             self.close()
             return
-        self._send.send_nowait(batch)
+        if self._ends is None:
+            self._ends = create_memory_object_stream[list[Any]](math.inf)
+        self._ends[0].send_nowait(batch)
         if self._caught_up is None and self._too_far_behind():
             flow = self.buffer.flow
             self._caught_up = flow.new_signal()
@@ -220,8 +228,8 @@ class Cursor:
     def detach(self) -> None:
         """Close both ends of the stream. What was in it stays readable."""
         self.buffer.cursors.remove(self)
-        with self._send, self._receive as receive:
-            if self.batch is not self.buffer.batch:
+        if self._ends is not None:
+            with self._ends[0], self._ends[1] as receive:
                 count = receive.statistics().current_buffer_used
                 self._leftover = deque(receive.receive_nowait() for _ in range(count))
         if self._caught_up is not None:

@@ -86,7 +86,18 @@ def _filtered_text(scope: Scope, event: ProtocolEvent) -> str:
 def _finish(scope: Scope, outcome: Outcome) -> None:
     if not (scope.results.filtered and scope.results.snapshotted):
         scope.results.state = outcome.output
-    error = outcome.error
+    retire_stages(scope, outcome.error)
+    scope.logs = []
+    scope.forget_routes()
+    if scope.mux.scopes.get(scope.namespace) is scope:
+        del scope.mux.scopes[scope.namespace]
+    if (parent := scope.parent) is not None:
+        del parent.children[scope]
+        parent.work.done()
+
+
+def retire_stages(scope: Scope, error: BaseException | None) -> None:
+    """End the built-ins, then every channel."""
     for stage in scope.stages:
         transformer = stage.transformer
         try:
@@ -97,13 +108,7 @@ def _finish(scope: Scope, outcome: Outcome) -> None:
         stage.release()
     for channel in list(scope.channels):
         channel._end(error)
-    scope.stages, scope.logs = [], []
-    scope.forget_routes()
-    if scope.mux.scopes.get(scope.namespace) is scope:
-        del scope.mux.scopes[scope.namespace]
-    if (parent := scope.parent) is not None:
-        del parent.children[scope]
-        parent.work.done()
+    scope.stages = []
 
 
 def _of_tier(stages: tuple[Stage, ...] | list[Stage], tier: int) -> tuple[Stage, ...]:

@@ -16,6 +16,7 @@ from anabranch._protocol.errors import RunAborted, as_one
 from anabranch._protocol.events import Namespace
 from anabranch._protocol.interrupts import Paused
 from anabranch._protocol.sink import Outcome, ScopeInfo, Source
+from anabranch._stream.builtin import Builtin
 from anabranch._stream.channel import current_owner
 from anabranch._stream.ending import announce_start
 from anabranch._stream.flow import Blocking, Flow
@@ -23,7 +24,6 @@ from anabranch._stream.lane import Lane
 from anabranch._stream.limits import Limits
 from anabranch._stream.registration import register_all
 from anabranch._stream.scope import Scope
-from anabranch._stream.transformer import TransformerFactory
 
 
 class Plan(NamedTuple):
@@ -31,7 +31,7 @@ class Plan(NamedTuple):
 
     source: Source
     info: ScopeInfo
-    builtins: tuple[TransformerFactory, ...]
+    builtins: tuple[Builtin, ...]
     modes: frozenset[str]
     limits: Limits
     full: bool = True

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from anabranch._protocol.events import check_modes
+from anabranch._stream.builtin import Builtin
 from anabranch._stream.channel import StreamChannel, current_owner
+from anabranch._stream.ending import retire_stages
 from anabranch._stream.lane import Lane
 from anabranch._stream.stage import Stage, Tier
 from anabranch._stream.transformer import StreamTransformer, TransformerFactory
@@ -32,10 +34,13 @@ def register_all(scope: Scope) -> None:
     stage = _register(scope, scope.results, (), owners, builtin=True)
     if plan.full:
         scope.logs.append((scope, stage.adopt(scope.raw_log)))
-    for factory in plan.builtins:
-        _register(scope, factory(scope.namespace), (), owners, builtin=True)
+    # Users' keys must be checked against all others, and a sync reader's thread cannot build.
+    if not scope.factories and scope.flow.blocking is None:
+        return
+    for builtin in plan.builtins:
+        _register(scope, builtin.factory(scope.namespace), (), owners, builtin=True)
     for factory in scope.factories:
-        if factory in plan.builtins:
+        if any(factory is builtin.factory for builtin in plan.builtins):
             continue
         transformer, channels = _build(factory, scope)
         if plan.full or transformer.before_builtins:
@@ -48,6 +53,20 @@ def register_all(scope: Scope) -> None:
             if stage.awaits and scope.mux.lane is None:
                 scope.mux.lane = Lane(scope.mux)
     scope.forget_routes()
+
+
+def register_late(scope: Scope, builtin: Builtin) -> None:
+    """Make a built-in that the scope has done without. After the scope's end, it ends at once."""
+    ended = not scope.stages
+    token = current_owner.set(None)  # whoever asks, its channels are not theirs
+    try:
+        stage = _register(scope, builtin.factory(scope.namespace), (), {}, builtin=True)
+    finally:
+        current_owner.reset(token)
+    stage.position = 1 + scope.mux.plan.builtins.index(builtin)
+    scope.forget_routes(stage.methods)
+    if ended:
+        retire_stages(scope, scope.results.ended._error)
 
 
 def _build(factory: TransformerFactory, scope: Scope) -> tuple[StreamTransformer, _Nursery]:

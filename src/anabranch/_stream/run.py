@@ -26,7 +26,7 @@ class BaseRun(Generic[StateT]):
     @property
     def extensions(self) -> Mapping[str, Any]:
         """Every transformer's projections, by key."""
-        return MappingProxyType(self._scope.extensions)
+        return MappingProxyType(self._scope.projections())
 
     @property
     def output(self) -> Promise[StateT]:
@@ -89,7 +89,7 @@ class BaseRun(Generic[StateT]):
 
     def interleave(self, *names: str) -> Reader[tuple[str, Any]]:
         """Open several projections as one reader of `(name, item)`, in arrival order."""
-        projections = self._scope.extensions.items()
+        projections = self._scope.projections().items()
         channels = {key: value for key, value in projections if isinstance(value, StreamChannel)}
         for name in names or [""]:
             if name not in channels:
@@ -114,9 +114,12 @@ class BaseRun(Generic[StateT]):
     if not TYPE_CHECKING:  # so that a misspelt projection fails the type checker
 
         def __getattr__(self, name):
-            natives = self._scope.natives if name != "_scope" else {}
-            if name in natives:
+            if name == "_scope":
+                raise AttributeError(name)
+            natives = self._scope.natives
+            if name in natives or (name in self._scope.projections(name) and name in natives):
                 return natives[name]
+            self._scope.projections()
             raise AttributeError(
                 f"The run has no projection {name!r}. It has: {', '.join(natives)}. Others come "
                 "from `transformers=[...]`, and are in `run.extensions` unless they are native."

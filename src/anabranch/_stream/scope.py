@@ -12,6 +12,7 @@ The route is worked out once per method, so an event never scans the open subgra
 from __future__ import annotations
 
 from collections.abc import Awaitable, Coroutine, Iterable
+from operator import attrgetter
 from time import time_ns
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +23,7 @@ from anabranch._stream.channel import StreamChannel, current_owner
 from anabranch._stream.ending import announce_start, ending_steps
 from anabranch._stream.lane import Delivery
 from anabranch._stream.log import RawLog
-from anabranch._stream.registration import register_all
+from anabranch._stream.registration import register_all, register_late
 from anabranch._stream.results import Results
 from anabranch._stream.stage import Stage, Tier
 from anabranch._stream.transformer import TransformerFactory
@@ -30,6 +31,8 @@ from anabranch._stream.work import Work
 
 if TYPE_CHECKING:
     from anabranch._stream.mux import Mux
+
+_BY_RANK = attrgetter("rank")
 
 
 class Scope:
@@ -128,21 +131,33 @@ class Scope:
     def route(self, method: str) -> tuple[Stage, ...]:
         if (route := self._routes.get(method)) is not None:
             return route
-        tiers: tuple[list[Stage], ...] = ([], [], [])
+        stages = []
+        needed = [builtin for builtin in self.mux.plan.builtins if builtin.method == method]
         scope: Scope | None = self
         while scope is not None:
             distance = self.depth - scope.depth
+            for builtin in needed:
+                if builtin.key not in scope.extensions and distance in builtin.depths:
+                    register_late(scope, builtin)
             for stage in scope.stages:
                 if (stage.methods is None or method in stage.methods) and (
                     stage.reach is None or distance <= stage.reach
                 ):
-                    tiers[stage.tier].append(stage)
+                    stages.append(stage)
             scope = scope.parent
-        route = self._routes[method] = (*tiers[0], *tiers[1], *tiers[2])
+        route = self._routes[method] = tuple(sorted(stages, key=_BY_RANK))
         return route
 
-    def forget_routes(self) -> None:
-        self._routes.clear()
+    def forget_routes(self, methods: Iterable[str] | None = None) -> None:
+        for method in [*self._routes] if methods is None else methods:
+            self._routes.pop(method, None)
+
+    def projections(self, *keys: str) -> dict[str, Any]:
+        """The projections by key. Those of `keys` are sure to be built, or all if none is named."""
+        for builtin in self.mux.plan.builtins:
+            if builtin.key not in self.extensions and (not keys or builtin.key in keys):
+                register_late(self, builtin)
+        return self.extensions
 
     def dispatch(
         self,

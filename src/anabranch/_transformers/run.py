@@ -4,9 +4,10 @@ from sys import getsizeof
 from typing import Any
 
 from anabranch._protocol.events import STREAM_MODES, LifecyclePayload, ProtocolEvent
+from anabranch._stream.builtin import CHILDREN, EVERY_DEPTH, Builtin
 from anabranch._stream.channel import Projection, StreamChannel
 from anabranch._stream.run import BaseRun, StateT
-from anabranch._stream.transformer import Emitter, TransformerFactory
+from anabranch._stream.transformer import Emitter
 from anabranch._transformers.lifecycle import LifecycleTransformer
 from anabranch._transformers.messages import ChatModelStream, MessagesTransformer
 from anabranch._transformers.modes import (
@@ -56,14 +57,14 @@ class SubgraphTransformer(NativeTransformer):
         return True
 
 
-BUILTINS: tuple[TransformerFactory, ...] = (
-    ValuesTransformer,
-    UpdatesTransformer,
-    CustomTransformer,
-    MessagesTransformer,
-    TokensTransformer,
-    ToolCallTransformer,
-    SubgraphTransformer,
-    LifecycleTransformer,
+BUILTINS = (
+    Builtin(ValuesTransformer, "values", "values"),
+    Builtin(UpdatesTransformer, "updates", "updates"),
+    Builtin(CustomTransformer, "custom", "custom"),
+    Builtin(MessagesTransformer, "messages", "messages"),
+    Builtin(TokensTransformer, "tokens", "messages", EVERY_DEPTH),
+    Builtin(ToolCallTransformer, "tool_calls", "tools"),
+    Builtin(SubgraphTransformer, "subgraphs", "lifecycle", CHILDREN),
+    Builtin(LifecycleTransformer, "lifecycle", "lifecycle", EVERY_DEPTH),
 )
 BUILTIN_MODES = frozenset(STREAM_MODES[:6])
