@@ -2,14 +2,19 @@
 
 Most runs never open it, yet it keeps a thousand events, and most of those are text deltas.
 As five nested containers, each would cost a kilobyte and slow every garbage collection.
-So until somebody opens the log, a delta is kept as six fields in a row, its text first.
+So until somebody opens the log, an event is kept as six fields in a row:
+
+    text, block index, metadata, namespace, timestamp, seq      for a text delta
+    None, method,      data,     namespace, timestamp, seq      for any other
+
+An event with more fields than these is kept whole.
 """
 
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from anabranch._protocol.events import ProtocolEvent
+from anabranch._protocol.events import Namespace, ProtocolEvent
 from anabranch._stream.channel import StreamChannel
 from anabranch._stream.limits import Limits
 from anabranch._stream.weight import weigh
@@ -23,14 +28,33 @@ class RawLog(StreamChannel[ProtocolEvent]):
         self._count = 0
         self._most_kept, self._most_bytes = limits.keep_events, limits.keep_bytes
 
+    def add(self, method: str, data: Any, where: Namespace, when: int, seq: int) -> bool:
+        """Take an event that has no envelope. False if no reader can get it."""
+        if not self._keeping:
+            if wanted := self.wanted:
+                self.push(_event(method, data, where, when, seq))
+            return wanted
+        if method == "messages" and (text := _text_delta(data)) is not None:
+            self._kept += text, data[0]["index"], data[1], where, when, seq
+            self._count_in(len(text))
+        else:
+            self._kept += None, method, data, where, when, seq
+            self._count_in(_size(method, data))
+        return True
+
     def _keep(self, item: Any) -> None:
-        if item["method"] == "messages" and (fields := _pack(item)):
-            self._kept += fields
-            self._kept_bytes += len(fields[0])
+        method, params = item["method"], item["params"]
+        # By the sizes, no transformer has added a field that would be lost.
+        if len(item) == 4 and params.keys() == _PARAMS:
+            where = tuple(params["namespace"])
+            self.add(method, params["data"], where, params["timestamp"], item["seq"])
         else:
             self._kept.append(item)
-            self._kept_bytes += _size(item)
+            self._count_in(_size(method, params["data"]))
+
+    def _count_in(self, size: int) -> None:
         self._count += 1
+        self._kept_bytes += size
         if self._count > self._most_kept or self._kept_bytes > self._most_bytes:
             self._lapse(self._count, self._most_kept, self._most_bytes)
 
@@ -38,23 +62,23 @@ class RawLog(StreamChannel[ProtocolEvent]):
         return list(_unpack(iter(self._kept)))
 
 
-def _size(event: Any) -> int:
-    method, data = event["method"], event["params"]["data"]
+_PARAMS = {"namespace", "timestamp", "data"}
+
+
+def _size(method: str, data: Any) -> int:
     if method == "tasks" and type(data) is dict:
         return weigh(data.get("input") or data.get("result"))
     return 256 if method == "lifecycle" else weigh(data)
 
 
-def _pack(event: Any) -> tuple[Any, ...] | None:
+def _text_delta(data: Any) -> str | None:
+    """The text of a delta that its row gives back exactly."""
     try:
-        params = event["params"]
-        payload, metadata = params["data"]
+        payload, _ = data
         delta = payload["delta"]
-        # By the sizes, no transformer has added a field that would be lost.
-        sizes = len(event) + len(params) + len(payload) + len(delta)
-        if sizes == 4 + 3 + 3 + 2 and delta["type"] == "text-delta" and type(delta["text"]) is str:
-            where, when = tuple(params["namespace"]), params["timestamp"]
-            return delta["text"], payload["index"], metadata, where, when, event["seq"]
+        plain = len(payload) == 3 and len(delta) == 2 and "index" in payload
+        if plain and delta["type"] == "text-delta" and type(text := delta["text"]) is str:
+            return text
     except (LookupError, TypeError, ValueError):
         pass  # some other message event, or whatever a transformer injected
     return None
@@ -62,15 +86,21 @@ def _pack(event: Any) -> tuple[Any, ...] | None:
 
 def _unpack(kept: Iterator[Any]) -> Iterator[ProtocolEvent]:
     for first in kept:
-        if type(first) is not str:
+        if first is None:
+            yield _event(*islice(kept, 5))
+        elif type(first) is str:
+            index, metadata, *rest = islice(kept, 5)
+            delta = {"type": "text-delta", "text": first}
+            payload = {"event": "content-block-delta", "index": index, "delta": delta}
+            yield _event("messages", (payload, metadata), *rest)
+        else:
             yield first
-            continue
-        index, metadata, where, timestamp, seq = islice(kept, 5)
-        delta = {"type": "text-delta", "text": first}
-        data = {"event": "content-block-delta", "index": index, "delta": delta}, metadata
-        yield {
-            "type": "event",
-            "method": "messages",
-            "params": {"namespace": [*where], "timestamp": timestamp, "data": data},
-            "seq": seq,
-        }
+
+
+def _event(method: str, data: Any, where: Namespace, when: int, seq: int) -> ProtocolEvent:
+    return {
+        "type": "event",
+        "method": method,
+        "params": {"namespace": [*where], "timestamp": when, "data": data},
+        "seq": seq,
+    }

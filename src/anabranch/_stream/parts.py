@@ -87,6 +87,8 @@ class PartFeeder:
             raise refusal("A part came after the end of the run", part)
         if "timestamp" in part:
             self._set_time(part["timestamp"])
+        if method == "custom" and graph is not None:
+            return graph.sink.emit(method, data)
         if method == "lifecycle":
             self._lifecycle(namespace, graph, data)
             return True  # these take no credit, so a run of them would never wait
@@ -98,7 +100,7 @@ class PartFeeder:
             graph.state = snapshot(data)
             graph.interrupted |= bool(interrupts)
             return graph.sink.emit(method, snapshot(data), interrupts)
-        elif method == "updates" and isinstance(data, Mapping):
+        elif method == "updates" and isinstance(data, (dict, Mapping)):
             graph.interrupted |= INTERRUPT in data
         elif method == "tools":
             check_tool_event(data)

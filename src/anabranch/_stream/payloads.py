@@ -15,6 +15,8 @@ Fields: TypeAlias = Mapping[str, Any]
 """The types that each field may have. One that may be None may also be left out."""
 
 TEXT = str | None
+_SEQUENCE = list | tuple | None
+_STATUSES = get_args(Status)
 
 _TOOL_EVENT: Fields = {
     "event": str,
@@ -27,7 +29,7 @@ _TOOL_EVENT_NEEDS = {
     "tool-finished": "output",
     "tool-error": "message",
 }
-_TASK: Fields = {"id": str, "name": str, "interrupts": list | tuple | None}
+_TASK: Fields = {"id": str, "name": str, "interrupts": _SEQUENCE}
 _LIFECYCLE: Fields = {"event": str, "graph_name": TEXT, "cause": dict | None}
 
 
@@ -47,7 +49,7 @@ def refusal(problem: str, culprit: Any) -> SourceError:
 
 
 def check_fields(what: str, record: Any, fields: Fields) -> None:
-    if not isinstance(record, Mapping):
+    if type(record) is not dict and not isinstance(record, Mapping):  # the second test is slow
         needed = [repr(name) for name, kinds in fields.items() if not isinstance(None, kinds)]
         raise refusal(f"{what} must be a dict with {' and '.join(needed) or 'its fields'}", record)
     for name, kinds in fields.items():
@@ -59,14 +61,15 @@ def check_fields(what: str, record: Any, fields: Fields) -> None:
 
 def check_error(what: str, record: Mapping[str, Any], name: str) -> None:
     """An error is text, an exception, or a dict of texts, as an exception is in JSON."""
-    error = record.get(name)
+    if (error := record.get(name)) is None:
+        return
     parts = [*error, *error.values()] if isinstance(error, Mapping) else [error]
     if not all(isinstance(part, str | BaseException | None) for part in parts):
         raise refusal(f"{what}'s {name!r} must be text or an exception", error)
 
 
 def check_interrupts(interrupts: Any) -> tuple[Any, ...]:
-    if not isinstance(interrupts, list | tuple | None):
+    if not isinstance(interrupts, _SEQUENCE):
         raise refusal("A stream part's 'interrupts' must be a list", interrupts)
     for interrupt in interrupts or ():
         if not isinstance(getattr(interrupt, "id", ""), str):
@@ -93,7 +96,8 @@ def check_task(data: Any) -> None:
 def check_lifecycle(data: Any) -> None:
     what = "A lifecycle part"
     check_fields(what, data, _LIFECYCLE)
-    check_fields(f"{what}'s 'cause'", data.get("cause") or {}, {"tool_call_id": TEXT})
+    if cause := data.get("cause"):
+        check_fields(f"{what}'s 'cause'", cause, {"tool_call_id": TEXT})
     check_error(what, data, "error")
-    if data["event"] not in get_args(Status):
+    if data["event"] not in _STATUSES:
         raise refusal(f"{what} needs a status as its 'event'", data["event"])

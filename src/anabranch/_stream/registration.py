@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextvars import Context
 from typing import TYPE_CHECKING, Any
 
 from anabranch._protocol.events import check_modes
@@ -57,12 +58,10 @@ def register_all(scope: Scope) -> None:
 
 def register_late(scope: Scope, builtin: Builtin) -> None:
     """Make a built-in that the scope has done without. After the scope's end, it ends at once."""
+    if current_owner.get() is not None:  # a transformer asks, and must not get to own its channels
+        return Context().run(register_late, scope, builtin)
     ended = not scope.stages
-    token = current_owner.set(None)  # whoever asks, its channels are not theirs
-    try:
-        stage = _register(scope, builtin.factory(scope.namespace), (), {}, builtin=True)
-    finally:
-        current_owner.reset(token)
+    stage = _register(scope, builtin.factory(scope.namespace), (), {}, builtin=True)
     stage.position = 1 + scope.mux.plan.builtins.index(builtin)
     scope.forget_routes(stage.methods)
     if ended:

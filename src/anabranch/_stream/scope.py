@@ -63,6 +63,7 @@ class Scope:
         self.error_text: str | None = None
         self.announced = self.closed = False
         self._routes: dict[str | tuple[Stage, str], tuple[Stage, ...]] = {}
+        self._envelope: ProtocolEvent | None = None
         mux.scopes[self.namespace] = self
 
     @property
@@ -76,11 +77,26 @@ class Scope:
     def emit(self, method: str, data: Any, interrupts: tuple[Any, ...] | None = None) -> bool:
         if self.closed:
             raise RunAborted(f"A {method} event came after its graph had ended.")
-        event = self.event(method, data)
-        if interrupts is not None:
-            event["params"]["interrupts"] = interrupts
-            self.results.snapshotted = True
-        self.dispatch(event, self._routes.get(method) or self.route(method), [])
+        stages = self._routes.get(method) or self.route(method)
+        if self.factories or interrupts is not None or self.mux.lane is not None:
+            event = self.event(method, data)
+            if interrupts is not None:
+                event["params"]["interrupts"] = interrupts
+                self.results.snapshotted = True
+            self.dispatch(event, stages, [])
+        else:
+            # Only built-ins will see it. They keep no envelope, so one serves again and again.
+            if (event := self._envelope) is None:
+                event = self._envelope = self.event(method, data)
+            event["method"] = method
+            event["params"]["data"] = data
+            for stage in stages:
+                try:
+                    stage.process(event)
+                except BaseException as error:
+                    stage.broke(error)
+            if self.logs:
+                self.log_data(method, data)
         flow = self.flow
         flow.credit -= 1
         return flow.credit <= 0
@@ -211,6 +227,13 @@ class Scope:
         if not self.logs:
             self.modes = frozenset(mode for mode in self.modes if self.route(mode))
 
-    def log_push(self, method: str, item: Any) -> None:
-        if self.logs:
-            self.log(self.event(method, item), ())
+    def log_data(self, method: str, data: Any) -> None:
+        """Log what no user's transformer has seen, and so has no envelope."""
+        if not self.logs:
+            return
+        mux = self.mux
+        seq = mux.seq = mux.seq + 1
+        when = mux.source_time or time_ns() // 1_000_000
+        for _, raw_log in self.logs:
+            if not raw_log.add(method, data, self.namespace, when, seq):
+                self._drop_unwanted_logs()

@@ -187,7 +187,7 @@ class Stage:
                 scope.channels[channel] = None
             if channel.name is not None and not self._released:
                 method = channel.name if self.transformer._native else f"custom:{channel.name}"
-                channel._to_log = partial(scope.log_push, method)
+                channel._to_log = partial(scope.log_data, method)
         return channel
 
     def schedule(self, coro: Coroutine[Any, Any, T], on_error: OnError) -> TaskHandle[T | None]:

@@ -72,7 +72,7 @@ class ChatModelStream:
         payload, metadata = event["params"]["data"]
         self.message_id: str = payload.get("id") or metadata.get("run_id")
         self.node: str | None = metadata.get("langgraph_node")
-        self.namespace = event["params"]["namespace"]
+        self.namespace = [*event["params"]["namespace"]]
         self.status: Status = "started"
         self._assembler = MessageAssembler(self.message_id, payload.get("role", "ai"))
         self._reply = reply = _Reply(self._assembler)

@@ -35,10 +35,11 @@ class TokensTransformer(NativeTransformer):
         if kind == "content-block-delta":
             delta = payload["delta"]
             if delta["type"] == "text-delta" and (origin := self._open.get(key)):
-                self._channel.push(_new_token(Token, (delta["text"], *origin)))
+                message_id, node, namespace = origin
+                self._channel.push(_new_token(Token, (delta["text"], message_id, node, namespace)))
         elif kind == "message-start" and not metadata.get("hidden"):
             message_id = payload.get("id") or metadata.get("run_id")
-            self._open[key] = message_id, metadata.get("langgraph_node"), params["namespace"]
+            self._open[key] = message_id, metadata.get("langgraph_node"), [*params["namespace"]]
         elif kind in ("message-finish", "error"):
             self._open.pop(key, None)
         return True

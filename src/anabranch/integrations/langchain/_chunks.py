@@ -19,13 +19,16 @@ class ChunkReader:
 
     def read(self, message: AIMessage) -> bool:
         """True if the reply ends here. A finish reason does not end it: usage comes after."""
-        if text := _plain_text(message):
+        fields = message.__dict__  # a pydantic model's attributes are slow to read
+        text = None if fields["additional_kwargs"] else fields["content"]
+        # Plain text spares the slow `content_blocks`.
+        if type(text) is str or (text := _only_text(text)) is not None:
             self._writer.text(text)
-        elif text is None:
+        else:
             self._blocks(message)
-        if message.usage_metadata:
-            self._count(message.usage_metadata)
-        if reason := message.response_metadata.get("finish_reason"):
+        if usage := fields["usage_metadata"]:
+            self._count(usage)
+        if reason := fields["response_metadata"].get("finish_reason"):
             normalized = message.response_metadata.get("normalized_finish_reason")
             # A provider may give an enum or a number.
             text = str(getattr(reason, "name", reason))
@@ -33,9 +36,9 @@ class ChunkReader:
         # The exact type first: isinstance() is slow on a pydantic model.
         if type(message) is AIMessageChunk or isinstance(message, AIMessageChunk):
             # A chunk's `tool_calls` are guesses from one fragment.
-            for piece in message.tool_call_chunks:
+            for piece in fields["tool_call_chunks"]:
                 self._call(piece, piece.get("index"))
-            return message.chunk_position == "last"
+            return bool(fields["chunk_position"] == "last")
         calls: list[Any] = [*message.tool_calls, *message.invalid_tool_calls]
         for index, call in enumerate(calls):
             self._call(call, index)
@@ -80,13 +83,11 @@ class ChunkReader:
         self._writer.reasoning(block.get("reasoning") or "", index=index, **news)
 
 
-def _plain_text(message: AIMessage) -> str | None:
-    """The text of a message that holds no other block. This spares the slow `content_blocks`."""
-    if message.additional_kwargs:
-        return None
-    match content := message.content:
-        case str():
-            return content
-        case [{"type": "text", "text": str(text)}]:
+def _only_text(content: object) -> str | None:
+    """The text of content that holds no other block."""
+    match content:
+        case str(text) | [{"type": "text", "text": str(text)}]:
             return text
-    return None if content else ""
+        case []:
+            return ""
+    return None

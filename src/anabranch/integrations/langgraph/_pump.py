@@ -39,11 +39,11 @@ class Pump:
             astream, graph, input, config, watcher, stream_mode=modes, **options
         )
         self._direct = on_asyncio()
-        put = self._feed if self._direct else self._gather
+        put = feeder.feed if self._direct else self._gather
         self._translator = Translator(put, watcher, feeder.modes)
         self._job = Job(self._pump)
         self._news, self._resumed = asyncio.Event(), asyncio.Event()
-        self._ahead = self._paused = self._ended = False
+        self._paused = self._ended = False
 
     async def run(self) -> None:
         feeder, ended = self._feeder, False
@@ -71,24 +71,19 @@ class Pump:
         batch, self._batch = self._batch, []
         return batch, self._paused, self._ended
 
-    def _feed(self, part: StreamPart) -> None:
-        # A subgraph always has other parts, and those count against the limit.
-        if self._feeder.feed(part) and part["type"] != "lifecycle":
-            self._ahead = True
-
-    def _gather(self, part: StreamPart) -> None:
+    def _gather(self, part: StreamPart) -> bool:
         self._batch.append(part)
-        self._ahead = len(self._batch) >= MAX_BATCH
         self._news.set()
+        return len(self._batch) >= MAX_BATCH
 
     async def _pump(self) -> None:
-        translator = self._translator
+        translator, ahead = self._translator, False
         try:
             async with aclosing(self._astream()) as stream:
                 async for part in stream:
-                    if (part["type"] == "tasks" and translator.starts_step(part)) or self._ahead:
+                    if (part["type"] == "tasks" and translator.starts_step(part)) or ahead:
                         await self._pause()
-                    translator.feed(part)
+                    ahead = translator.feed(part)
             translator.finish(None)
         except Exception as error:
             translator.finish(error)
@@ -98,7 +93,6 @@ class Pump:
             self._news.set()
 
     async def _pause(self) -> None:
-        self._ahead = False
         if self._direct:
             await self._feeder.ready()
             if not self._feeder.stopping:

@@ -6,9 +6,10 @@ from typing import Any
 from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
 
 from anabranch import ErrorText, RunAborted, StreamPart
-from anabranch.integrations.langgraph._watcher import Ended, Namespace, Started
+from anabranch.integrations.langgraph._watcher import Namespace, Note
 
-Put = Callable[[StreamPart], None]
+Put = Callable[[StreamPart], bool]
+"""True asks for a pause. So will each later part until there is one, so any may be overlooked."""
 
 
 class Subgraphs:
@@ -29,14 +30,17 @@ class Subgraphs:
         ):
             self._release(namespace)  # a node has run, so no note is coming
 
-    def start(self, note: Started) -> None:
+    def follow(self, note: Note) -> None:
+        self._end(note) if note.ended else self._start(note)
+
+    def _start(self, note: Note) -> None:
         data: dict[str, Any] = {"event": "started", "graph_name": note.name}
         if note.tool_call_id is not None:
             data["cause"] = {"type": "toolCall", "tool_call_id": note.tool_call_id}
         self._put({"type": "lifecycle", "ns": note.namespace, "data": data})
         self._open(note.namespace)
 
-    def end(self, note: Ended) -> None:
+    def _end(self, note: Note) -> None:
         if note.namespace in self.open:
             if note.error is not None:  # a child may have stopped before its first node
                 depth = len(note.namespace)

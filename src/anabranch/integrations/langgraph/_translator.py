@@ -8,14 +8,7 @@ from langchain_core.messages import ToolMessage
 from anabranch import ExternalGraph, StreamPart
 from anabranch.integrations.langgraph._replies import Replies
 from anabranch.integrations.langgraph._subgraphs import Put, Subgraphs, error_text
-from anabranch.integrations.langgraph._watcher import (
-    CallKey,
-    Ended,
-    Namespace,
-    Started,
-    Watcher,
-    task_of,
-)
+from anabranch.integrations.langgraph._watcher import CallKey, Namespace, Note, Watcher, task_of
 
 snapshot = ExternalGraph.snapshot
 
@@ -38,15 +31,21 @@ class Translator:
         was_starting, self._starting = self._starting, "result" not in part["data"]
         return self._starting and not was_starting
 
-    def feed(self, part: Any) -> None:
+    def feed(self, part: Any) -> bool:
+        """True asks for a pause."""
         mode, namespace, data = part["type"], part["ns"], part["data"]
         if mode == "messages":
-            return self._message(namespace, *data)
+            message, metadata = data
+            if message.type == "tool":
+                self._tool_message(namespace, message, metadata)
+            put, ahead = self._put if namespace else self._out, False
+            for event in self._replies.feed(namespace, message, metadata):
+                ahead = put({"type": "messages", "ns": namespace, "data": event})
+            return ahead
         if mode == "custom":
-            if type(data) is Started:
-                return self._subgraphs.start(data)
-            if type(data) is Ended:
-                return self._subgraphs.end(data)
+            if type(data) is Note:
+                self._subgraphs.follow(data)
+                return False
             if not namespace:
                 return self._out(part)
         elif mode == "values":
@@ -65,7 +64,7 @@ class Translator:
                 self._subgraphs.end_task(namespace, data)
                 error = part["data"]["error"]
                 self._close(self._replies.end_task(data["id"], getattr(error, "exception", None)))
-        self._put(part)
+        return self._put(part)
 
     def finish(self, error: BaseException | None) -> None:
         self._subgraphs.settle()
@@ -78,18 +77,11 @@ class Translator:
         self._watcher.tool_tasks.clear()
         self._watcher.tool_errors.clear()
 
-    def _put(self, part: StreamPart) -> None:
+    def _put(self, part: StreamPart) -> bool:
         if part["ns"] in self._subgraphs.open:
-            self._out(part)
-        else:
-            self._subgraphs.admit(part)
-
-    def _message(self, namespace: Namespace, message: Any, metadata: dict[str, Any]) -> None:
-        if message.type == "tool":
-            self._tool_message(namespace, message, metadata)
-        put = self._put if namespace else self._out
-        for data in self._replies.feed(namespace, message, metadata):
-            put({"type": "messages", "ns": namespace, "data": data})
+            return self._out(part)
+        self._subgraphs.admit(part)
+        return False
 
     def _close(self, leftovers: Iterable[tuple[Namespace, Any]]) -> None:
         for namespace, data in leftovers:

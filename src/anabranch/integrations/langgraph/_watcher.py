@@ -8,7 +8,7 @@ place among the parts, from any thread.
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
@@ -19,15 +19,15 @@ CallKey = tuple[Namespace, str]
 """Parallel subgraphs may use the same id for their tool calls."""
 
 
-class Started(NamedTuple):
-    namespace: Namespace
-    name: str | None
-    tool_call_id: str | None
+@dataclass(slots=True)
+class Note:
+    """A subgraph has started, or ended."""
 
-
-class Ended(NamedTuple):
     namespace: Namespace
-    error: BaseException | None
+    name: str | None = None
+    tool_call_id: str | None = None
+    ended: bool = False
+    error: BaseException | None = None
 
 
 @dataclass(slots=True)
@@ -86,7 +86,7 @@ class Watcher(BaseCallbackHandler):
             # Only a graph is the parent of a node.
             parent.namespace = _namespace_of(metadata)
             if parent.namespace:
-                self._note(Started(parent.namespace, given_name(parent.name), parent.tool_call_id))
+                self._note(Note(parent.namespace, given_name(parent.name), parent.tool_call_id))
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
         self._end(run_id, None)
@@ -113,9 +113,9 @@ class Watcher(BaseCallbackHandler):
 
     def _end(self, run_id: UUID, error: BaseException | None) -> None:
         if (call := self._calls.pop(run_id, None)) and call.namespace:
-            self._note(Ended(call.namespace, error))
+            self._note(Note(call.namespace, ended=True, error=error))
 
-    def _note(self, note: Started | Ended) -> None:
+    def _note(self, note: Note) -> None:
         with suppress(RuntimeError):  # outside a node there is no writer: the end is inferred
             # The first note is written in a node of the root, so this is the root's writer.
             self._write = self._write or get_stream_writer()
