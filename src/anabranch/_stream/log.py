@@ -45,7 +45,7 @@ class RawLog(StreamChannel[ProtocolEvent]):
     def _keep(self, item: Any) -> None:
         method, params = item["method"], item["params"]
         # By the sizes, no transformer has added a field that would be lost.
-        if len(item) == 4 and params.keys() == _PARAMS:
+        if len(item) == 4 and params.keys() == _PARAMS and type(params["namespace"]) is list:
             where = tuple(params["namespace"])
             self.add(method, params["data"], where, params["timestamp"], item["seq"])
         else:

@@ -11,6 +11,8 @@ from anabranch.integrations.langgraph._watcher import Namespace, Note
 Put = Callable[[StreamPart], bool]
 """True asks for a pause. So will each later part until there is one, so any may be overlooked."""
 
+_NOTES_PER_TURN = 16
+
 
 class Subgraphs:
     """A subgraph's first parts come just before the note with its name, and wait for it."""
@@ -20,6 +22,7 @@ class Subgraphs:
         self.open: set[Namespace] = {()}
         self._held: dict[Namespace, list[StreamPart]] = {}
         self._unnamed: set[Namespace] = set()
+        self._notes = 0
 
     def admit(self, part: StreamPart) -> None:
         """Take a part whose subgraph is not open yet."""
@@ -30,8 +33,11 @@ class Subgraphs:
         ):
             self._release(namespace)  # a node has run, so no note is coming
 
-    def follow(self, note: Note) -> None:
+    def follow(self, note: Note) -> bool:
+        """True asks for a pause, so that a wide fan-out does not keep the loop to itself."""
         self._end(note) if note.ended else self._start(note)
+        self._notes += 1
+        return self._notes % _NOTES_PER_TURN == 0
 
     def _start(self, note: Note) -> None:
         data: dict[str, Any] = {"event": "started", "graph_name": note.name}
@@ -60,6 +66,7 @@ class Subgraphs:
             self._release(namespace)
         self.open -= self._unnamed
         self._unnamed.clear()
+        self._notes = 0
 
     def _release(self, namespace: Namespace) -> None:
         """Let it start unannounced. It then ends with its parent's task."""

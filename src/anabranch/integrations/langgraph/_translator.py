@@ -44,8 +44,7 @@ class Translator:
             return ahead
         if mode == "custom":
             if type(data) is Note:
-                self._subgraphs.follow(data)
-                return False
+                return self._subgraphs.follow(data)
             if not namespace:
                 return self._out(part)
         elif mode == "values":
