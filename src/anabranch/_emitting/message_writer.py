@@ -29,6 +29,7 @@ class BlockWriter(ABC):
         self._metadata = metadata
         self._assembler = MessageAssembler(message_id or run_id)
         self._indexes: dict[Hashable, int] = {}
+        self._text_index: int | None = None
         self._finish: dict[str, Any] = {"event": "message-finish"}
         self._assembler.finish = self._finish
 
@@ -42,10 +43,12 @@ class BlockWriter(ABC):
             raise TypeError(f"reply.text() takes a str, not {type(delta).__name__}.")
         if not delta:
             return GO_ON
-        index = self._indexes.get("text")
+        index, piece = self._text_index, {"type": "text-delta", "text": delta}
         if index is None:
-            index = self._indexes["text"] = self._start({"type": "text", "text": ""})
-        return self._delta(index, {"type": "text-delta", "text": delta})
+            index = self._text_index = self._start({"type": "text", "text": ""})
+            return self._delta(index, piece)
+        self._assembler.blocks[index].pieces.append(delta)  # two calls fewer for each token
+        return self._send({"event": "content-block-delta", "index": index, "delta": piece})
 
     def reasoning(self, delta: str = "", *, index: Hashable = 0, **fields: Any) -> Awaitable[None]:
         """`index` tells blocks apart. `fields`, such as `signature`, are kept with the block."""

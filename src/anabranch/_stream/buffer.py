@@ -45,9 +45,9 @@ class Buffer:
         "wakes",
     )
 
-    def __init__(self, flow: Flow, batch: list[Any], *, replay: bool) -> None:
+    def __init__(self, flow: Flow, *, replay: bool) -> None:
         self.flow = flow
-        self.batch = batch
+        self.batch: list[Any] = []
         self.batch_size = math.inf if replay else flow.batch_size
         self.sealed = 0
         self.cursors: list[Cursor] = []

@@ -47,7 +47,7 @@ class Projection(ObjectReceiveStream[T_co], Generic[T_co]):
     _buffer: Buffer | None
     _keeping: bool
     _kept: list[Any]
-    _arrivals: list[int]
+    """For a late reader: each item, after its number in `_ARRIVALS`."""
 
     @property
     def blocks(self) -> bool:
@@ -97,6 +97,7 @@ class Projection(ObjectReceiveStream[T_co], Generic[T_co]):
     def _open(self, n: int) -> tuple[Reader[T_co], ...]:
         self._check_unopened()
         buffer = self._buffered()
+        buffer.batch = self._kept_items()
         readers: list[Reader[T_co]] = [Reader(Cursor(buffer), self._blocking) for _ in range(n)]
         if not self._replay:
             self._mark_opened()
@@ -104,7 +105,7 @@ class Projection(ObjectReceiveStream[T_co], Generic[T_co]):
 
     def _mark_opened(self) -> None:
         self._opened, self._keeping = True, False
-        self._kept, self._arrivals = [], []
+        self._kept.clear()
 
     def _check_unopened(self) -> None:
         if self._lapsed:
@@ -121,11 +122,11 @@ class Projection(ObjectReceiveStream[T_co], Generic[T_co]):
             )
 
     def _kept_items(self) -> list[Any]:
-        return self._kept
+        return self._kept[1::2]
 
     def _buffered(self) -> Buffer:
         if self._buffer is None:
-            self._buffer = Buffer(self._bound_flow(), self._kept_items(), replay=self._replay)
+            self._buffer = Buffer(self._bound_flow(), replay=self._replay)
             if self._ended:
                 self._buffer.end(self._error)
         return self._buffer
@@ -164,7 +165,6 @@ class StreamChannel(Projection[T], Generic[T]):
         self._to_log: Callable[[Any], None] | None = None
         self._keeping = True
         self._kept = []
-        self._arrivals = []
         self._kept_bytes = 0
         if (owner := current_owner.get()) is not None:
             owner.adopt(self)
@@ -229,16 +229,15 @@ class StreamChannel(Projection[T], Generic[T]):
 
     def _keep(self, item: T) -> None:
         kept = self._kept
+        kept.append(next(_ARRIVALS))
         kept.append(item)
-        self._arrivals.append(next(_ARRIVALS))
         self._kept_bytes += self._size_of(item)
         if self._flow is not None:
             limits = self._flow.limits
-            if len(kept) > limits.keep or self._kept_bytes > limits.keep_bytes:
-                self._lapse(len(kept), limits.keep, limits.keep_bytes)
+            if (count := len(kept) // 2) > limits.keep or self._kept_bytes > limits.keep_bytes:
+                self._lapse(count, limits.keep, limits.keep_bytes)
 
     def _lapse(self, items: int, most_items: int, most_bytes: int) -> None:
         self._lapsed = f"{most_items} items" if items > most_items else f"{most_bytes} bytes"
         self._keeping = False
-        self._kept.clear()  # in place: a promise's buffer may share the list
-        self._arrivals.clear()
+        self._kept.clear()

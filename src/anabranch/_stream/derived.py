@@ -14,8 +14,7 @@ T = TypeVar("T")
 
 def interleave(flow: Flow, sources: dict[str, StreamChannel[Any]]) -> Reader[tuple[str, Any]]:
     """Merge projections into one, in the order in which their items arrived."""
-    merged: StreamChannel[tuple[str, Any]] = StreamChannel()
-    merged._flow = flow
+    merged: StreamChannel[tuple[str, Any]] = StreamChannel(size_of=len)
     if len(set(sources.values())) < len(sources):
         raise ValueError(f"interleave() got one projection under two of: {', '.join(sources)}.")
     for name, source in sources.items():
@@ -28,9 +27,11 @@ def interleave(flow: Flow, sources: dict[str, StreamChannel[Any]]) -> Reader[tup
     kept = [
         (arrival, (name, item))
         for name, source in sources.items()
-        for arrival, item in zip(source._arrivals, source._kept, strict=True)
+        for arrival, item in zip(source._kept[::2], source._kept_items(), strict=True)
     ]
-    merged._kept += [pair for _, pair in sorted(kept, key=itemgetter(0))]
+    for _, pair in sorted(kept, key=itemgetter(0)):  # first: with no flow, it has no limits
+        merged.push(pair)
+    merged._flow = flow
     endings: list[BaseException | None] = []
 
     def forward(name: str, item: Any) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from anabranch._protocol.errors import ErrorText
 from anabranch._protocol.events import LifecyclePayload, ProtocolEvent, Status
 from anabranch._protocol.sink import Outcome
+from anabranch._stream.log import RawLog
 from anabranch._stream.stage import Stage, Tier
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def ending_steps(scope: Scope, reported: Outcome) -> Iterator[bool]:
     if outcome.status == "failed" and outcome.error is not None:
         text = ErrorText.of(outcome.error)
     told = outcome.status
-    hidden: list[Scope] = []
+    hidden: list[RawLog] = []
     stages = scope.route("lifecycle")
     if scope.factories:
         own = tuple(stage for stage in stages if stage.scope is scope)

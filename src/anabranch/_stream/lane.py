@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from anyio import TaskHandle, get_cancelled_exc_class
 
 from anabranch._protocol.events import ProtocolEvent
+from anabranch._stream.log import RawLog
 from anabranch._stream.stage import Stage, Tier
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ class Delivery(NamedTuple):
     scope: Scope
     event: ProtocolEvent
     stages: tuple[Stage, ...]
-    hidden: list[Scope]
+    hidden: list[RawLog]
     log: bool
 
 
@@ -66,7 +67,7 @@ class Lane:
         scope, event, stages, hidden, log = delivery
         for stage in stages:
             if await self._process(stage, event) is False:
-                hidden.append(stage.scope)
+                hidden.append(stage.scope.raw_log)
                 if stage.tier == Tier.FRONT:
                     break
         else:

@@ -4,6 +4,7 @@ Parts of type `lifecycle` announce subgraphs and their outcomes. Without them, a
 starts with its first part and ends with the task that its namespace names.
 """
 
+from collections import defaultdict
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any
@@ -32,13 +33,10 @@ _MAX_DEPTH = 100
 class _Graph:
     """A graph that has started and not yet ended."""
 
-    def __init__(
-        self, sink: Sink, namespace: Namespace, parent: "_Graph | None", replies: Replies
-    ) -> None:
+    def __init__(self, sink: Sink, namespace: Namespace, parent: "_Graph | None") -> None:
         self.sink = sink
         self.namespace = namespace
         self.parent = parent
-        self.replies = replies
         self.announced = False
         self.task_id = ""
         self.children: dict[str, dict[_Graph, None]] = {}
@@ -56,11 +54,9 @@ class PartFeeder:
     def __init__(self, sink: Sink) -> None:
         self.modes = sink.modes
         self.ready = sink.ready
-        self._usage_seen = no_usage()
-        self._root = _Graph(sink, (), None, Replies(self._usage_seen))
+        self._root = _Graph(sink, (), None)
         self._open: dict[Namespace, _Graph] = {(): self._root}
-        self._strays: dict[Namespace, Replies] = {}
-        """Messages that outlast their subgraph, as those of a model call left running do."""
+        self._replies: dict[Namespace, Replies] = defaultdict(partial(Replies, no_usage()))
         self._reported: Outcome | None = None
 
     @property
@@ -94,7 +90,7 @@ class PartFeeder:
             return True  # these take no credit, so a run of them would never wait
         graph = graph or self._start(namespace, {})
         if method == "messages":
-            graph.replies.check(data)
+            self._replies[namespace].check(data)
         elif method == "values":
             interrupts = check_interrupts(part.get("interrupts"))
             graph.state = snapshot(data)
@@ -136,8 +132,7 @@ class PartFeeder:
         parent = self._open.get(namespace[:-own]) or self._start(namespace[:-own], {})
         node, _, task_id = namespace[-own].partition(":")
         info = ScopeInfo(namespace, data.get("graph_name") or node, data.get("cause"))
-        replies = self._strays.pop(namespace, None) or Replies(self._usage_seen)
-        graph = self._open[namespace] = _Graph(parent.sink.open(info), namespace, parent, replies)
+        graph = self._open[namespace] = _Graph(parent.sink.open(info), namespace, parent)
         graph.task_id = task_id.partition(":")[0]
         parent.children.setdefault(graph.task_id, {})[graph] = None
         return graph
@@ -173,8 +168,9 @@ class PartFeeder:
     def _end(self, graph: _Graph, outcome: Outcome) -> None:
         self._end_children(graph, outcome.error)
         del self._open[graph.namespace]
-        if graph.replies.open:
-            self._strays[graph.namespace] = graph.replies
+        # A message can outlast its subgraph, as that of a model call left running does.
+        if (replies := self._replies.get(graph.namespace)) and not replies.open:
+            del self._replies[graph.namespace]
         if (parent := graph.parent) is not None:
             siblings = parent.children[graph.task_id]
             del siblings[graph]

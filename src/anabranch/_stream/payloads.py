@@ -15,7 +15,7 @@ Fields: TypeAlias = Mapping[str, Any]
 """The types that each field may have. One that may be None may also be left out."""
 
 TEXT = str | None
-_SEQUENCE = list | tuple | None
+_SEQUENCE: Any = list | tuple | None
 _STATUSES = get_args(Status)
 
 _TOOL_EVENT: Fields = {

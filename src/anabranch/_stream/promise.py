@@ -59,3 +59,6 @@ class ReplayChannel(StreamChannel[T]):
 
     def _keep(self, item: T) -> None:
         self._kept.append(item)
+
+    def _kept_items(self) -> list[T]:
+        return self._kept  # the one batch, which readers share and pushes extend

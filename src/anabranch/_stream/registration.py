@@ -34,7 +34,7 @@ def register_all(scope: Scope) -> None:
     owners: dict[str, StreamTransformer] = {}
     stage = _register(scope, scope.results, (), owners, builtin=True)
     if plan.full:
-        scope.logs.append((scope, stage.adopt(scope.raw_log)))
+        scope.logs.append(stage.adopt(scope.raw_log))
     # Users' keys must be checked against all others, and a sync reader's thread cannot build.
     if not scope.factories and scope.flow.blocking is None:
         return
@@ -115,8 +115,8 @@ def _register(
             )
         owners[key] = transformer
         scope.extensions[key] = projection
-        if transformer._native:
-            scope.natives[key] = projection
+        if not transformer._native:
+            scope.not_native += (key,)
         if isinstance(projection, StreamChannel):
             stage.adopt(projection)._label = f"`{key}`"
     transformer.on_register(stage) if builtin else stage.call(transformer.on_register, stage)

@@ -116,10 +116,11 @@ class BaseRun(Generic[StateT]):
         def __getattr__(self, name):
             if name == "_scope":
                 raise AttributeError(name)
-            natives = self._scope.natives
-            if name in natives or (name in self._scope.projections(name) and name in natives):
-                return natives[name]
-            self._scope.projections()
+            scope = self._scope
+            known = name in scope.extensions or name in scope.projections(name)
+            if known and name not in scope.not_native:
+                return scope.extensions[name]
+            natives = [key for key in scope.projections() if key not in scope.not_native]
             raise AttributeError(
                 f"The run has no projection {name!r}. It has: {', '.join(natives)}. Others come "
                 "from `transformers=[...]`, and are in `run.extensions` unless they are native."

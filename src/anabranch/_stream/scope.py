@@ -53,17 +53,17 @@ class Scope:
         self.stages: list[Stage] = []
         self.channels: dict[StreamChannel[Any], None] = {}
         self.extensions: dict[str, Any] = {}
-        self.natives: dict[str, Any] = {}
+        self.not_native: tuple[str, ...] = ()
+        """The keys of the projections that are no attributes of the run."""
         self.work = Work()
         self.work.cancelled = parent.work.cancelled if parent else None
         self.results = Results(info)
         self.raw_log = RawLog(self.flow.limits)
-        self.logs: list[tuple[Scope, RawLog]] = parent.logs.copy() if parent else []
+        self.logs: list[RawLog] = parent.logs.copy() if parent else []
         self.status: Status = "started"
         self.error_text: str | None = None
         self.announced = self.closed = False
         self._routes: dict[str | tuple[Stage, str], tuple[Stage, ...]] = {}
-        self._envelope: ProtocolEvent | None = None
         mux.scopes[self.namespace] = self
 
     @property
@@ -85,14 +85,11 @@ class Scope:
                 self.results.snapshotted = True
             self.dispatch(event, stages, [])
         else:
-            # Only built-ins will see it. They keep no envelope, so one serves again and again.
-            if (event := self._envelope) is None:
-                event = self._envelope = self.event(method, data)
-            event["method"] = method
-            event["params"]["data"] = data
+            # Only built-ins will see it: they need no time, edit nothing and hide nothing.
+            bare: Any = {"method": method, "params": {"namespace": self.namespace, "data": data}}
             for stage in stages:
                 try:
-                    stage.process(event)
+                    stage.process(bare)
                 except BaseException as error:
                     stage.broke(error)
             if self.logs:
@@ -179,11 +176,11 @@ class Scope:
         self,
         event: ProtocolEvent,
         stages: tuple[Stage, ...],
-        hidden: list[Scope],
+        hidden: list[RawLog],
         log: bool = True,
         sender: Stage | Scope | None = None,
     ) -> None:
-        """Pass an event through `stages`. `hidden` gathers the scopes that keep it unlogged."""
+        """Pass an event through `stages`. `hidden` gathers the logs that must leave it out."""
         if (lane := self.mux.lane) is not None:
             lane.submit(Delivery(self, event, stages, hidden, log), sender)
             return
@@ -195,7 +192,7 @@ class Scope:
             if verdict is False:
                 if stage.tier == Tier.FRONT:
                     return
-                hidden.append(stage.scope)
+                hidden.append(stage.scope.raw_log)
         if log and self.logs:
             self.log(event, hidden)
 
@@ -213,17 +210,17 @@ class Scope:
         finally:
             current_owner.reset(token)
 
-    def log(self, event: ProtocolEvent, hidden: Iterable[Scope]) -> None:
+    def log(self, event: ProtocolEvent, hidden: Iterable[RawLog]) -> None:
         mux = self.mux
         event["seq"] = mux.seq = mux.seq + 1
-        for scope, raw_log in self.logs:
+        for raw_log in self.logs:
             if not raw_log.wanted:
                 self._drop_unwanted_logs()
-            elif scope not in hidden:
+            elif raw_log not in hidden:
                 raw_log.push(event)
 
     def _drop_unwanted_logs(self) -> None:
-        self.logs = [entry for entry in self.logs if entry[1].wanted]
+        self.logs = [raw_log for raw_log in self.logs if raw_log.wanted]
         if not self.logs:
             self.modes = frozenset(mode for mode in self.modes if self.route(mode))
 
@@ -234,6 +231,6 @@ class Scope:
         mux = self.mux
         seq = mux.seq = mux.seq + 1
         when = mux.source_time or time_ns() // 1_000_000
-        for _, raw_log in self.logs:
+        for raw_log in self.logs:
             if not raw_log.add(method, data, self.namespace, when, seq):
                 self._drop_unwanted_logs()

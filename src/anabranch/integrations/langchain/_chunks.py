@@ -38,7 +38,8 @@ class ChunkReader:
             # A chunk's `tool_calls` are guesses from one fragment.
             for piece in fields["tool_call_chunks"]:
                 self._call(piece, piece.get("index"))
-            return bool(fields["chunk_position"] == "last")
+            is_last: bool = fields["chunk_position"] == "last"
+            return is_last
         calls: list[Any] = [*message.tool_calls, *message.invalid_tool_calls]
         for index, call in enumerate(calls):
             self._call(call, index)

@@ -77,13 +77,10 @@ class Pump:
         return len(self._batch) >= MAX_BATCH
 
     async def _pump(self) -> None:
-        translator, ahead = self._translator, False
+        translator = self._translator
         try:
             async with aclosing(self._astream()) as stream:
-                async for part in stream:
-                    if (part["type"] == "tasks" and translator.starts_step(part)) or ahead:
-                        await self._pause()
-                    ahead = translator.feed(part)
+                await translator.read(stream, self._pause)
             translator.finish(None)
         except Exception as error:
             translator.finish(error)

@@ -1,9 +1,9 @@
 """Turns LangGraph's stream parts into ours, as each arrives."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Iterable
 from typing import Any
 
-from langchain_core.messages import ToolMessage
+from langchain_core.messages import AIMessageChunk, ToolMessage
 
 from anabranch import ExternalGraph, StreamPart
 from anabranch.integrations.langgraph._replies import Replies
@@ -24,30 +24,34 @@ class Translator:
         """Those started in this step of the root, whose message has not come yet."""
         self._starting = False
 
-    def starts_step(self, part: StreamPart) -> bool:
-        """Whether this `tasks` part opens a step of the root, whose nodes have not run yet."""
-        if part["ns"]:
-            return False
-        was_starting, self._starting = self._starting, "result" not in part["data"]
+    async def read(self, parts: AsyncIterable[Any], pause: Callable[[], Awaitable[None]]) -> None:
+        """Pass every part on. Pause before each step of the root, and whenever `put` asks."""
+        out, ahead = self._out, False
+        async for part in parts:
+            mode, namespace, data = part["type"], part["ns"], part["data"]
+            if (mode == "tasks" and not namespace and self._starts_step(data)) or ahead:
+                await pause()
+                ahead = False
+            put = self._put if namespace else out
+            if mode == "custom":
+                ahead = self._subgraphs.follow(data) if type(data) is Note else put(part)
+            elif mode == "messages":
+                message, metadata = data
+                if type(message) is not AIMessageChunk and message.type == "tool":
+                    self._tool_message(namespace, message, metadata)
+                for event in self._replies.feed(namespace, message, metadata):
+                    ahead = put({"type": "messages", "ns": namespace, "data": event})
+            else:
+                self._rewrite(part, mode, namespace, data)
+                ahead = put(part)
+
+    def _starts_step(self, task: dict[str, Any]) -> bool:
+        """Whether this task opens a step of the root, whose nodes have not run yet."""
+        was_starting, self._starting = self._starting, "result" not in task
         return self._starting and not was_starting
 
-    def feed(self, part: Any) -> bool:
-        """True asks for a pause."""
-        mode, namespace, data = part["type"], part["ns"], part["data"]
-        if mode == "messages":
-            message, metadata = data
-            if message.type == "tool":
-                self._tool_message(namespace, message, metadata)
-            put, ahead = self._put if namespace else self._out, False
-            for event in self._replies.feed(namespace, message, metadata):
-                ahead = put({"type": "messages", "ns": namespace, "data": event})
-            return ahead
-        if mode == "custom":
-            if type(data) is Note:
-                return self._subgraphs.follow(data)
-            if not namespace:
-                return self._out(part)
-        elif mode == "values":
+    def _rewrite(self, part: Any, mode: str, namespace: Namespace, data: Any) -> None:
+        if mode == "values":
             part["data"] = snapshot(data)
             if not namespace and not part.get("interrupts"):
                 self._end_step()
@@ -63,7 +67,6 @@ class Translator:
                 self._subgraphs.end_task(namespace, data)
                 error = part["data"]["error"]
                 self._close(self._replies.end_task(data["id"], getattr(error, "exception", None)))
-        return self._put(part)
 
     def finish(self, error: BaseException | None) -> None:
         self._subgraphs.settle()
