@@ -102,7 +102,15 @@ def test_a_broken_promise_is_caught(mutate, promise, monkeypatch):
     )
     @given(cases)
     def search(case):
-        anyio.run(check, case)
+        # Hypothesis replays a failure, and threads may then run in an order that passes.
+        if not caught:
+            try:
+                anyio.run(check, case)
+            except AssertionError as error:
+                caught.append(error)
+        if caught:
+            raise caught[0]
 
+    caught = []
     with pytest.raises(AssertionError, match=promise):
         search()
