@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from anabranch._protocol.events import StreamPart
 from anabranch._protocol.sink import ScopeInfo, Source
-from anabranch._stream.builtin import Builtin
+from anabranch._stream.builtin import Builtin, Builtins
 from anabranch._stream.limits import DEFAULT_LIMITS, Limits
 from anabranch._stream.mux import Mux, Plan
 from anabranch._stream.parts import close_source, feed_parts
@@ -129,7 +129,8 @@ def open_flat(
 
     flat = partial(FlatTransformer, version=version, output_keys=info.output_keys)
     info = _with_transformers(info, transformers)
-    plan = Plan(source, info, (Builtin(flat, "flat_events"),), BUILTIN_MODES, _check_limits(limits))
+    builtins = Builtins(Builtin(flat, "flat_events"))
+    plan = Plan(source, info, builtins, BUILTIN_MODES, _check_limits(limits))
     usage = f"graph.stream_events(..., version={version!r}) as events"
     return RunContext(plan, lambda scope: aiter(scope.projections()["flat_events"]), usage)
 
@@ -137,7 +138,7 @@ def open_flat(
 def open_chunks(
     source: Source, info: ScopeInfo, chunks: ChunkFormat, limits: Limits | None
 ) -> RunContext[Reader[Any], Reader[Any]]:
-    builtins = (Builtin(chunks, "chunks"),)
+    builtins = Builtins(Builtin(chunks, "chunks"))
     plan = Plan(source, info, builtins, frozenset(chunks.modes), _check_limits(limits), full=False)
     return RunContext(
         plan, lambda scope: aiter(scope.projections()["chunks"]), "graph.stream(...) as chunks"

@@ -22,3 +22,14 @@ class Builtin(NamedTuple):
     key: str
     method: str | None = None
     depths: range = OWN_SCOPE
+
+
+class Builtins:
+    """Those of one kind of run, in the order in which they see an event."""
+
+    def __init__(self, *builtins: Builtin) -> None:
+        self.factories = [builtin.factory for builtin in builtins]
+        self.by_key = {builtin.key: builtin for builtin in builtins}
+        self.by_method: dict[str | None, list[Builtin]] = {}
+        for builtin in builtins:
+            self.by_method.setdefault(builtin.method, []).append(builtin)

@@ -68,6 +68,8 @@ _PARAMS = {"namespace", "timestamp", "data"}
 def _size(method: str, data: Any) -> int:
     if method == "tasks" and type(data) is dict:
         return weigh(data.get("input") or data.get("result"))
+    if method == "messages" and type(data) is tuple:
+        return weigh(data[:1])  # all events of a message share its metadata
     return 256 if method == "lifecycle" else weigh(data)
 
 

@@ -16,7 +16,7 @@ from anabranch._protocol.errors import RunAborted, as_one
 from anabranch._protocol.events import Namespace
 from anabranch._protocol.interrupts import Paused
 from anabranch._protocol.sink import Outcome, ScopeInfo, Source
-from anabranch._stream.builtin import Builtin
+from anabranch._stream.builtin import Builtins
 from anabranch._stream.channel import current_owner
 from anabranch._stream.ending import announce_start
 from anabranch._stream.flow import Blocking, Flow
@@ -31,7 +31,7 @@ class Plan(NamedTuple):
 
     source: Source
     info: ScopeInfo
-    builtins: tuple[Builtin, ...]
+    builtins: Builtins
     modes: frozenset[str]
     limits: Limits
     full: bool = True

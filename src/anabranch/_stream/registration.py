@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextvars import Context
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from anabranch._protocol.events import check_modes
@@ -17,6 +18,7 @@ from anabranch._stream.transformer import StreamTransformer, TransformerFactory
 if TYPE_CHECKING:
     from anabranch._stream.scope import Scope
 
+_POSITION = attrgetter("position")
 _RUN_ATTRIBUTES = frozenset({
     "abort", "cause", "error", "extensions", "graph_name", "interleave", "interrupted",
     "interrupts", "map", "output", "output_keys", "path", "status", "usage",
@@ -38,10 +40,10 @@ def register_all(scope: Scope) -> None:
     # Users' keys must be checked against all others, and a sync reader's thread cannot build.
     if not scope.factories and scope.flow.blocking is None:
         return
-    for builtin in plan.builtins:
-        _register(scope, builtin.factory(scope.namespace), (), owners, builtin=True)
+    for factory in plan.builtins.factories:
+        _register(scope, factory(scope.namespace), (), owners, builtin=True)
     for factory in scope.factories:
-        if any(factory is builtin.factory for builtin in plan.builtins):
+        if factory in plan.builtins.factories:
             continue
         transformer, channels = _build(factory, scope)
         if plan.full or transformer.before_builtins:
@@ -62,7 +64,8 @@ def register_late(scope: Scope, builtin: Builtin) -> None:
         return Context().run(register_late, scope, builtin)
     ended = not scope.stages
     stage = _register(scope, builtin.factory(scope.namespace), (), {}, builtin=True)
-    stage.position = 1 + scope.mux.plan.builtins.index(builtin)
+    stage.position = 1 + scope.mux.plan.builtins.factories.index(builtin.factory)
+    scope.stages.sort(key=_POSITION)
     scope.forget_routes(stage.methods)
     if ended:
         retire_stages(scope, scope.results.ended._error)

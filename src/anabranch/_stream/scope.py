@@ -32,7 +32,7 @@ from anabranch._stream.work import Work
 if TYPE_CHECKING:
     from anabranch._stream.mux import Mux
 
-_BY_RANK = attrgetter("rank")
+_TIER = attrgetter("tier")
 
 
 class Scope:
@@ -144,8 +144,7 @@ class Scope:
     def route(self, method: str) -> tuple[Stage, ...]:
         if (route := self._routes.get(method)) is not None:
             return route
-        stages = []
-        needed = [builtin for builtin in self.mux.plan.builtins if builtin.method == method]
+        stages, needed = [], self.mux.plan.builtins.by_method.get(method, ())
         scope: Scope | None = self
         while scope is not None:
             distance = self.depth - scope.depth
@@ -158,7 +157,8 @@ class Scope:
                 ):
                     stages.append(stage)
             scope = scope.parent
-        route = self._routes[method] = tuple(sorted(stages, key=_BY_RANK))
+        stages.sort(key=_TIER)
+        route = self._routes[method] = tuple(stages)
         return route
 
     def forget_routes(self, methods: Iterable[str] | None = None) -> None:
@@ -167,9 +167,10 @@ class Scope:
 
     def projections(self, *keys: str) -> dict[str, Any]:
         """The projections by key. Those of `keys` are sure to be built, or all if none is named."""
-        for builtin in self.mux.plan.builtins:
-            if builtin.key not in self.extensions and (not keys or builtin.key in keys):
-                register_late(self, builtin)
+        builtins = self.mux.plan.builtins.by_key
+        for key in keys or builtins:
+            if key in builtins and key not in self.extensions:
+                register_late(self, builtins[key])
         return self.extensions
 
     def dispatch(

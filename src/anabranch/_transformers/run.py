@@ -4,7 +4,7 @@ from sys import getsizeof
 from typing import Any
 
 from anabranch._protocol.events import STREAM_MODES, LifecyclePayload, ProtocolEvent
-from anabranch._stream.builtin import CHILDREN, EVERY_DEPTH, Builtin
+from anabranch._stream.builtin import CHILDREN, EVERY_DEPTH, Builtin, Builtins
 from anabranch._stream.channel import Projection, StreamChannel
 from anabranch._stream.run import BaseRun, StateT
 from anabranch._stream.transformer import Emitter
@@ -57,7 +57,7 @@ class SubgraphTransformer(NativeTransformer):
         return True
 
 
-BUILTINS = (
+BUILTINS = Builtins(
     Builtin(ValuesTransformer, "values", "values"),
     Builtin(UpdatesTransformer, "updates", "updates"),
     Builtin(CustomTransformer, "custom", "custom"),
