@@ -46,8 +46,8 @@ class Projection(ObjectReceiveStream[T_co], Generic[T_co]):
     _flow: Flow | None
     _buffer: Buffer | None
     _keeping: bool
-    _kept: list[Any]
-    """For a late reader: each item, after its number in `_ARRIVALS`."""
+    _kept: Any
+    """For a late reader: each item, after its number in `_ARRIVALS`. No list until the first."""
 
     @property
     def blocks(self) -> bool:
@@ -98,14 +98,14 @@ class Projection(ObjectReceiveStream[T_co], Generic[T_co]):
         self._check_unopened()
         buffer = self._buffered()
         buffer.batch = self._kept_items()
-        readers: list[Reader[T_co]] = [Reader(Cursor(buffer), self._blocking) for _ in range(n)]
+        readers: list[Reader[T_co]] = [Reader(Cursor(buffer), self) for _ in range(n)]
         if not self._replay:
             self._mark_opened()
         return tuple(readers)
 
     def _mark_opened(self) -> None:
         self._opened, self._keeping = True, False
-        self._kept.clear()
+        self._kept = ()
 
     def _check_unopened(self) -> None:
         if self._lapsed:
@@ -122,7 +122,7 @@ class Projection(ObjectReceiveStream[T_co], Generic[T_co]):
             )
 
     def _kept_items(self) -> list[Any]:
-        return self._kept[1::2]
+        return list(self._kept[1::2])
 
     def _buffered(self) -> Buffer:
         if self._buffer is None:
@@ -164,7 +164,7 @@ class StreamChannel(Projection[T], Generic[T]):
         self._flow = self._buffer = None
         self._to_log: Callable[[Any], None] | None = None
         self._keeping = True
-        self._kept = []
+        self._kept = [] if self._replay else ()
         self._kept_bytes = 0
         if (owner := current_owner.get()) is not None:
             owner.adopt(self)
@@ -228,7 +228,8 @@ class StreamChannel(Projection[T], Generic[T]):
             self._diverted[1](error)
 
     def _keep(self, item: T) -> None:
-        kept = self._kept
+        if not (kept := self._kept):
+            kept = self._kept = []
         kept.append(next(_ARRIVALS))
         kept.append(item)
         self._kept_bytes += self._size_of(item)
@@ -240,4 +241,4 @@ class StreamChannel(Projection[T], Generic[T]):
     def _lapse(self, items: int, most_items: int, most_bytes: int) -> None:
         self._lapsed = f"{most_items} items" if items > most_items else f"{most_bytes} bytes"
         self._keeping = False
-        self._kept.clear()
+        self._kept = ()

@@ -25,6 +25,7 @@ class RawLog(StreamChannel[ProtocolEvent]):
 
     def __init__(self, limits: Limits) -> None:
         super().__init__()
+        self._kept = []
         self._count = 0
         self._most_kept, self._most_bytes = limits.keep_events, limits.keep_bytes
 

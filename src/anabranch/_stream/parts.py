@@ -40,7 +40,7 @@ class _Graph:
         self.announced = False
         self.task_id = ""
         self.children: dict[str, dict[_Graph, None]] = {}
-        """By the id of the task that runs them."""
+        """By the id of the task that they end with, or "" if the source will announce the end."""
         self.state: Any = None
         self.interrupted = False
 
@@ -133,7 +133,7 @@ class PartFeeder:
         node, _, task_id = namespace[-own].partition(":")
         info = ScopeInfo(namespace, data.get("graph_name") or node, data.get("cause"))
         graph = self._open[namespace] = _Graph(parent.sink.open(info), namespace, parent)
-        graph.task_id = task_id.partition(":")[0]
+        graph.task_id = "" if data else task_id.partition(":")[0]
         parent.children.setdefault(graph.task_id, {})[graph] = None
         return graph
 

@@ -51,6 +51,7 @@ class ReplayChannel(StreamChannel[T]):
     """A channel that keeps every item, so that any number of readers can start from the first."""
 
     _replay = True
+    _kept: list[T]
 
     @property
     def so_far(self) -> list[T]:

@@ -1,8 +1,7 @@
 """Readers. They are classes, as an async generator would die of one cancelled read."""
 
-from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 from weakref import ref
 
 from anyio import EndOfStream
@@ -10,6 +9,9 @@ from anyio.abc import ObjectReceiveStream
 
 from anabranch._stream.buffer import Cursor, not_the_end
 from anabranch._stream.flow import Blocking
+
+if TYPE_CHECKING:
+    from anabranch._stream.channel import Projection
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -20,9 +22,9 @@ class Reader(ObjectReceiveStream[T_co], Generic[T_co]):
     Cancelling a read loses nothing. Closing the reader releases its backlog.
     """
 
-    def __init__(self, cursor: Cursor, blocking: Callable[[], Blocking]) -> None:
+    def __init__(self, cursor: Cursor, projection: "Projection[Any]") -> None:
         self._cursor = cursor
-        self._blocking = blocking
+        self._projection = projection
         cursor.reader = ref(self)
 
     async def __anext__(self) -> T_co:
@@ -59,7 +61,7 @@ class Reader(ObjectReceiveStream[T_co], Generic[T_co]):
 
     @cached_property
     def _crossing(self) -> Blocking:
-        return self._blocking()
+        return self._projection._blocking()
 
     def __iter__(self) -> Self:
         return self
@@ -79,7 +81,7 @@ class _BatchReader(Reader[list[Any]]):
     def __init__(self, items: Reader[Any]) -> None:
         self._items = items  # the cursor lives as long as this reader of items does
         self._cursor = items._cursor
-        self._blocking = items._blocking
+        self._projection = items._projection
 
     async def _take_all(self) -> list[Any]:
         cursor = self._cursor
