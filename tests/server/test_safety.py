@@ -161,6 +161,22 @@ def test_bodies(small_server, content, headers, status):
         assert reply.status_code == status
 
 
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        ({"a": [[]] * 9}, 200),
+        ({"a": [[]] * 10}, 422),
+        ({"a": [[1, 2]] * 3, "b": 1}, 422),
+        ({"arguments": json.dumps([0] * 9)}, 422),
+    ],
+)
+async def test_the_values_in_a_body_are_counted(body, status):
+    async with client(create_app({"g": build()}, limits=ServerLimits(max_values=10))) as http:
+        reply = await http.post("/threads", json=body)
+    assert reply.status_code == status
+    assert ("more than 10 values" in reply.text) == (status == 422)
+
+
 @ENGINES
 async def test_bad_requests_change_nothing(engine):
     refused = [

@@ -8,6 +8,8 @@ class ServerLimits:
     max_body_bytes: int = 4 * 2**20
     max_nesting: int = 64
     """Levels of objects and arrays in a body."""
+    max_values: int = 250_000
+    """Items of arrays and members of objects in a body, at all levels together."""
     max_runs: int = 2000
     """Runs at once in this process, with those that wait for their thread."""
     max_runs_per_identity: int = 100

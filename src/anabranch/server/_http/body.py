@@ -1,9 +1,9 @@
-"""Reads a request's JSON, within the limits of size and nesting."""
+"""Reads a request's JSON, within the limits of size, nesting and count."""
 
 import json
 from collections.abc import Iterable
 from contextlib import aclosing, suppress
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -19,13 +19,11 @@ async def read_body(request: Request, limits: ServerLimits) -> Fields:
     raw = await _read(request, limits.max_body_bytes) if kind in ("", "application/json") else None
     if raw is None or (raw and not kind):
         raise HTTPException(415, "Send JSON, with Content-Type: application/json.")
-    too_deep = HTTPException(422, f"The body is nested over {limits.max_nesting} levels deep.")
     try:
         body = parse_json(raw.decode() or "{}")
-        if _is_deeper(body, limits.max_nesting):
-            raise too_deep
+        _check_shape(body, limits)
     except RecursionError:
-        raise too_deep from None
+        raise _too_deep(limits) from None
     except ValueError as error:
         raise HTTPException(400, f"The body is not valid JSON: {error}.") from None
     if not isinstance(body, dict):
@@ -57,13 +55,20 @@ async def _read(request: Request, most: int) -> bytearray:
     return raw
 
 
-def _is_deeper(body: Any, most: int) -> bool:
-    level: Iterable[Any] = [body]
-    for _ in range(most + 1):
+def _check_shape(body: Any, limits: ServerLimits) -> None:
+    """Storing and sending cost time for each value, however few bytes it takes."""
+    level, room = [body], limits.max_values
+    for _ in range(limits.max_nesting + 1):
         if not (parents := [item for item in level if type(item) in (dict, list)]):
-            return False
-        level = chain.from_iterable(map(_children, parents))
-    return True
+            return
+        level = list(islice(chain.from_iterable(map(_children, parents)), room + 1))
+        if (room := room - len(level)) < 0:
+            raise HTTPException(422, f"The body holds more than {limits.max_values} values.")
+    raise _too_deep(limits)
+
+
+def _too_deep(limits: ServerLimits) -> HTTPException:
+    return HTTPException(422, f"The body is nested over {limits.max_nesting} levels deep.")
 
 
 def _children(parent: Any) -> Iterable[Any]:
