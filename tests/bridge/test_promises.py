@@ -10,6 +10,7 @@ import anyio
 import pytest
 from langgraph.config import get_stream_writer
 from langgraph.graph import START, StateGraph
+from langgraph.types import Send
 
 from anabranch import RunAborted
 from anabranch.integrations.langgraph import from_langgraph
@@ -140,6 +141,18 @@ async def test_a_burst_larger_than_a_batch_arrives_in_order():
 
     async with from_langgraph(chain(node)).stream_events({"log": []}) as run:
         assert [n async for n in run.custom] == list(range(3000))
+
+
+async def test_a_wide_fan_out_lets_readers_run_while_it_is_announced():
+    async def work(state):
+        return {"log": ["done"]}
+
+    builder = StateGraph(State).add_node("child", chain(work))
+    builder.add_conditional_edges(START, lambda _: [Send("child", {"log": []}) for _ in range(70)])
+    async with from_langgraph(builder.compile()).stream_events({"log": []}) as run:
+        batches = [batch async for batch in run.subgraphs.batches()]
+    assert max(map(len, batches)) <= 16
+    assert [child.status for batch in batches for child in batch] == ["completed"] * 70
 
 
 def test_the_program_s_own_executor_does_the_work_and_is_joined():
