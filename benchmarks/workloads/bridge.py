@@ -13,6 +13,7 @@ TITLE = "LangGraph's graphs, through the bridge"
 MODES = ["values", "updates", "messages", "tools", "custom", "tasks"]
 FAN_OUT = fan_out(langgraph.graph)
 AT_MOST_30_PERCENT_MORE = round(1 / 1.3, 2)
+TOKEN_GOALS = {V3: 1.5, RAW: AT_MOST_30_PERCENT_MORE}
 
 
 def raw(graph, counts, **state):
@@ -42,19 +43,21 @@ async def our_steps(size):
         return await count(run.updates)
 
 
-def tokens(name, size, paced):
+def tokens(name, size, paced, goals):
     return Workload(
         name,
         size,
         partial(events.our_tokens, paced=paced, graph=from_langgraph(THEIR_TOKENS)),
         {V3: partial(events.v3_tokens, paced=paced), RAW: raw(THEIR_TOKENS, is_token, paced=paced)},
-        goals={V3: 1.5, RAW: AT_MOST_30_PERCENT_MORE},
+        goals=goals,
     )
 
 
+RAW_STEPS = raw(THEIR_LOOP, is_root_update, n=0)
 WORKLOADS = [
-    tokens("Bridge: tokens", 5_000, False),
-    tokens("Bridge: tokens, paced", 2_000, True),
+    tokens("Bridge: tokens", 5_000, False, TOKEN_GOALS),
+    tokens("Bridge: tokens, paced", 2_000, True, TOKEN_GOALS),
+    tokens("Bridge: a paced reply of only 300 tokens", 300, True, {}),
     Workload(
         "Bridge: `tee(8)`, burst",
         20_000,
@@ -73,7 +76,20 @@ WORKLOADS = [
         "Bridge: supersteps",
         500,
         our_steps,
-        {RAW: raw(THEIR_LOOP, is_root_update, n=0)},
+        {RAW: RAW_STEPS},
+        goals={RAW: AT_MOST_30_PERCENT_MORE},
+    ),
+    Workload(
+        "Bridge: three-step runs, set-up included",
+        100,
+        steps.three_steps(our_steps),
+        {V3: steps.three_steps(steps.v3_values), RAW: steps.three_steps(RAW_STEPS)},
+    ),
+    Workload(
+        "Bridge: parallel subgraphs",
+        1000,
+        steps.our_subgraphs(False, from_langgraph(FAN_OUT)),
+        {RAW: raw(FAN_OUT, is_root_update)},
         goals={RAW: AT_MOST_30_PERCENT_MORE},
     ),
     Workload(
