@@ -132,7 +132,7 @@ def open_flat(
     builtins = Builtins(Builtin(flat, "flat_events"))
     plan = Plan(source, info, builtins, BUILTIN_MODES, _check_limits(limits))
     usage = f"graph.stream_events(..., version={version!r}) as events"
-    return RunContext(plan, lambda scope: aiter(scope.projections()["flat_events"]), usage)
+    return RunContext(plan, lambda scope: aiter(scope.projection("flat_events")), usage)
 
 
 def open_chunks(
@@ -141,7 +141,7 @@ def open_chunks(
     builtins = Builtins(Builtin(chunks, "chunks"))
     plan = Plan(source, info, builtins, frozenset(chunks.modes), _check_limits(limits), full=False)
     return RunContext(
-        plan, lambda scope: aiter(scope.projections()["chunks"]), "graph.stream(...) as chunks"
+        plan, lambda scope: aiter(scope.projection("chunks")), "graph.stream(...) as chunks"
     )
 
 

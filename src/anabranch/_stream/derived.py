@@ -14,7 +14,8 @@ T = TypeVar("T")
 
 def interleave(flow: Flow, sources: dict[str, StreamChannel[Any]]) -> Reader[tuple[str, Any]]:
     """Merge projections into one, in the order in which their items arrived."""
-    merged: StreamChannel[tuple[str, Any]] = StreamChannel(size_of=len)
+    merged: StreamChannel[tuple[str, Any]] = StreamChannel()
+    merged._flow = flow
     if len(set(sources.values())) < len(sources):
         raise ValueError(f"interleave() got one projection under two of: {', '.join(sources)}.")
     for name, source in sources.items():
@@ -29,9 +30,7 @@ def interleave(flow: Flow, sources: dict[str, StreamChannel[Any]]) -> Reader[tup
         for name, source in sources.items()
         for arrival, item in zip(source._kept[::2], source._kept_items(), strict=True)
     ]
-    for _, pair in sorted(kept, key=itemgetter(0)):  # first: with no flow, it has no limits
-        merged.push(pair)
-    merged._flow = flow
+    merged._kept = [field for entry in sorted(kept, key=itemgetter(0)) for field in entry]
     endings: list[BaseException | None] = []
 
     def forward(name: str, item: Any) -> None:

@@ -87,7 +87,8 @@ def _filtered_text(scope: Scope, event: ProtocolEvent) -> str:
 def _finish(scope: Scope, outcome: Outcome) -> None:
     if not (scope.results.filtered and scope.results.snapshotted):
         scope.results.state = outcome.output
-    retire_stages(scope, outcome.error)
+    with scope.mux.building:
+        retire_stages(scope, outcome.error)
     scope.logs = []
     scope.forget_routes()
     if scope.mux.scopes.get(scope.namespace) is scope:

@@ -7,7 +7,7 @@ So until somebody opens the log, an event is kept as six fields in a row:
     text, block index, metadata, namespace, timestamp, seq      for a text delta
     None, method,      data,     namespace, timestamp, seq      for any other
 
-An event with more fields than these is kept whole.
+Of the events that come in an envelope, only text deltas and lifecycle events give it up.
 """
 
 from collections.abc import Iterator
@@ -45,13 +45,13 @@ class RawLog(StreamChannel[ProtocolEvent]):
 
     def _keep(self, item: Any) -> None:
         method, params = item["method"], item["params"]
-        # By the sizes, no transformer has added a field that would be lost.
-        if len(item) == 4 and params.keys() == _PARAMS and type(params["namespace"]) is list:
-            where = tuple(params["namespace"])
-            self.add(method, params["data"], where, params["timestamp"], item["seq"])
+        data = params["data"]
+        common = method == "lifecycle" or (method == "messages" and _text_delta(data) is not None)
+        if common and _is_plain(item):
+            self.add(method, data, tuple(params["namespace"]), params["timestamp"], item["seq"])
         else:
             self._kept.append(item)
-            self._count_in(_size(method, params["data"]))
+            self._count_in(_size(method, data))
 
     def _count_in(self, size: int) -> None:
         self._count += 1
@@ -63,7 +63,15 @@ class RawLog(StreamChannel[ProtocolEvent]):
         return list(_unpack(iter(self._kept)))
 
 
-_PARAMS = {"namespace", "timestamp", "data"}
+def _is_plain(event: Any) -> bool:
+    """Whether its row gives it back exactly, whatever transformers have done to it."""
+    params = event["params"]
+    return (
+        len(event) + len(params) == 4 + 3
+        and event.get("type") == "event"
+        and "timestamp" in params
+        and type(params.get("namespace")) is list
+    )
 
 
 def _size(method: str, data: Any) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from contextvars import copy_context
 from math import inf
+from threading import RLock
 from typing import NamedTuple
 
 from anyio import (
@@ -52,6 +53,8 @@ class Mux:
         self.scopes: dict[Namespace, Scope] = {}
         """Those that have not ended."""
         self.lane: Lane | None = None
+        self.building = RLock()
+        """Held to add or retire built-ins: any thread may be first to ask for a projection."""
         self.seq = 0
         self.source_time = plan.info.started_at
         self.failure: BaseException | None = None

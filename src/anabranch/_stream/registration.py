@@ -37,9 +37,8 @@ def register_all(scope: Scope) -> None:
     stage = _register(scope, scope.results, (), owners, builtin=True)
     if plan.full:
         scope.logs.append(stage.adopt(scope.raw_log))
-    # Users' keys must be checked against all others, and a sync reader's thread cannot build.
-    if not scope.factories and scope.flow.blocking is None:
-        return
+    if not scope.factories:
+        return  # built-ins can wait, unless users' keys must be checked against theirs
     for factory in plan.builtins.factories:
         _register(scope, factory(scope.namespace), (), owners, builtin=True)
     for factory in scope.factories:

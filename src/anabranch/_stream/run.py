@@ -117,9 +117,9 @@ class BaseRun(Generic[StateT]):
             if name == "_scope":
                 raise AttributeError(name)
             scope = self._scope
-            known = name in scope.extensions or name in scope.projections(name)
+            known = name in scope.extensions or name in scope.mux.plan.builtins.by_key
             if known and name not in scope.not_native:
-                return scope.extensions[name]
+                return scope.projection(name)
             natives = [key for key in scope.projections() if key not in scope.not_native]
             raise AttributeError(
                 f"The run has no projection {name!r}. It has: {', '.join(natives)}. Others come "

@@ -144,6 +144,11 @@ class Scope:
     def route(self, method: str) -> tuple[Stage, ...]:
         if (route := self._routes.get(method)) is not None:
             return route
+        with self.mux.building:
+            route = self._routes[method] = tuple(sorted(self._stages_for(method), key=_TIER))
+        return route
+
+    def _stages_for(self, method: str) -> list[Stage]:
         stages, needed = [], self.mux.plan.builtins.by_method.get(method, ())
         scope: Scope | None = self
         while scope is not None:
@@ -157,21 +162,24 @@ class Scope:
                 ):
                     stages.append(stage)
             scope = scope.parent
-        stages.sort(key=_TIER)
-        route = self._routes[method] = tuple(stages)
-        return route
+        return stages
 
     def forget_routes(self, methods: Iterable[str] | None = None) -> None:
         for method in [*self._routes] if methods is None else methods:
             self._routes.pop(method, None)
 
-    def projections(self, *keys: str) -> dict[str, Any]:
-        """The projections by key. Those of `keys` are sure to be built, or all if none is named."""
-        builtins = self.mux.plan.builtins.by_key
-        for key in keys or builtins:
-            if key in builtins and key not in self.extensions:
-                register_late(self, builtins[key])
-        return self.extensions
+    def projection(self, key: str) -> Any:
+        """Raises KeyError if no transformer has it."""
+        if key not in self.extensions:
+            with self.mux.building:
+                if key not in self.extensions:
+                    register_late(self, self.mux.plan.builtins.by_key[key])
+        return self.extensions[key]
+
+    def projections(self) -> dict[str, Any]:
+        return {
+            key: self.projection(key) for key in self.mux.plan.builtins.by_key
+        } | self.extensions
 
     def dispatch(
         self,

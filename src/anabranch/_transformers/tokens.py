@@ -26,6 +26,8 @@ class TokensTransformer(NativeTransformer):
         return {"tokens": self._channel}
 
     def process(self, event: ProtocolEvent) -> bool:
+        if not self._channel.wanted:
+            return True
         params = event["params"]
         payload, metadata = params["data"]
         kind = payload["event"]
@@ -35,7 +37,7 @@ class TokensTransformer(NativeTransformer):
             if delta["type"] == "text-delta" and (origin := self._open.get(key)):
                 message_id, node, namespace = origin
                 self._channel.push(_new_token(Token, (delta["text"], message_id, node, namespace)))
-        elif kind == "message-start" and self._channel.wanted and not metadata.get("hidden"):
+        elif kind == "message-start" and not metadata.get("hidden"):
             message_id = payload.get("id") or metadata.get("run_id")
             self._open[key] = message_id, metadata.get("langgraph_node"), [*params["namespace"]]
         elif kind in ("message-finish", "error"):

@@ -1,8 +1,10 @@
 """Reads `astream` on LangGraph's loop, and feeds the run as far as there is demand."""
 
 import asyncio  # noqa: TID251
+from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
+from itertools import count
 from typing import Any
 
 from langgraph.pregel import Pregel
@@ -14,6 +16,8 @@ from anabranch.integrations.langgraph._translator import Translator
 from anabranch.integrations.langgraph._watcher import Watcher
 
 MAX_BATCH = 1024
+WIDE = 16
+"""More starts and ends of subgraphs than this, with no pause between, are a wide fan-out."""
 # The output, the pauses, the steps and the watcher's notes come by these, asked for or not.
 _NEEDED_MODES = ("values", "updates", "tasks", "custom")
 
@@ -21,7 +25,9 @@ _NEEDED_MODES = ("values", "updates", "tasks", "custom")
 class Pump:
     """One run. LangGraph starts a step only when `astream` is read, so that is where it waits.
 
-    On asyncio the pump feeds each part itself. From trio, parts cross over in batches.
+    On asyncio the pump feeds each part itself. From trio, parts cross over in batches. So they do
+    in a wide fan-out: `run` then lets readers in between subgraphs, which the pump cannot do, as
+    LangGraph's nodes would meanwhile edit the states that it has yet to copy.
     """
 
     def __init__(
@@ -38,21 +44,24 @@ class Pump:
         self._astream = partial(
             astream, graph, input, config, watcher, stream_mode=modes, **options
         )
-        self._direct = on_asyncio()
-        put = feeder.feed if self._direct else self._gather
-        self._translator = Translator(put, watcher, feeder.modes)
+        self._on_asyncio = on_asyncio()
+        self._start_afresh()
+        self._translator = Translator(self, watcher, feeder.modes)
         self._job = Job(self._pump)
         self._news, self._resumed = asyncio.Event(), asyncio.Event()
         self._paused = self._ended = False
 
     async def run(self) -> None:
-        feeder, ended = self._feeder, False
+        feeder, ended, announced = self._feeder, False, count(1)
         try:
             resume = False
             while not ended:
                 batch, resume, ended = await on_loop(self._take(resume))
                 for part in batch:
-                    if feeder.feed(part):
+                    # Each lifecycle part asks to wait, but a turn of the loop for each is dear.
+                    if feeder.feed(part) and (
+                        part["type"] != "lifecycle" or next(announced) % WIDE == 0
+                    ):
                         await feeder.ready()
                 if resume:
                     await feeder.ready()
@@ -71,6 +80,18 @@ class Pump:
         batch, self._batch = self._batch, []
         return batch, self._paused, self._ended
 
+    def _start_afresh(self) -> None:
+        self._announced = 0
+        self.put: Callable[[StreamPart], bool] = (
+            self._feeder.feed if self._on_asyncio else self._gather
+        )
+
+    def announce(self, part: StreamPart) -> None:
+        self._announced += 1
+        if self._announced > WIDE:
+            self.put = self._gather
+        self.put(part)
+
     def _gather(self, part: StreamPart) -> bool:
         self._batch.append(part)
         self._news.set()
@@ -80,7 +101,7 @@ class Pump:
         translator = self._translator
         try:
             async with aclosing(self._astream()) as stream:
-                await translator.read(stream, self._pause)
+                await translator.read(stream)
             translator.finish(None)
         except Exception as error:
             translator.finish(error)
@@ -89,12 +110,12 @@ class Pump:
             self._ended = True
             self._news.set()
 
-    async def _pause(self) -> None:
-        if self._direct:
+    async def pause(self) -> None:
+        if direct := self.put != self._gather:
             await self._feeder.ready()
-            if not self._feeder.stopping:
-                return
-        self._paused = True
-        self._resumed.clear()
-        self._news.set()
-        await self._resumed.wait()
+        if not direct or self._feeder.stopping:
+            self._paused = True
+            self._resumed.clear()
+            self._news.set()
+            await self._resumed.wait()
+        self._start_afresh()

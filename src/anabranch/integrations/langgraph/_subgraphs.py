@@ -1,28 +1,34 @@
 """Announces subgraphs and their outcomes, from the watcher's notes."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
 
 from anabranch import ErrorText, RunAborted, StreamPart
 from anabranch.integrations.langgraph._watcher import Namespace, Note
 
-Put = Callable[[StreamPart], bool]
-"""True asks for a pause. So will each later part until there is one, so any may be overlooked."""
 
-_NOTES_PER_TURN = 16
+class Outlet(Protocol):
+    """Where translated parts go."""
+
+    put: Callable[[StreamPart], bool]
+    """True asks for a pause. So will each later part until there is one."""
+
+    def announce(self, part: StreamPart) -> None:
+        """Put the start or the end of a subgraph."""
+
+    async def pause(self) -> None: ...
 
 
 class Subgraphs:
     """A subgraph's first parts come just before the note with its name, and wait for it."""
 
-    def __init__(self, put: Put) -> None:
-        self._put = put
+    def __init__(self, outlet: Outlet) -> None:
+        self._outlet = outlet
         self.open: set[Namespace] = {()}
         self._held: dict[Namespace, list[StreamPart]] = {}
         self._unnamed: set[Namespace] = set()
-        self._notes = 0
 
     def admit(self, part: StreamPart) -> None:
         """Take a part whose subgraph is not open yet."""
@@ -33,17 +39,14 @@ class Subgraphs:
         ):
             self._release(namespace)  # a node has run, so no note is coming
 
-    def follow(self, note: Note) -> bool:
-        """True asks for a pause, so that a wide fan-out does not keep the loop to itself."""
+    def follow(self, note: Note) -> None:
         self._end(note) if note.ended else self._start(note)
-        self._notes += 1
-        return self._notes % _NOTES_PER_TURN == 0
 
     def _start(self, note: Note) -> None:
         data: dict[str, Any] = {"event": "started", "graph_name": note.name}
         if note.tool_call_id is not None:
             data["cause"] = {"type": "toolCall", "tool_call_id": note.tool_call_id}
-        self._put({"type": "lifecycle", "ns": note.namespace, "data": data})
+        self._outlet.announce({"type": "lifecycle", "ns": note.namespace, "data": data})
         self._open(note.namespace)
 
     def _end(self, note: Note) -> None:
@@ -54,7 +57,7 @@ class Subgraphs:
                     self._release(child)
             self.open.remove(note.namespace)
             data = _outcome(note.error)
-            self._put({"type": "lifecycle", "ns": note.namespace, "data": data})
+            self._outlet.announce({"type": "lifecycle", "ns": note.namespace, "data": data})
 
     def end_task(self, namespace: Namespace, task: dict[str, Any]) -> None:
         if (child := (*namespace, f"{task['name']}:{task['id']}")) in self._held:
@@ -66,7 +69,6 @@ class Subgraphs:
             self._release(namespace)
         self.open -= self._unnamed
         self._unnamed.clear()
-        self._notes = 0
 
     def _release(self, namespace: Namespace) -> None:
         """Let it start unannounced. It then ends with its parent's task."""
@@ -76,7 +78,7 @@ class Subgraphs:
     def _open(self, namespace: Namespace) -> None:
         self.open.add(namespace)
         for part in self._held.pop(namespace, ()):
-            self._put(part)
+            self._outlet.put(part)
 
 
 def error_text(error: BaseException) -> ErrorText:

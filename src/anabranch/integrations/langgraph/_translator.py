@@ -1,40 +1,43 @@
 """Turns LangGraph's stream parts into ours, as each arrives."""
 
-from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Iterable
+from collections.abc import AsyncIterable, Collection, Iterable
 from typing import Any
 
 from langchain_core.messages import AIMessageChunk, ToolMessage
 
 from anabranch import ExternalGraph, StreamPart
 from anabranch.integrations.langgraph._replies import Replies
-from anabranch.integrations.langgraph._subgraphs import Put, Subgraphs, error_text
+from anabranch.integrations.langgraph._subgraphs import Outlet, Subgraphs, error_text
 from anabranch.integrations.langgraph._watcher import CallKey, Namespace, Note, Watcher, task_of
 
 snapshot = ExternalGraph.snapshot
 
 
 class Translator:
-    def __init__(self, put: Put, watcher: Watcher, modes: Collection[str]) -> None:
-        self._out = put
+    def __init__(self, outlet: Outlet, watcher: Watcher, modes: Collection[str]) -> None:
+        self._outlet = outlet
         self._watcher = watcher
         self._wants_tools = "tools" in modes
-        self._subgraphs = Subgraphs(put)
+        self._subgraphs = Subgraphs(outlet)
         self._replies = Replies()
         self._tool_calls: set[CallKey] = set()
         """Those started in this step of the root, whose message has not come yet."""
         self._starting = False
 
-    async def read(self, parts: AsyncIterable[Any], pause: Callable[[], Awaitable[None]]) -> None:
+    async def read(self, parts: AsyncIterable[Any]) -> None:
         """Pass every part on. Pause before each step of the root, and whenever `put` asks."""
-        out, ahead = self._out, False
+        outlet, ahead = self._outlet, False
         async for part in parts:
             mode, namespace, data = part["type"], part["ns"], part["data"]
             if (mode == "tasks" and not namespace and self._starts_step(data)) or ahead:
-                await pause()
+                await outlet.pause()
                 ahead = False
-            put = self._put if namespace else out
+            put = self._put if namespace else outlet.put
             if mode == "custom":
-                ahead = self._subgraphs.follow(data) if type(data) is Note else put(part)
+                if type(data) is Note:
+                    self._subgraphs.follow(data)
+                else:
+                    ahead = put(part)
             elif mode == "messages":
                 message, metadata = data
                 if type(message) is not AIMessageChunk and message.type == "tool":
@@ -81,14 +84,14 @@ class Translator:
 
     def _put(self, part: StreamPart) -> bool:
         if part["ns"] in self._subgraphs.open:
-            return self._out(part)
+            return self._outlet.put(part)
         self._subgraphs.admit(part)
         return False
 
     def _close(self, leftovers: Iterable[tuple[Namespace, Any]]) -> None:
         for namespace, data in leftovers:
             if namespace in self._subgraphs.open:  # or else they ended with their subgraph
-                self._out({"type": "messages", "ns": namespace, "data": data})
+                self._outlet.put({"type": "messages", "ns": namespace, "data": data})
 
     def _tool_event(self, namespace: Namespace, data: dict[str, Any]) -> dict[str, Any]:
         data = {**data, "tool_call_id": str(data["tool_call_id"])}
