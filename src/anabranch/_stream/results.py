@@ -1,10 +1,11 @@
 """What a scope has to show at its end: the output, the interrupts and the usage."""
 
+from functools import cached_property
 from typing import Any
 
 from anabranch._protocol.events import ProtocolEvent
 from anabranch._protocol.interrupts import as_output
-from anabranch._protocol.messages import add_usage, no_usage
+from anabranch._protocol.messages import Usage, add_usage, no_usage
 from anabranch._protocol.sink import ScopeInfo
 from anabranch._protocol.snapshot import snapshot
 from anabranch._stream.channel import StreamChannel
@@ -22,9 +23,15 @@ class Results(StreamTransformer):
         self.snapshotted = False
         """Whether the source gave any snapshot. A graph that writes nothing gives none."""
         self.state: Any = None
-        self.interrupts: dict[object, Any] = {}
-        self.usage = no_usage()
         self._output_keys = info.output_keys
+
+    @cached_property
+    def interrupts(self) -> dict[object, Any]:
+        return {}
+
+    @cached_property
+    def usage(self) -> Usage:
+        return no_usage()
 
     def init(self) -> dict[str, Any]:
         return {}

@@ -89,7 +89,7 @@ class Scope:
             bare: Any = {"method": method, "params": {"namespace": self.namespace, "data": data}}
             for stage in stages:
                 try:
-                    stage.process(bare)
+                    stage.receiver.process(bare)
                 except BaseException as error:
                     stage.broke(error)
             if self.logs:
@@ -195,7 +195,7 @@ class Scope:
             return
         for stage in stages:
             try:
-                verdict = stage.process(event)
+                verdict = stage.receiver.process(event)
             except BaseException as error:
                 verdict = stage.broke(error)
             if verdict is False:

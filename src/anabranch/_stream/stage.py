@@ -50,8 +50,8 @@ class Stage:
         "broken",
         "methods",
         "position",
-        "process",
         "reach",
+        "receiver",
         "registered",
         "scope",
         "sync_refusal",
@@ -67,14 +67,14 @@ class Stage:
         self.broken = True  # until it is registered: a half-built transformer gets no calls
         self.awaits = self.registered = False
         self.sync_refusal: str | None = None
-        self.process: Callable[[ProtocolEvent], bool]
+        self.receiver: Stage | StreamTransformer
         if builtin:
             # Built-ins adopt their own channels, so they can be called with nothing around them.
             self.tier: int = Tier.BUILTIN
-            self.process = transformer.process
+            self.receiver = transformer
         else:
             self.tier = Tier.FRONT if transformer.before_builtins else Tier.USER
-            self.process = self._process
+            self.receiver = self
             self.awaits = _overrides(transformer, "aprocess")
             _check_plain_hooks(transformer)
             if scope.flow.blocking is not None:
@@ -113,14 +113,14 @@ class Stage:
         finally:
             current_owner.reset(token)
 
-    def _process(self, event: ProtocolEvent) -> bool:
+    def process(self, event: ProtocolEvent) -> bool:
         if self.broken:
             return self.tier != Tier.FRONT
         return self.call(self.transformer.process, event)
 
     async def aprocess(self, event: ProtocolEvent) -> bool:
         if not self.awaits or self.broken:
-            return self.process(event)
+            return self.receiver.process(event)
         token = current_owner.set(self)
         try:
             return await self.transformer.aprocess(event)
@@ -161,7 +161,7 @@ class Stage:
     def release(self) -> None:
         """Cut the cycles, so that a finished run is freed without the garbage collector."""
         self.transformer._anabranch_emitter = None
-        del self.process, self.transformer
+        del self.receiver, self.transformer
 
     async def _afail(self, error: BaseException) -> None:
         with CancelScope(shield=True):
