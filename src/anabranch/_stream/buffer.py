@@ -70,8 +70,9 @@ class Buffer:
             parked, self.parked = self.parked, 0
             self.flow.waiting -= parked
             self.wakes += 1
-            for _ in range(parked):
+            while parked:
                 signal.release()
+                parked -= 1
 
     async def park(self) -> None:
         """Wait for a push or the end, and sometimes less. Whoever waits here is demand."""
@@ -159,7 +160,7 @@ class Cursor:
         while self.index >= len(self.batch):
             if self.refusal is not None:
                 raise self.refusal
-            if self.next_batch():
+            if self.batch is not buffer.batch and self.next_batch():
                 await buffer.flow.checkpoint()
             elif buffer.ended:
                 try:

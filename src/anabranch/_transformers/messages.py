@@ -100,11 +100,9 @@ class ChatModelStream:
     def _then(self, result: Callable[[], WholeT]) -> Promise[WholeT]:
         return Promise(self._ended, result)
 
-    def _add(self, index: int, delta: Mapping[str, Any]) -> None:
-        field = self._assembler.add(index, delta)
-        if field == "text":
-            self.text.push(delta["text"])
-        elif field == "reasoning":
+    def _show(self, field: str | None, index: int, delta: Mapping[str, Any]) -> None:
+        """Push a delta other than text."""
+        if field == "reasoning":
             self.reasoning.push(delta["reasoning"])
         elif field == "args":
             block = self._assembler.blocks[index]
@@ -154,7 +152,11 @@ class MessagesTransformer(NativeTransformer):
         kind, key = payload["event"], metadata.get("run_id")
         if kind == "content-block-delta":
             if (message := self._open.get(key)) is not None:
-                message._add(payload["index"], payload["delta"])
+                index, delta = payload["index"], payload["delta"]
+                if (field := message._assembler.add(index, delta)) == "text":
+                    message.text.push(delta["text"])
+                else:
+                    message._show(field, index, delta)
         elif kind == "message-start":
             if key in self._open:
                 self._open.pop(key)._end("failed", _cut_short())

@@ -10,14 +10,16 @@ from anabranch.integrations.langchain._chunks import ChunkReader
 from anabranch.integrations.langgraph._watcher import Namespace, task_of
 
 Data: TypeAlias = tuple[dict[str, Any], dict[str, Any]]
+_Key: TypeAlias = tuple[Namespace, str | None, str | None]
+"""The graph, the task and the message's id."""
 
 
 class _OpenReply:
-    def __init__(self, namespace: Namespace, id: str | None, metadata: Mapping[str, Any]) -> None:
-        self.namespace = namespace
+    def __init__(self, key: _Key, metadata: Mapping[str, Any]) -> None:
+        self.key = key
         self.source = metadata
         self.task_id = task_of(metadata)
-        self.writer = MessageWriter(id=id, metadata={**metadata, "task_id": self.task_id})
+        self.writer = MessageWriter(id=key[2], metadata={**metadata, "task_id": self.task_id})
         self.reader = ChunkReader(self.writer)
 
     @property
@@ -26,14 +28,13 @@ class _OpenReply:
         return "ls_model_type" in self.source or "ls_provider" in self.source
 
 
-_Key: TypeAlias = tuple[Namespace, str | None, str | None]
-
-
 class Replies:
     """One per run. Its methods give the `(payload, metadata)` of `messages` events."""
 
     def __init__(self) -> None:
         self._open: dict[_Key, _OpenReply] = {}
+        self._latest: _OpenReply | None = None
+        """The next chunk is nearly always its own."""
         self._tasks: dict[str, dict[_Key, None]] = {}
 
     def feed(
@@ -42,11 +43,13 @@ class Replies:
         """The events for one part. Only a model's replies have any."""
         if type(message) is not AIMessageChunk and not isinstance(message, AIMessage):
             return []
-        key = (namespace, metadata.get("langgraph_checkpoint_ns"), message.id)
-        reply = self._open.get(key) or self._start(key, metadata)
+        reply = self._latest
+        if reply is None or reply.source is not metadata or reply.key[2] != message.id:
+            key = (namespace, metadata.get("langgraph_checkpoint_ns"), message.id)
+            reply = self._latest = self._open.get(key) or self._start(key, metadata)
         if reply.reader.read(message):
             reply.writer.finish()
-            self._forget(key)
+            self._forget(reply.key)
         return reply.writer.take()
 
     def end_task(
@@ -61,19 +64,19 @@ class Replies:
         return self._end(list(self._open), error, stopped=True)
 
     def _start(self, key: _Key, metadata: Mapping[str, Any]) -> _OpenReply:
-        reply = _OpenReply(key[0], key[2], metadata)
+        reply = _OpenReply(key, metadata)
         # LangChain names a reply itself until the provider does, which can be after its first
         # chunk. All chunks of one call share one metadata object.
         for other in self._tasks.get(reply.task_id, ()) if not _is_stand_in(key) else ():
             if _is_stand_in(other) and self._open[other].source is metadata:
                 reply = self._forget(other)
                 break
-        self._open[key] = reply
+        self._open[key], reply.key = reply, key
         self._tasks.setdefault(reply.task_id, {})[key] = None
         return reply
 
     def _forget(self, key: _Key) -> _OpenReply:
-        reply = self._open.pop(key)
+        reply, self._latest = self._open.pop(key), None
         del self._tasks[reply.task_id][key]
         if not self._tasks[reply.task_id]:
             del self._tasks[reply.task_id]
@@ -94,7 +97,7 @@ class Replies:
                 reply.writer.cancel(error)
             else:  # raising a cancellation in a reader would cancel the reader
                 reply.writer.cancel(RunAborted("The model call was cancelled."))
-            events += ((reply.namespace, data) for data in reply.writer.take())
+            events += ((reply.key[0], data) for data in reply.writer.take())
         return events
 
 
