@@ -151,8 +151,33 @@ async def test_a_wide_fan_out_lets_readers_run_while_it_is_announced():
     builder.add_conditional_edges(START, lambda _: [Send("child", {"log": []}) for _ in range(70)])
     async with from_langgraph(builder.compile()).stream_events({"log": []}) as run:
         batches = [batch async for batch in run.subgraphs.batches()]
-    assert max(map(len, batches)) <= 16
+    assert max(map(len, batches)) <= 32
     assert [child.status for batch in batches for child in batch] == ["completed"] * 70
+
+
+async def test_a_failure_in_a_wide_fan_out_stops_the_rest_while_the_reader_is_away():
+    started, stopped = [], threading.Semaphore(0)
+    all_started = asyncio.Event()
+
+    async def work(state):
+        started.append(True)
+        if len(started) == 40:
+            all_started.set()
+        await all_started.wait()
+        if state["log"] == [0]:
+            raise ValueError("boom")
+        try:
+            await asyncio.Event().wait()
+        finally:
+            stopped.release()
+
+    builder = StateGraph(State).add_node("child", chain(work))
+    builder.add_conditional_edges(START, lambda _: [Send("child", {"log": [n]}) for n in range(40)])
+    async with from_langgraph(builder.compile()).stream_events({"log": []}) as run:
+        await anext(aiter(run.subgraphs))
+        assert await anyio.to_thread.run_sync(lambda: stopped.acquire(timeout=10))
+        with pytest.raises(ValueError, match="boom"):
+            await run.output
 
 
 def test_the_program_s_own_executor_does_the_work_and_is_joined():

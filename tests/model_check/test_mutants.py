@@ -18,7 +18,7 @@ from model_check.promises import check
 
 
 def keeps_nothing(patch):
-    patch(StreamChannel, "_keep", lambda self, item: None)
+    patch(StreamChannel, "_keep", lambda self, item, build=None: None)
 
 
 def never_cuts_off(patch):

@@ -47,7 +47,8 @@ class Projection(ObjectReceiveStream[T_co], Generic[T_co]):
     _buffer: Buffer | None
     _keeping: bool
     _kept: Any
-    """For a late reader: each item, after its number in `_ARRIVALS`. No list until the first."""
+    """For a late reader, in threes: a number from `_ARRIVALS`, then an item and None, or a text
+    and what builds its item. No list until the first."""
 
     @property
     def blocks(self) -> bool:
@@ -122,7 +123,8 @@ class Projection(ObjectReceiveStream[T_co], Generic[T_co]):
             )
 
     def _kept_items(self) -> list[Any]:
-        return list(self._kept[1::2])
+        pairs = zip(self._kept[1::3], self._kept[2::3], strict=True)
+        return [kept if build is None else build(kept) for kept, build in pairs]
 
     def _buffered(self) -> Buffer:
         if self._buffer is None:
@@ -198,6 +200,13 @@ class StreamChannel(Projection[T], Generic[T]):
         if self._to_log is not None:
             self._to_log(item)
 
+    def push_text(self, text: str, build: Callable[[str], T]) -> None:
+        """Add the item `build(text)`. Until somebody opens the channel, only the text is kept."""
+        if self._keeping and self._to_log is None and not self._replay:
+            self._keep(text, build)
+        elif self.wanted or self._to_log is not None:
+            self.push(build(text))
+
     def close(self) -> None:
         """End the channel. Readers still get what was pushed."""
         self._end(None)
@@ -227,15 +236,14 @@ class StreamChannel(Projection[T], Generic[T]):
         if self._diverted is not None:
             self._diverted[1](error)
 
-    def _keep(self, item: T) -> None:
+    def _keep(self, item: Any, build: object = None) -> None:
         if not (kept := self._kept):
             kept = self._kept = []
-        kept.append(next(_ARRIVALS))
-        kept.append(item)
-        self._kept_bytes += self._size_of(item)
+        kept += next(_ARRIVALS), item, build
+        self._kept_bytes += self._size_of(item) if build is None else len(item)
         if self._flow is not None:
             limits = self._flow.limits
-            if (count := len(kept) // 2) > limits.keep or self._kept_bytes > limits.keep_bytes:
+            if (count := len(kept) // 3) > limits.keep or self._kept_bytes > limits.keep_bytes:
                 self._lapse(count, limits.keep, limits.keep_bytes)
 
     def _lapse(self, items: int, most_items: int, most_bytes: int) -> None:

@@ -26,9 +26,9 @@ def interleave(flow: Flow, sources: dict[str, StreamChannel[Any]]) -> Reader[tup
         source._check_unopened()
         merged._sync_refusal = merged._sync_refusal or source._sync_refusal
     kept = [
-        (arrival, (name, item))
+        (arrival, (name, item), None)
         for name, source in sources.items()
-        for arrival, item in zip(source._kept[::2], source._kept_items(), strict=True)
+        for arrival, item in zip(source._kept[::3], source._kept_items(), strict=True)
     ]
     merged._kept = [field for entry in sorted(kept, key=itemgetter(0)) for field in entry]
     endings: list[BaseException | None] = []

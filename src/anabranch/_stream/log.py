@@ -43,7 +43,7 @@ class RawLog(StreamChannel[ProtocolEvent]):
             self._count_in(_size(method, data))
         return True
 
-    def _keep(self, item: Any) -> None:
+    def _keep(self, item: Any, build: object = None) -> None:
         method, params = item["method"], item["params"]
         data = params["data"]
         common = method == "lifecycle" or (method == "messages" and _text_delta(data) is not None)

@@ -58,7 +58,7 @@ class ReplayChannel(StreamChannel[T]):
         """What has been pushed until now, without waiting, and even after a failure."""
         return self._kept.copy()
 
-    def _keep(self, item: T) -> None:
+    def _keep(self, item: T, build: object = None) -> None:
         self._kept.append(item)
 
     def _kept_items(self) -> list[T]:

@@ -37,8 +37,10 @@ def register_all(scope: Scope) -> None:
     stage = _register(scope, scope.results, (), owners, builtin=True)
     if plan.full:
         scope.logs.append(stage.adopt(scope.raw_log))
-    if not scope.factories:
-        return  # built-ins can wait, unless users' keys must be checked against theirs
+    # Built-ins can wait, unless users' keys must be checked against theirs. Nor do they in a sync
+    # run, where Ctrl-C could stop a reader's thread halfway through building one.
+    if not scope.factories and scope.flow.blocking is None:
+        return
     for factory in plan.builtins.factories:
         _register(scope, factory(scope.namespace), (), owners, builtin=True)
     for factory in scope.factories:

@@ -1,18 +1,12 @@
 """The mini-mux of one graph: the run itself, or a subgraph. It is that graph's `Sink`.
 
-An event passes three tiers of stages, then enters the raw logs of its scope and above:
-
-1. the `before_builtins` transformers of its own scope;
-2. the built-ins, from its own scope up to the run's;
-3. users' transformers, in the same order.
-
+An event passes the stages of its route, then enters the raw logs of its scope and above.
 The route is worked out once per method, so an event never scans the open subgraphs.
 """
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Coroutine, Iterable
-from operator import attrgetter
 from time import time_ns
 from typing import TYPE_CHECKING, Any
 
@@ -25,14 +19,13 @@ from anabranch._stream.lane import Delivery
 from anabranch._stream.log import RawLog
 from anabranch._stream.registration import register_all, register_late
 from anabranch._stream.results import Results
+from anabranch._stream.routing import find_route
 from anabranch._stream.stage import Stage, Tier
 from anabranch._stream.transformer import TransformerFactory
 from anabranch._stream.work import Work
 
 if TYPE_CHECKING:
     from anabranch._stream.mux import Mux
-
-_TIER = attrgetter("tier")
 
 
 class Scope:
@@ -145,24 +138,8 @@ class Scope:
         if (route := self._routes.get(method)) is not None:
             return route
         with self.mux.building:
-            route = self._routes[method] = tuple(sorted(self._stages_for(method), key=_TIER))
+            route = self._routes[method] = find_route(self, method)
         return route
-
-    def _stages_for(self, method: str) -> list[Stage]:
-        stages, needed = [], self.mux.plan.builtins.by_method.get(method, ())
-        scope: Scope | None = self
-        while scope is not None:
-            distance = self.depth - scope.depth
-            for builtin in needed:
-                if builtin.key not in scope.extensions and distance in builtin.depths:
-                    register_late(scope, builtin)
-            for stage in scope.stages:
-                if (stage.methods is None or method in stage.methods) and (
-                    stage.reach is None or distance <= stage.reach
-                ):
-                    stages.append(stage)
-            scope = scope.parent
-        return stages
 
     def forget_routes(self, methods: Iterable[str] | None = None) -> None:
         for method in [*self._routes] if methods is None else methods:
@@ -177,9 +154,9 @@ class Scope:
         return self.extensions[key]
 
     def projections(self) -> dict[str, Any]:
-        return {
-            key: self.projection(key) for key in self.mux.plan.builtins.by_key
-        } | self.extensions
+        """All of them, the built-ins' first and in their own order."""
+        builtins = {key: self.projection(key) for key in self.mux.plan.builtins.by_key}
+        return builtins | self.extensions
 
     def dispatch(
         self,
