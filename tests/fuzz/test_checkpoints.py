@@ -259,6 +259,12 @@ def with_fields(records, having, **fields):
         ("writes", {"goto": "[[]]"}, "'goto' has the wrong form"),
         ("interrupts", {"interrupts": "[7]"}, "'interrupts' has the wrong form"),
         ("writes", {"writes": '{"chat":{"$message":{"role":7}}}'}, "bad role"),
+        ("writes", {"writes": '{"chat":{"$message":{"role":"ai","content":[[]]}}}'}, "a dict"),
+        (
+            "writes",
+            {"writes": '{"chat":{"$message":{"role":"ai","id":{"$tuple":[[]]}}}}'},
+            "unhashable",
+        ),
     ],
 )
 async def test_the_error_names_the_cause(records, having, fields, problem):
@@ -267,6 +273,16 @@ async def test_the_error_names_the_cause(records, having, fields, problem):
     with pytest.raises(CheckpointError, match=problem):
         await resume(build(saver))
     assert await saver.read("t", history=True) == before
+
+
+async def test_a_message_that_could_not_be_loaded_is_not_stored():
+    message = Message("ai", [])
+    message.content.append("no block")
+    builder = StateGraph(State).add_node("spoil", returns(chat=message)).add_edge(START, "spoil")
+    graph = builder.compile(checkpointer=InMemorySaver())
+    with pytest.raises(CheckpointError, match="A content block is a dict"):
+        await graph.ainvoke({"kept": 1}, CONFIG)
+    assert (await graph.aget_state(CONFIG)).values["kept"] == 1
 
 
 @pytest.mark.parametrize(

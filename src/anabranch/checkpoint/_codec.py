@@ -8,15 +8,15 @@ import json
 import re
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from functools import cache
 from json.encoder import encode_basestring_ascii as _quote
 from math import isfinite
-from typing import Any, get_args
+from typing import Any
 
 from anabranch._protocol.errors import CheckpointError
 from anabranch._protocol.interrupts import Interrupt
-from anabranch._protocol.messages import Message, RemoveMessage, Role
+from anabranch._protocol.messages import Message, RemoveMessage
 from anabranch.checkpoint._codec_builtins import (
     PLAIN_FACTORIES,
     READERS,
@@ -32,7 +32,6 @@ _INT_LIMIT = 2**63
 # JSON would read a high surrogate and a low one after it as a single character.
 _WITHIN_PAIR = re.compile("(?<=[\ud800-\udbff])(?=[\udc00-\udfff])")
 _PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
-_ROLES = get_args(Role)
 _CLASS_TAGS = frozenset({"$dataclass", "$model", "$enum", "$namedtuple"})
 
 
@@ -64,10 +63,13 @@ def _own_layouts() -> dict[type, tuple[str, list[tuple[str, Any]]]]:
     }
 
 
-def _is_sound(message: Message) -> bool:
-    """What holds for every message that a state can have. Loading runs no constructor."""
-    typed = isinstance(message.content, str | list) and isinstance(message.id, Hashable)
-    return typed and message.role in _ROLES
+def _check_message(message: Message) -> None:
+    """Loading runs no constructor, and a node can edit content in place after one has run."""
+    try:
+        hash(message.id)
+        message.__post_init__()
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"a Message has a bad role, content or id: {error}") from None
 
 
 class _Refusal(Exception):
@@ -139,6 +141,8 @@ class Codec:
         if kind is list:
             return f"[{','.join(self._write_items(value, depth + 1))}]"
         try:
+            if kind is Message:
+                _check_message(value)
             if layout := _own_layouts().get(kind):
                 return self._write_own(value, *layout, depth + 1)
             tag, text = self._write_tagged(value, depth + 1)
@@ -241,8 +245,8 @@ class Codec:
                 value = shape_of(cls).build(True, expect(dict, content, tag))
             except Misfit as misfit:
                 raise ValueError(f"in a {cls.__name__}, {misfit}") from None
-            if cls is Message and not _is_sound(value):
-                raise ValueError("a Message has a bad role, content or id")
+            if cls is Message:
+                _check_message(value)
             return value
         if tag not in _CLASS_TAGS:
             raise ValueError(f"there is no tag {tag!r}")
