@@ -1,7 +1,7 @@
 """Where a projection's items wait for its readers.
 
-Items go into a batch: a list that all readers share. Each reader has a memory object
-stream of batches and an index into the one that it is on. The newest batch is sent while
+Items go into a batch: a list that all readers share. Each reader has an index into the batch
+that it is on, and gets later ones by a memory object stream. The newest batch is sent while
 still empty and then grows, so no item waits for a batch to fill, and a push costs the same
 for one reader as for a hundred. Nobody blocks in the stream's `receive()`, which can lose
 an item to a native cancellation: readers wait on a signal, then take without waiting.

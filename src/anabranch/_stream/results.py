@@ -25,6 +25,7 @@ class Results(StreamTransformer):
         self.state: Any = None
         self._output_keys = info.output_keys
 
+    # Most subgraphs have neither, so these are made on first use.
     @cached_property
     def interrupts(self) -> dict[object, Any]:
         return {}

@@ -142,7 +142,9 @@ class Scope:
         return route
 
     def forget_routes(self, methods: Iterable[str] | None = None) -> None:
-        for method in [*self._routes] if methods is None else methods:
+        if methods is None:
+            self._routes.clear()
+        for method in methods or ():
             self._routes.pop(method, None)
 
     def projection(self, key: str) -> Any:
