@@ -48,7 +48,7 @@ async def bare_events(size, paced):
                 while not paced:
                     receive.receive_nowait()
                     arrived += 1
-            except (anyio.WouldBlock, anyio.EndOfStream):
+            except anyio.WouldBlock, anyio.EndOfStream:
                 pass
     return arrived
 

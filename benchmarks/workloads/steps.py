@@ -72,7 +72,7 @@ class Counter:
 
 @dataclass
 class Step(pydantic_graph.BaseNode[Counter, None, int]):
-    async def run(self, ctx) -> "Step | pydantic_graph.End[int]":
+    async def run(self, ctx) -> Step | pydantic_graph.End[int]:
         ctx.state.n += 1
         return self if ctx.state.n < ctx.state.size else pydantic_graph.End(ctx.state.n)
 

@@ -1,8 +1,5 @@
 """A streaming runtime for agent graphs, on asyncio and trio."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING
-
 from anabranch._emitting.interrupt import interrupt
 from anabranch._emitting.message_writer import MessageWriter
 from anabranch._emitting.reply import Reply, stream_message
@@ -52,29 +49,11 @@ from anabranch._transformers.tokens import Token
 from anabranch._transformers.tool_calls import ToolCallStream
 
 # Loaded on first use: they would slow every import.
-_LAZY = {
-    "FlatEvent": "anabranch._transformers.flat_spans",
-    "MessageChunk": "anabranch._transformers.flat_spans",
-    "Tool": "anabranch._tools.tool",
-    "ToolNode": "anabranch._tools.node",
-    "tools_condition": "anabranch._tools.node",
-    "redact": "anabranch._transformers.redact",
-    "smooth": "anabranch._transformers.smooth",
-}
-
-if TYPE_CHECKING:
-    from anabranch._tools.node import ToolNode, tools_condition
-    from anabranch._tools.tool import Tool
-    from anabranch._transformers.flat_spans import FlatEvent, MessageChunk
-    from anabranch._transformers.redact import redact
-    from anabranch._transformers.smooth import smooth
-else:
-
-    def __getattr__(name):
-        if name not in _LAZY:
-            raise AttributeError(f"module 'anabranch' has no attribute {name!r}")
-        return getattr(import_module(_LAZY[name]), name)
-
+lazy from anabranch._tools.node import ToolNode, tools_condition
+lazy from anabranch._tools.tool import Tool
+lazy from anabranch._transformers.flat_spans import FlatEvent, MessageChunk
+lazy from anabranch._transformers.redact import redact
+lazy from anabranch._transformers.smooth import smooth
 
 __all__ = [
     "END",

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Annotated, Any, Generic, NamedTuple, TypedDict, TypeVar
+from typing import Annotated, Any, NamedTuple, TypedDict, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
@@ -46,12 +46,12 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Box(Generic[T]):
+class Box[T]:
     item: T
 
 
 @dataclass
-class Cell(Generic[T]):
+class Cell[T]:
     item: T
 
 
@@ -72,7 +72,7 @@ class Order(BaseModel):
     _seen: int = PrivateAttr(0)
 
 
-class Page(BaseModel, Generic[T]):
+class Page[T](BaseModel):
     items: list[T]
 
 

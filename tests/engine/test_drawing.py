@@ -28,7 +28,7 @@ def test_joins_and_ends():
     }
 
 
-def by_hint(state) -> "list[Literal['b', '__end__']]":
+def by_hint(state) -> list[Literal["b", "__end__"]]:
     return ["b"]
 
 

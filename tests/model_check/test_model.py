@@ -47,8 +47,6 @@ LOOPS = {
 @pytest.mark.timeout(SECONDS + 300)
 @pytest.mark.parametrize("loop", LOOPS)
 def test_the_promises_hold(loop, monkeypatch):
-    if loop == "eager" and not hasattr(asyncio, "eager_task_factory"):
-        pytest.skip("Eager tasks need Python 3.12.")
     if loop == "uvloop":
         pytest.importorskip("uvloop")
     backend, options, way = LOOPS[loop]

@@ -10,7 +10,7 @@ from pydantic import Field
 from anabranch import RunConfig, Tool, ToolNode
 
 
-def forecast(city: "str", days: Annotated[int, Field(le=7)] = 1, unit: Literal["C", "F"] = "C"):
+def forecast(city: str, days: Annotated[int, Field(le=7)] = 1, unit: Literal["C", "F"] = "C"):
     """Get the forecast.
 
     It is often wrong.

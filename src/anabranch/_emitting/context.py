@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from threading import Lock, get_ident
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from anyio import CapacityLimiter
 from anyio.lowlevel import EventLoopToken, current_token
@@ -16,7 +16,6 @@ from anabranch._protocol.sink import Sink
 if TYPE_CHECKING:  # the thread machinery is loaded on first use: it is a tenth of the import
     from anabranch._emitting.outbox import Outbox
 
-T = TypeVar("T")
 
 MAX_THREADS = 128
 _outbox_lock = Lock()
@@ -26,7 +25,7 @@ class GraphContext:
     """One call of one graph: the run itself, or a subgraph."""
 
     def __init__(
-        self, sink: Sink, namespace: tuple[str, ...], config: Any, caller: "TaskContext | None"
+        self, sink: Sink, namespace: tuple[str, ...], config: Any, caller: TaskContext | None
     ) -> None:
         self.id = new_id()
         self.sink = sink
@@ -142,7 +141,7 @@ class TaskContext:
         if not outbox.post(method, data):
             self.check_running()
 
-    def _open_outbox(self) -> "Outbox":
+    def _open_outbox(self) -> Outbox:
         from anabranch._emitting.outbox import Outbox
 
         with _outbox_lock:
@@ -150,7 +149,7 @@ class TaskContext:
                 self.outbox = Outbox(self.graph.sink, self.graph.token)
             return self.outbox
 
-    async def run_blocking(self, function: Callable[[], T]) -> T:
+    async def run_blocking[T](self, function: Callable[[], T]) -> T:
         """Run plain code in a thread. Cancelling waits for it, and its next emit raises."""
         from anabranch._emitting.threads import run_in_thread
 

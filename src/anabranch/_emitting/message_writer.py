@@ -4,14 +4,14 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Hashable, Iterator, Mapping
 from copy import deepcopy
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 from anabranch._protocol.assembler import MessageAssembler
 from anabranch._protocol.errors import ErrorText
 from anabranch._protocol.ids import new_id
 from anabranch._protocol.messages import Message
 
-MessageData: TypeAlias = tuple[dict[str, Any], dict[str, Any]]
+type MessageData = tuple[dict[str, Any], dict[str, Any]]
 
 
 class _GoOn:

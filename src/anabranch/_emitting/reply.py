@@ -18,7 +18,7 @@ class _Pace:
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
 
-    def __await__(self) -> Generator[Any, None, None]:
+    def __await__(self) -> Generator[Any]:
         return self._sink.ready().__await__()
 
 

@@ -4,7 +4,6 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
-from typing import TypeVar
 
 from anyio import (
     CancelScope,
@@ -18,14 +17,12 @@ from anyio.lowlevel import EventLoopToken, current_token
 
 from anabranch._protocol.errors import RunAborted
 
-T = TypeVar("T")
-
 
 class _OtherLoop(Exception):
     """The thread is a worker of some other event loop than the one asked for."""
 
 
-async def run_in_thread(function: Callable[[], T], limiter: CapacityLimiter) -> T:
+async def run_in_thread[T](function: Callable[[], T], limiter: CapacityLimiter) -> T:
     """Cancelling this waits for the thread, which can see that it is cancelled."""
     outcome: Future[T] = Future()
 
@@ -64,7 +61,7 @@ def probe_worker() -> bool | None:
     return False
 
 
-def await_from_thread(token: EventLoopToken, function: Callable[[], Awaitable[T]]) -> T:
+def await_from_thread[T](token: EventLoopToken, function: Callable[[], Awaitable[T]]) -> T:
     """Await `function()` on the loop. From a worker thread, it is cancelled with that thread."""
 
     async def call() -> T:
@@ -79,7 +76,7 @@ def await_from_thread(token: EventLoopToken, function: Callable[[], Awaitable[T]
     try:
         # Given no token, anyio runs the call under the cancel scope that waits for this thread.
         return from_thread.run(call, token=None if is_worker() else token)
-    except (CancelledError, token.backend_class.cancelled_exception_class()):
+    except CancelledError, token.backend_class.cancelled_exception_class():
         raise RunAborted("The node that made this call is being stopped.") from None
     except _OtherLoop:
         # anyio would tie the call to that loop's cancel scope, so go by a thread with no ties.

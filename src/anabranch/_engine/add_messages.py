@@ -22,7 +22,9 @@ class MessageMerger:
     def __call__(self, left: Any, right: Any) -> list[Message]:
         left = left if isinstance(left, list) else [left]
         # By identity, as equal messages may have different ids.
-        if len(left) != len(self._messages) or not all(map(is_, left, self._messages)):
+        if len(left) != len(self._messages) or not all(
+            map(is_, left, self._messages, strict=False)
+        ):
             self._index([to_message(message) for message in left])
         messages, positions = self._messages, self._positions
         removed = set()

@@ -1,7 +1,7 @@
 """A checked graph, and the rules that turn results into writes and next steps. No I/O."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from anabranch._engine.add_messages import add_messages
 from anabranch._engine.commands import END, Command, Send
@@ -11,7 +11,7 @@ from anabranch._protocol.errors import CheckpointError, InvalidGraphError, Inval
 from anabranch._protocol.messages import Message
 from anabranch._protocol.snapshot import detach
 
-Breakpoints: TypeAlias = Sequence[str] | None
+type Breakpoints = Sequence[str] | None
 
 
 class Join(NamedTuple):
@@ -130,7 +130,7 @@ class Blueprint:
 def _look_up(paths: Mapping[Any, str], choice: Any, node: Node) -> str:
     try:
         return paths[choice]
-    except (KeyError, TypeError):
+    except KeyError, TypeError:
         if choice == END:
             return END
         raise InvalidGraphError(

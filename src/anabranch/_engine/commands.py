@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Final, Generic, TypedDict, TypeVar
+from typing import Any, Final, TypedDict
 
 START: Final = "__start__"
 END: Final = "__end__"
@@ -15,8 +15,6 @@ class _NoAnswer:
 
 NO_ANSWER: Final = _NoAnswer()
 
-NodeNameT = TypeVar("NodeNameT")
-
 
 @dataclass(frozen=True, slots=True)
 class Send:
@@ -27,7 +25,7 @@ class Send:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Command(Generic[NodeNameT]):
+class Command[NodeNameT]:
     """A node's update together with where to go next. As an input, it carries a thread on."""
 
     update: Any = None

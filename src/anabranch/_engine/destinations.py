@@ -4,12 +4,12 @@ import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import SimpleNamespace, UnionType
-from typing import Any, Literal, TypeAlias, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from anabranch._engine.commands import Command
 from anabranch._engine.nodes import Node, Router
 
-Destinations: TypeAlias = list[tuple[str, str]]
+type Destinations = list[tuple[str, str]]
 """Each is a node's name and a label, which may be empty."""
 
 
@@ -44,5 +44,5 @@ def _return_hint(function: Callable[..., Any]) -> Any:
     holder = SimpleNamespace(__annotations__={"return": returns})
     try:
         return get_type_hints(holder, getattr(function, "__globals__", {}))["return"]
-    except (NameError, AttributeError, TypeError, SyntaxError):
+    except NameError, AttributeError, TypeError, SyntaxError:
         return None

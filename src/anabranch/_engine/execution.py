@@ -86,7 +86,7 @@ class Graph:
         finally:
             ledger.running -= 1
 
-    def _own_threads(self, caller: TaskContext, config: RunConfig | None) -> "Threads | None":
+    def _own_threads(self, caller: TaskContext, config: RunConfig | None) -> Threads | None:
         """A call that names another thread runs on that thread, in its own graph's store."""
         if self._threads is None or config is None:
             return None

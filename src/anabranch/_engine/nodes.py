@@ -31,7 +31,7 @@ class Node(NamedTuple):
     name: str
     action: Action
     retries: Sequence[RetryPolicy] = ()
-    subgraph: "Blueprint | None" = None
+    subgraph: Blueprint | None = None
     targets: Sequence[str] = ()
     routers: Sequence[Router] = ()
     finishes: bool = False
@@ -71,7 +71,7 @@ def annotated_schema(function: Callable[..., Any]) -> type | None:
     if isinstance(annotation, str):
         try:
             annotation = get_type_hints(function).get(first.name)
-        except (NameError, TypeError):
+        except NameError, TypeError:
             return None
     return annotation if annotation is not first.empty and is_schema(annotation) else None
 

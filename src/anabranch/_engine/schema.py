@@ -4,9 +4,19 @@ import dataclasses
 from collections import abc
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Annotated, Any, NamedTuple, NotRequired, Required, get_args, get_origin
+from typing import (
+    Annotated,
+    Any,
+    NamedTuple,
+    NotRequired,
+    ReadOnly,
+    Required,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
-from typing_extensions import ReadOnly, get_type_hints, is_typeddict
+from typing_extensions import is_typeddict
 
 from anabranch._protocol.errors import InvalidGraphError, InvalidUpdateError
 

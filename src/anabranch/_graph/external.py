@@ -10,12 +10,11 @@ from anabranch._protocol.events import StreamPart
 from anabranch._protocol.sink import ScopeInfo, Source
 from anabranch._protocol.snapshot import snapshot
 from anabranch._stream.parts import PartFeeder, close_source, feed_all, run_producer
-from anabranch._stream.run import StateT
 from anabranch._stream.transformer import TransformerFactory, check_factories
 from anabranch._sync.handles import run_sync
 
 
-class ExternalGraph(Streamable[StateT]):
+class ExternalGraph[StateT](Streamable[StateT]):
     """Define `parts` or `produce`, and get `stream` and `stream_events` in all their versions."""
 
     snapshot = staticmethod(snapshot)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
 from anabranch._engine.blueprint import Breakpoints
 from anabranch._engine.builder import GraphBuilder
@@ -10,17 +10,14 @@ from anabranch._engine.commands import RunConfig
 from anabranch._graph.streamable import Streamable
 from anabranch._graph.threads import ThreadMethods
 from anabranch._protocol.sink import Source
-from anabranch._stream.run import StateT
 from anabranch._stream.transformer import TransformerFactory, check_factories
 from anabranch._sync.handles import run_sync
 
 if TYPE_CHECKING:
     from anabranch.checkpoint import Saver
 
-TypedDictT = TypeVar("TypedDictT", bound=Mapping[str, object])
 
-
-class CompiledGraph(ThreadMethods, Streamable[StateT]):
+class CompiledGraph[StateT](ThreadMethods, Streamable[StateT]):
     """Made by `StateGraph.compile()`. One can serve any number of runs at once."""
 
     async def ainvoke(self, input: Any, config: RunConfig | None = None) -> StateT:
@@ -45,7 +42,7 @@ class CompiledGraph(ThreadMethods, Streamable[StateT]):
         """Those given to `compile`."""
         return self._info.transformers
 
-    def with_checkpointer(self, checkpointer: "Saver | None") -> Self:
+    def with_checkpointer(self, checkpointer: Saver | None) -> Self:
         """A copy that keeps its threads in this saver, or with None keeps none."""
         return type(self)(self._blueprint, self.name, self.stream_transformers, checkpointer)
 
@@ -59,15 +56,15 @@ class CompiledGraph(ThreadMethods, Streamable[StateT]):
         return partial(self._execute, input, config)
 
 
-class StateGraph(GraphBuilder, Generic[StateT]):
+class StateGraph[StateT](GraphBuilder):
     """Builds a graph over a `TypedDict`, dataclass or pydantic model.
 
     Nodes get an instance of the schema. Snapshots and the output are always dicts.
     """
 
     @overload
-    def __init__(
-        self: "StateGraph[TypedDictT]",
+    def __init__[TypedDictT: Mapping[str, object]](
+        self: StateGraph[TypedDictT],
         schema: type[TypedDictT],
         input_schema: type | None = None,
         output_schema: type | None = None,
@@ -75,7 +72,7 @@ class StateGraph(GraphBuilder, Generic[StateT]):
 
     @overload
     def __init__(
-        self: "StateGraph[dict[str, Any]]",
+        self: StateGraph[dict[str, Any]],
         schema: type,
         input_schema: type | None = None,
         output_schema: type | None = None,
@@ -88,7 +85,7 @@ class StateGraph(GraphBuilder, Generic[StateT]):
 
     def compile(
         self,
-        checkpointer: "Saver | None" = None,
+        checkpointer: Saver | None = None,
         *,
         interrupt_before: Breakpoints = None,
         interrupt_after: Breakpoints = None,

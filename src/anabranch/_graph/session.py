@@ -4,7 +4,7 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from anabranch._protocol.events import StreamPart
 from anabranch._protocol.sink import ScopeInfo, Source
@@ -19,11 +19,8 @@ from anabranch._sync.handles import SyncRun, wrap
 from anabranch._transformers.chunks import ChunkFormat
 from anabranch._transformers.run import BUILTIN_MODES, BUILTINS, Run
 
-AsyncT = TypeVar("AsyncT")
-SyncT = TypeVar("SyncT")
 
-
-class RunContext(Generic[AsyncT, SyncT]):
+class RunContext[AsyncT, SyncT]:
     """Nothing runs before the first read, and nothing outlives the block."""
 
     _mux: Mux

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Generic, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from anabranch._engine.commands import RunConfig
 from anabranch._graph.session import RunContext, open_chunks, open_flat, open_run
@@ -10,7 +10,6 @@ from anabranch._protocol.events import StreamMode
 from anabranch._protocol.sink import ScopeInfo, Source
 from anabranch._stream.limits import Limits
 from anabranch._stream.reader import Reader
-from anabranch._stream.run import StateT
 from anabranch._stream.transformer import TransformerFactory
 from anabranch._sync.handles import SyncRun
 from anabranch._transformers.chunks import ChunkFormat
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
     from anabranch._transformers.flat_spans import FlatEvent
 
 
-class Streamable(ABC, Generic[StateT]):
+class Streamable[StateT](ABC):
     """A subclass sets `_info` and defines `_source`."""
 
     _info: ScopeInfo
@@ -63,7 +62,7 @@ class Streamable(ABC, Generic[StateT]):
         transformers: Sequence[TransformerFactory] | None = None,
         limits: Limits | None = None,
         version: Literal["v1", "v2"],
-    ) -> "RunContext[Reader[FlatEvent], Reader[FlatEvent]]": ...
+    ) -> RunContext[Reader[FlatEvent], Reader[FlatEvent]]: ...
 
     def stream_events(
         self,

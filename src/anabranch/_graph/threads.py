@@ -62,7 +62,7 @@ class ThreadMethods(Graph):
     ) -> Iterator[StateSnapshot]:
         return islice(await self._stored().history(merge_config(None, config), before), limit)
 
-    def _stored(self) -> "Threads":
+    def _stored(self) -> Threads:
         if self._threads is None:
             raise CheckpointError("This graph has no threads: give compile() a checkpointer.")
         return self._threads

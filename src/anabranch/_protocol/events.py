@@ -1,16 +1,16 @@
 """Stream parts (what a source yields) and protocol events (what transformers see)."""
 
-from typing import Any, Literal, NotRequired, TypeAlias, TypedDict, get_args
+from typing import Any, Literal, NotRequired, TypedDict, get_args
 
-Namespace: TypeAlias = tuple[str, ...]
+type Namespace = tuple[str, ...]
 """The path from the run to a subgraph. The run's own is `()`."""
 
-StreamMode: TypeAlias = Literal[
+StreamMode = Literal[
     "values", "updates", "messages", "tools", "custom", "tasks", "checkpoints", "debug"
 ]
 STREAM_MODES: tuple[StreamMode, ...] = get_args(StreamMode)
 
-Status: TypeAlias = Literal["started", "completed", "failed", "interrupted", "cancelled"]
+Status = Literal["started", "completed", "failed", "interrupted", "cancelled"]
 
 
 class StreamPart(TypedDict):

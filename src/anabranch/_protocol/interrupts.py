@@ -61,7 +61,7 @@ class Ledger(Protocol):
     def ask(self, value: Any) -> Any:
         """The stored answer to the next question. Raises `Paused` if there is none."""
 
-    def branch(self, key: Any) -> "Ledger":
+    def branch(self, key: Any) -> Ledger:
         """The ledger of a part of the task that runs beside others."""
 
     def recall(self) -> dict[str, Any]: ...

@@ -3,14 +3,11 @@
 import json
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import Any, Literal, NotRequired, TypeAlias
-
-# Before Python 3.12, pydantic refuses a model that holds a `typing.TypedDict`.
-from typing_extensions import TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from anabranch._protocol.ids import new_id
 
-Role: TypeAlias = Literal["human", "ai", "system", "tool"]
+Role = Literal["human", "ai", "system", "tool"]
 
 _ROLES: dict[str, Role] = {
     "human": "human",
@@ -138,7 +135,7 @@ def _checked(message: Message) -> Message:
             isinstance(mapping, Mapping) for mapping in mappings
         ):
             return message
-    except (KeyError, TypeError):
+    except KeyError, TypeError:
         pass
     raise TypeError(f"{message!r:.120} has a part that is missing or of the wrong type.")
 

@@ -1,7 +1,7 @@
 """The contract between a source and whatever consumes it."""
 
 from collections.abc import Awaitable, Callable, Collection, Coroutine
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 from anabranch._protocol.events import Cause, Namespace, Status
 
@@ -48,7 +48,7 @@ class Sink(Protocol):
     def ready(self) -> Awaitable[None]:
         """Wait for demand. Always a checkpoint."""
 
-    def open(self, info: ScopeInfo) -> "Sink":
+    def open(self, info: ScopeInfo) -> Sink:
         """Announce a subgraph. The source must close the sink that it gets."""
 
     def close(self, outcome: Outcome) -> None: ...
@@ -57,4 +57,4 @@ class Sink(Protocol):
         """Run a short task that the consumer joins before it ends."""
 
 
-Source: TypeAlias = Callable[[Sink], Awaitable[Outcome]]
+type Source = Callable[[Sink], Awaitable[Outcome]]

@@ -11,7 +11,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 from threading import get_ident
-from typing import Any, TypeAlias
+from typing import Any
 
 from anyio import (
     ClosedResourceError,
@@ -27,7 +27,7 @@ from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStre
 from anabranch._protocol.errors import ReaderLagged
 from anabranch._stream.flow import Flow
 
-_Ends: TypeAlias = tuple[MemoryObjectSendStream[list[Any]], MemoryObjectReceiveStream[list[Any]]]
+type _Ends = tuple[MemoryObjectSendStream[list[Any]], MemoryObjectReceiveStream[list[Any]]]
 
 
 class Buffer:

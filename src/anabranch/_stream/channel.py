@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from itertools import count
-from typing import Any, Generic, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol
 
 from anyio.abc import ObjectReceiveStream
 
@@ -13,24 +13,21 @@ from anabranch._stream.flow import Blocking, Flow
 from anabranch._stream.reader import Reader
 from anabranch._stream.weight import weigh
 
-T = TypeVar("T")
-T_co = TypeVar("T_co", covariant=True)
-
-Ending: TypeAlias = Callable[[BaseException | None], None]
+type Ending = Callable[[BaseException | None], None]
 
 _ARRIVALS = count()
 """Orders the items that unopened projections keep, for `interleave`."""
 
 
 class Owner(Protocol):
-    def adopt(self, channel: "StreamChannel[Any]") -> object: ...
+    def adopt(self, channel: StreamChannel[Any]) -> object: ...
 
 
 current_owner: ContextVar[Owner | None] = ContextVar("anabranch_channel_owner", default=None)
 """The transformer whose code is running. A channel made meanwhile belongs to it."""
 
 
-class Projection(ObjectReceiveStream[T_co], Generic[T_co]):
+class Projection[T](ObjectReceiveStream[T]):
     """One typed stream of a run. It has one reader; `tee` gives more."""
 
     # Most projections of most runs are never opened, so these start as defaults of the class.
@@ -55,17 +52,17 @@ class Projection(ObjectReceiveStream[T_co], Generic[T_co]):
         """Whether this belongs to a sync run, and so is read with `for`."""
         return self._flow is not None and self._flow.blocking is not None
 
-    def __aiter__(self) -> Reader[T_co]:
+    def __aiter__(self) -> Reader[T]:
         if self._own_reader is not None:
             reader, self._own_reader = self._own_reader, None
             return reader
         return self.tee(1)[0]
 
-    def __iter__(self) -> Reader[T_co]:
+    def __iter__(self) -> Reader[T]:
         self._blocking()
         return self.__aiter__()
 
-    def tee(self, n: int = 2) -> tuple[Reader[T_co], ...]:
+    def tee(self, n: int = 2) -> tuple[Reader[T], ...]:
         """Open `n` independent readers. Each gets every item, then the end or the error."""
         if not isinstance(n, int) or n < 1:
             raise ValueError(f"tee() takes a number of readers, 1 or more, not {n!r}.")
@@ -73,14 +70,14 @@ class Projection(ObjectReceiveStream[T_co], Generic[T_co]):
 
     atee = tee
 
-    def batches(self) -> Reader[list[T_co]]:
+    def batches(self) -> Reader[list[T]]:
         """Open the reader, to take lists of all that is ready."""
         return self.__aiter__().batches()
 
-    async def receive(self) -> T_co:
+    async def receive(self) -> T:
         if self._own_reader is None:
             self._own_reader = self.__aiter__()
-        item: T_co = await self._own_reader.receive()
+        item: T = await self._own_reader.receive()
         return item
 
     async def aclose(self) -> None:
@@ -95,11 +92,11 @@ class Projection(ObjectReceiveStream[T_co], Generic[T_co]):
             for cursor in self._buffer.cursors.copy():
                 cursor.close()
 
-    def _open(self, n: int) -> tuple[Reader[T_co], ...]:
+    def _open(self, n: int) -> tuple[Reader[T], ...]:
         self._check_unopened()
         buffer = self._buffered()
         buffer.batch = self._kept_items()
-        readers: list[Reader[T_co]] = [Reader(Cursor(buffer), self) for _ in range(n)]
+        readers: list[Reader[T]] = [Reader(Cursor(buffer), self) for _ in range(n)]
         if not self._replay:
             self._mark_opened()
         return tuple(readers)
@@ -150,14 +147,14 @@ class Projection(ObjectReceiveStream[T_co], Generic[T_co]):
         return blocking
 
 
-class StreamChannel(Projection[T], Generic[T]):
+class StreamChannel[T](Projection[T]):
     """A projection that a transformer pushes to. The mux ends it along with its scope.
 
     With a `name`, each push also enters the raw log as `custom:<name>`. `size_of` estimates an
     item's bytes, for `Limits.keep_bytes`.
     """
 
-    _siblings: dict["StreamChannel[Any]", None] | None = None
+    _siblings: dict[StreamChannel[Any], None] | None = None
     _diverted: tuple[Callable[[Any], None], Ending] | None = None
 
     def __init__(self, name: str | None = None, *, size_of: Callable[[T], int] = weigh) -> None:

@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any
 
 from anabranch._stream.channel import StreamChannel
 from anabranch._stream.flow import Flow
 from anabranch._stream.reader import Reader
-
-T = TypeVar("T")
 
 
 def interleave(flow: Flow, sources: dict[str, StreamChannel[Any]]) -> Reader[tuple[str, Any]]:
@@ -47,7 +45,7 @@ def interleave(flow: Flow, sources: dict[str, StreamChannel[Any]]) -> Reader[tup
     return reader
 
 
-def mapped(flow: Flow, source: StreamChannel[Any], function: Callable[[Any], T]) -> Reader[T]:
+def mapped[T](flow: Flow, source: StreamChannel[Any], function: Callable[[Any], T]) -> Reader[T]:
     source._check_unopened()
     results: StreamChannel[T] = StreamChannel()
 

@@ -1,7 +1,5 @@
 """How a scope is announced, and how it ends: once, in order, and with a true status."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 

@@ -6,15 +6,13 @@ far behind holds it, and so does an `aprocess` queue that is not yet empty.
 
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from anyio import Event
 from anyio.abc import TaskGroup
 from anyio.lowlevel import current_token
 
 from anabranch._stream.limits import Limits
-
-T = TypeVar("T")
 
 
 class Blocking(Protocol):
@@ -24,9 +22,9 @@ class Blocking(Protocol):
     def thread(self) -> int:
         """The loop's thread."""
 
-    def call(self, function: Callable[..., T], *args: Any) -> T: ...
+    def call[T](self, function: Callable[..., T], *args: Any) -> T: ...
 
-    def wait(self, function: Callable[[], Awaitable[T]]) -> T: ...
+    def wait[T](self, function: Callable[[], Awaitable[T]]) -> T: ...
 
     def wrap(self, item: Any) -> Any:
         """The item as sync code should see it."""
@@ -84,5 +82,5 @@ class Flow:
         self.credit = 0
         self.open_gate()
 
-    def on_loop(self, function: Callable[..., T], *args: Any) -> T:
+    def on_loop[T](self, function: Callable[..., T], *args: Any) -> T:
         return function(*args) if self.blocking is None else self.blocking.call(function, *args)

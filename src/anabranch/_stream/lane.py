@@ -3,8 +3,6 @@
 Emitting never suspends, so a task delivers the events, one at a time and in order.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from typing import TYPE_CHECKING, NamedTuple
 

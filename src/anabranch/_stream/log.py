@@ -90,7 +90,7 @@ def _text_delta(data: Any) -> str | None:
         plain = len(payload) == 3 and len(delta) == 2 and "index" in payload
         if plain and delta["type"] == "text-delta" and type(text := delta["text"]) is str:
             return text
-    except (LookupError, TypeError, ValueError):
+    except LookupError, TypeError, ValueError:
         pass  # some other message event, or whatever a transformer injected
     return None
 

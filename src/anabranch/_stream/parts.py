@@ -33,7 +33,7 @@ _MAX_DEPTH = 100
 class _Graph:
     """A graph that has started and not yet ended."""
 
-    def __init__(self, sink: Sink, namespace: Namespace, parent: "_Graph | None") -> None:
+    def __init__(self, sink: Sink, namespace: Namespace, parent: _Graph | None) -> None:
         self.sink = sink
         self.namespace = namespace
         self.parent = parent
@@ -71,7 +71,7 @@ class PartFeeder:
             if type(namespace) is not tuple:
                 namespace = _as_namespace(namespace)
             graph = self._open.get(namespace)
-        except (TypeError, LookupError):
+        except TypeError, LookupError:
             method = None
         if type(method) is not str:
             raise refusal(

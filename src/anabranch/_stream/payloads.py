@@ -6,12 +6,12 @@ tools and tasks are the user's, and may be anything.
 
 import reprlib
 from collections.abc import Mapping
-from typing import Any, TypeAlias, get_args
+from typing import Any, get_args
 
 from anabranch._protocol.errors import SourceError
 from anabranch._protocol.events import Status
 
-Fields: TypeAlias = Mapping[str, Any]
+type Fields = Mapping[str, Any]
 """The types that each field may have. One that may be None may also be left out."""
 
 TEXT = str | None

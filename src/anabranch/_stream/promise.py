@@ -1,15 +1,12 @@
 """Results that are known when a channel ends."""
 
 from collections.abc import Callable, Generator
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from anabranch._stream.channel import StreamChannel
 
-T = TypeVar("T")
-T_co = TypeVar("T_co", covariant=True)
 
-
-class Promise(Generic[T_co]):
+class Promise[T]:
     """Waits for `channel` to end, then gives `result()` or raises the channel's error.
 
     It can be awaited any number of times, and waiting counts as demand. A `quiet` one
@@ -19,26 +16,26 @@ class Promise(Generic[T_co]):
     __slots__ = ("_channel", "_quiet", "_result")
 
     def __init__(
-        self, channel: StreamChannel[Any], result: Callable[[], T_co], *, quiet: bool = False
+        self, channel: StreamChannel[Any], result: Callable[[], T], *, quiet: bool = False
     ) -> None:
         self._quiet = quiet
         self._channel = channel
         self._result = result
 
-    def __await__(self) -> Generator[Any, None, T_co]:
+    def __await__(self) -> Generator[Any, None, T]:
         return self._wait().__await__()
 
-    async def __call__(self) -> T_co:
+    async def __call__(self) -> T:
         return await self._wait()
 
     def __bool__(self) -> bool:
         raise TypeError("Await this before you test it, as in `if await run.interrupted:`.")
 
-    def get(self) -> T_co:
+    def get(self) -> T:
         """Block until the result is known. For sync runs."""
         return self._channel._blocking().wait(self._wait)
 
-    async def _wait(self) -> T_co:
+    async def _wait(self) -> T:
         buffer = self._channel._buffered()
         while not buffer.ended:
             await buffer.park()
@@ -47,7 +44,7 @@ class Promise(Generic[T_co]):
         return self._result()
 
 
-class ReplayChannel(StreamChannel[T]):
+class ReplayChannel[T](StreamChannel[T]):
     """A channel that keeps every item, so that any number of readers can start from the first."""
 
     _replay = True

@@ -1,7 +1,7 @@
 """Readers. They are classes, as an async generator would die of one cancelled read."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 from weakref import ref
 
 from anyio import EndOfStream
@@ -13,21 +13,19 @@ from anabranch._stream.flow import Blocking
 if TYPE_CHECKING:
     from anabranch._stream.channel import Projection
 
-T_co = TypeVar("T_co", covariant=True)
 
-
-class Reader(ObjectReceiveStream[T_co], Generic[T_co]):
+class Reader[T](ObjectReceiveStream[T]):
     """Every item of one projection, then its end or its error.
 
     Cancelling a read loses nothing. Closing the reader releases its backlog.
     """
 
-    def __init__(self, cursor: Cursor, projection: "Projection[Any]") -> None:
+    def __init__(self, cursor: Cursor, projection: Projection[Any]) -> None:
         self._cursor = cursor
         self._projection = projection
         cursor.reader = ref(self)
 
-    async def __anext__(self) -> T_co:
+    async def __anext__(self) -> T:
         cursor = self._cursor
         if cursor.index >= len(cursor.batch) and not await cursor.fill():
             raise StopAsyncIteration
@@ -35,7 +33,7 @@ class Reader(ObjectReceiveStream[T_co], Generic[T_co]):
         cursor.index = index + 1
         return cursor.batch[index]  # type: ignore[no-any-return]
 
-    async def receive(self) -> T_co:
+    async def receive(self) -> T:
         try:
             return await self.__anext__()
         except StopAsyncIteration:
@@ -43,7 +41,7 @@ class Reader(ObjectReceiveStream[T_co], Generic[T_co]):
         except EndOfStream as error:
             raise not_the_end(error) from error
 
-    def batches(self) -> "Reader[list[T_co]]":
+    def batches(self) -> Reader[list[T]]:
         """Read on in lists, each with all that is ready."""
         return _BatchReader(self)
 
@@ -66,7 +64,7 @@ class Reader(ObjectReceiveStream[T_co], Generic[T_co]):
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> T_co:
+    def __next__(self) -> T:
         # A thread reads the shared batch in place, and crosses to the loop only for the next.
         blocking, cursor = self._crossing, self._cursor
         while (index := cursor.index) >= len(batch := cursor.batch):

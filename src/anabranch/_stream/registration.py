@@ -1,7 +1,5 @@
 """Builds the transformers of a scope, and files their projections."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextvars import Context
 from operator import attrgetter

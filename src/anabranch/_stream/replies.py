@@ -98,7 +98,7 @@ class Replies:
                 and "usage" not in payload
             ):
                 return
-        except (TypeError, LookupError, ValueError):
+        except TypeError, LookupError, ValueError:
             pass
         if not isinstance(data, list | tuple) or len(data) != 2:
             raise refusal("The data of a messages part must be (payload, metadata)", data)

@@ -5,8 +5,6 @@
 3. users' transformers, in the same order.
 """
 
-from __future__ import annotations
-
 from operator import attrgetter
 from typing import TYPE_CHECKING
 

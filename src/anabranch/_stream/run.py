@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from anabranch._protocol.events import Cause, Namespace, ProtocolEvent, Status
 from anabranch._protocol.messages import Usage
@@ -13,11 +13,8 @@ from anabranch._stream.promise import Promise
 from anabranch._stream.reader import Reader
 from anabranch._stream.scope import Scope
 
-StateT = TypeVar("StateT")
-T = TypeVar("T")
 
-
-class BaseRun(Generic[StateT]):
+class BaseRun[StateT]:
     """The part of a run's interface that needs no transformer."""
 
     def __init__(self, scope: Scope) -> None:
@@ -82,7 +79,7 @@ class BaseRun(Generic[StateT]):
     def __aiter__(self) -> Reader[ProtocolEvent]:
         return aiter(self._scope.raw_log)
 
-    def map(self, function: Callable[[ProtocolEvent], T]) -> Reader[T]:
+    def map[T](self, function: Callable[[ProtocolEvent], T]) -> Reader[T]:
         """Open the raw log as a reader of `function(event)`, which is called as each is emitted."""
         flow = self._scope.flow
         return flow.on_loop(mapped, flow, self._scope.raw_log, function)
@@ -100,7 +97,7 @@ class BaseRun(Generic[StateT]):
         flow = self._scope.flow
         return flow.on_loop(interleave, flow, {name: channels[name] for name in names})
 
-    def abort(self) -> "Promise[None]":
+    def abort(self) -> Promise[None]:
         """Stop the whole run now. Awaiting the result is optional, and waits until it has."""
         root = self._scope
         while root.parent is not None:

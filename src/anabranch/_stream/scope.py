@@ -4,8 +4,6 @@ An event passes the stages of its route, then enters the raw logs of its scope a
 The route is worked out once per method, so an event never scans the open subgraphs.
 """
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Coroutine, Iterable
 from time import time_ns
 from typing import TYPE_CHECKING, Any

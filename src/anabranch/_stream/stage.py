@@ -1,28 +1,25 @@
 """A transformer as the mux holds it: its place in the pipeline, and its guarded hooks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Coroutine
 from functools import partial
 from inspect import iscoroutinefunction
-from typing import TYPE_CHECKING, Any, Final, TypeVar
+from typing import TYPE_CHECKING, Any, Final
 
 from anyio import CancelScope, TaskHandle
 
 from anabranch._protocol.events import Namespace, ProtocolEvent
-from anabranch._stream.channel import current_owner
-from anabranch._stream.transformer import ChannelT, OnError, StreamTransformer
+from anabranch._stream.channel import StreamChannel, current_owner
+from anabranch._stream.transformer import OnError, StreamTransformer
 
 if TYPE_CHECKING:
     from anabranch._stream.scope import Scope
 
-T = TypeVar("T")
 
 _TOO_LATE = "An emitter works only while its run lasts: until finalize() or fail()."
 
 
 class Tier:
-    """Plain numbers: looking up a member of an enum is slow on Python 3.11."""
+    """Where a transformer stands in the pipeline."""
 
     FRONT: Final = 0
     BUILTIN: Final = 1
@@ -106,7 +103,7 @@ class Stage:
             f"To read the projections of {name} on a sync run, set `supports_sync = True` on it."
         )
 
-    def call(self, hook: Callable[..., T], *args: Any) -> T:
+    def call[T](self, hook: Callable[..., T], *args: Any) -> T:
         token = current_owner.set(self)
         try:
             return hook(*args)
@@ -177,7 +174,7 @@ class Stage:
         if event["method"] != "lifecycle":
             self.scope.inject(self, event)
 
-    def adopt(self, channel: ChannelT) -> ChannelT:
+    def adopt[ChannelT: StreamChannel[Any]](self, channel: ChannelT) -> ChannelT:
         scope = self.scope
         if channel._flow is None:
             channel._flow = scope.flow
@@ -190,7 +187,7 @@ class Stage:
                 channel._to_log = partial(scope.log_data, method)
         return channel
 
-    def schedule(self, coro: Coroutine[Any, Any, T], on_error: OnError) -> TaskHandle[T | None]:
+    def schedule[T](self, coro: Coroutine[Any, Any, T], on_error: OnError) -> TaskHandle[T | None]:
         if self._released:
             coro.close()
             raise RuntimeError(_TOO_LATE)
@@ -199,5 +196,5 @@ class Stage:
             raise ValueError(f"on_error is 'log' or 'raise', not {on_error!r}.")
         return self.scope.work.start(self, coro, on_error)
 
-    def subgraph(self, namespace: Namespace, handle: Callable[[Any], T]) -> T:
+    def subgraph[T](self, namespace: Namespace, handle: Callable[[Any], T]) -> T:
         return handle(self.scope.mux.scopes[namespace])

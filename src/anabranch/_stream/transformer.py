@@ -2,16 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Coroutine
-from typing import Any, ClassVar, Literal, Protocol, TypeAlias, TypeVar
+from typing import Any, ClassVar, Literal, Protocol
 
 from anyio import TaskHandle
 
 from anabranch._protocol.events import Namespace, ProtocolEvent
 from anabranch._stream.channel import StreamChannel
 
-T = TypeVar("T")
-ChannelT = TypeVar("ChannelT", bound=StreamChannel[Any])
-OnError: TypeAlias = Literal["log", "raise"]
+type OnError = Literal["log", "raise"]
 
 
 class Emitter(Protocol):
@@ -23,13 +21,13 @@ class Emitter(Protocol):
     def push(self, event: ProtocolEvent) -> None:
         """Inject a whole event, such as one that was held back."""
 
-    def adopt(self, channel: ChannelT) -> ChannelT:
+    def adopt[ChannelT: StreamChannel[Any]](self, channel: ChannelT) -> ChannelT:
         """Tie a channel to this scope. One made inside a hook is tied already."""
 
-    def schedule(self, coro: Coroutine[Any, Any, T], on_error: OnError) -> TaskHandle[T | None]:
+    def schedule[T](self, coro: Coroutine[Any, Any, T], on_error: OnError) -> TaskHandle[T | None]:
         """What `StreamTransformer.schedule` calls."""
 
-    def subgraph(self, namespace: Namespace, handle: Callable[[Any], T]) -> T:
+    def subgraph[T](self, namespace: Namespace, handle: Callable[[Any], T]) -> T:
         """A run handle of the class `handle` on an open subgraph."""
 
 
@@ -82,7 +80,7 @@ class StreamTransformer(ABC):
     async def afail(self, err: BaseException) -> None:
         self.fail(err)
 
-    def schedule(
+    def schedule[T](
         self, coro: Coroutine[Any, Any, T], on_error: OnError = "log"
     ) -> TaskHandle[T | None]:
         """Run `coro` in the mux's task group. Its exception is logged, or fails the run."""
@@ -95,7 +93,7 @@ class StreamTransformer(ABC):
         return self._anabranch_emitter.schedule(coro, on_error)
 
 
-TransformerFactory: TypeAlias = Callable[[Namespace], StreamTransformer]
+type TransformerFactory = Callable[[Namespace], StreamTransformer]
 
 
 def check_factories(factories: object, argument: str) -> tuple[TransformerFactory, ...]:

@@ -1,10 +1,8 @@
 """What a scope must wait for before it ends: scheduled tasks, subgraphs, queued events."""
 
-from __future__ import annotations
-
 from collections.abc import Coroutine, Iterator
 from math import inf
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from anyio import TaskHandle, current_effective_deadline, get_cancelled_exc_class
 
@@ -13,8 +11,6 @@ from anabranch._stream.transformer import OnError
 
 if TYPE_CHECKING:
     from anabranch._stream.stage import Stage
-
-T = TypeVar("T")
 
 
 class Work:
@@ -48,7 +44,7 @@ class Work:
             self.cut = True
             task.cancel()
 
-    def start(
+    def start[T](
         self, stage: Stage, coro: Coroutine[Any, Any, T], on_error: OnError
     ) -> TaskHandle[T | None]:
         mux = stage.scope.mux
@@ -64,7 +60,9 @@ class Work:
             task.cancel()
         return task
 
-    async def _run(self, stage: Stage, coro: Coroutine[Any, Any, T], on_error: OnError) -> T | None:
+    async def _run[T](
+        self, stage: Stage, coro: Coroutine[Any, Any, T], on_error: OnError
+    ) -> T | None:
         current_owner.set(stage)
         try:
             return await coro

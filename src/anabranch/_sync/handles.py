@@ -2,20 +2,17 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from anabranch._protocol.events import Cause, LifecyclePayload, Namespace, ProtocolEvent, Status
 from anabranch._protocol.messages import Message, ToolCall, Usage
 from anabranch._stream.channel import Projection
 from anabranch._stream.promise import Promise
 from anabranch._stream.reader import Reader
-from anabranch._stream.run import StateT
 from anabranch._transformers.messages import ChatModelStream, Deltas, TextDeltas, ToolCallChunk
 from anabranch._transformers.run import Run
 from anabranch._transformers.tokens import Token
 from anabranch._transformers.tool_calls import ToolCallStream
-
-T = TypeVar("T")
 
 
 class _SyncHandle:
@@ -60,14 +57,14 @@ class SyncToolCallStream(_SyncHandle):
         return iter(self.output_deltas)
 
 
-class SyncRun(_SyncHandle, Generic[StateT]):
+class SyncRun[StateT](_SyncHandle):
     values: Projection[StateT]
     updates: Projection[dict[str, Any]]
     custom: Projection[Any]
     messages: Projection[SyncChatModelStream]
     tokens: Projection[Token]
     tool_calls: Projection[SyncToolCallStream]
-    subgraphs: "Projection[SyncRun[Any]]"
+    subgraphs: Projection[SyncRun[Any]]
     lifecycle: Projection[LifecyclePayload]
     tasks: Projection[dict[str, Any]]
     checkpoints: Projection[dict[str, Any]]
@@ -88,7 +85,7 @@ class SyncRun(_SyncHandle, Generic[StateT]):
         run: Run[StateT] = self._handle
         return aiter(run)
 
-    def map(self, function: Callable[[ProtocolEvent], T]) -> Reader[T]:
+    def map[T](self, function: Callable[[ProtocolEvent], T]) -> Reader[T]:
         run: Run[StateT] = self._handle
         return run.map(function)
 
@@ -107,7 +104,7 @@ _WRAPPERS: dict[type, type[_SyncHandle]] = {
 }
 
 
-def run_sync(function: Callable[..., Awaitable[T]], *args: Any, **options: Any) -> T:
+def run_sync[T](function: Callable[..., Awaitable[T]], *args: Any, **options: Any) -> T:
     """Block until `await function(...)` returns. Ctrl-C cancels and joins it."""
     from anabranch._sync.portal import find_loop  # async programs never load it
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
 from functools import partial
 from threading import Lock, Thread, get_ident
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from anyio import CancelScope, RunFinishedError, from_thread, get_cancelled_exc_class
 from anyio.lowlevel import EventLoopToken, current_token
@@ -17,7 +17,6 @@ from anabranch._emitting.context import TaskContext, current_task
 from anabranch._emitting.threads import await_from_thread, is_worker
 from anabranch._protocol.errors import RunAborted
 
-T = TypeVar("T")
 Job = Callable[[], Coroutine[Any, Any, None]]
 Launch = Callable[[Job], object]
 
@@ -30,7 +29,7 @@ class Loop(NamedTuple):
     launch: Launch
     """Starts a task in the caller's context."""
 
-    def call(self, function: Callable[..., T], *args: Any) -> T:
+    def call[T](self, function: Callable[..., T], *args: Any) -> T:
         if get_ident() == self.thread:
             return function(*args)
         try:
@@ -38,7 +37,7 @@ class Loop(NamedTuple):
         except RunFinishedError:  # a reader can be closed as the program exits
             return function(*args)
 
-    def wait(self, function: Callable[[], Awaitable[T]]) -> T:
+    def wait[T](self, function: Callable[[], Awaitable[T]]) -> T:
         """Await `function()`. Ctrl-C, or cancelling the calling node, cancels and joins it."""
         self._refuse_to_block()
         launch = self.launch
@@ -51,7 +50,7 @@ class Loop(NamedTuple):
             return outcome.result()
 
     @contextmanager
-    def background(
+    def background[T](
         self, function: Callable[[], Awaitable[T]], launch: Launch | None = None
     ) -> Iterator[Future[T]]:
         """Run `function()` as a task. Leaving the block cancels and joins it."""
@@ -85,7 +84,7 @@ class Loop(NamedTuple):
             )
 
 
-async def _settle(outcome: Future[T], function: Callable[[], Awaitable[T]]) -> None:
+async def _settle[T](outcome: Future[T], function: Callable[[], Awaitable[T]]) -> None:
     try:
         outcome.set_result(await function())
     except get_cancelled_exc_class():

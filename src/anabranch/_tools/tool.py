@@ -42,7 +42,7 @@ class Tool:
         )
 
     @classmethod
-    def of(cls, tool: "Tool | Callable[..., Any]") -> "Tool":
+    def of(cls, tool: Tool | Callable[..., Any]) -> Tool:
         return tool if isinstance(tool, Tool) else cls(tool)
 
     def __repr__(self) -> str:

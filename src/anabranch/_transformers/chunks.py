@@ -51,7 +51,7 @@ class ChunkFormat:
         self.shape = as_part if version == "v2" else _V1_SHAPES[bool(subgraphs), several]
         self.subgraphs = subgraphs
 
-    def __call__(self, scope: Namespace) -> "ChunksTransformer":
+    def __call__(self, scope: Namespace) -> ChunksTransformer:
         return ChunksTransformer(scope, self)
 
 

@@ -18,7 +18,7 @@ from anabranch._transformers.modes import NativeTransformer
 class _Graph:
     """A graph that has not ended, and what is open in it."""
 
-    def __init__(self, span: Span, namespace: Namespace, above: "_Graph | None") -> None:
+    def __init__(self, span: Span, namespace: Namespace, above: _Graph | None) -> None:
         self.span = span
         self.above = above
         self.namespace = namespace

@@ -38,7 +38,7 @@ class Span:
         self,
         kind: Literal["chain", "chat_model", "tool"],
         name: str,
-        parent: "Span | None",
+        parent: Span | None,
         metadata: dict[str, Any] | None = None,
     ) -> None:
         self.kind = kind

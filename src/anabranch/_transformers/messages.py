@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Mapping
 from sys import getsizeof
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from anabranch._protocol.assembler import MessageAssembler
 from anabranch._protocol.errors import SourceError, exception_behind
@@ -13,11 +13,8 @@ from anabranch._stream.promise import Promise, ReplayChannel
 from anabranch._stream.transformer import Emitter
 from anabranch._transformers.modes import NativeTransformer
 
-DeltaT = TypeVar("DeltaT")
-WholeT = TypeVar("WholeT")
 
-
-class Deltas(ReplayChannel[DeltaT], Generic[DeltaT, WholeT]):
+class Deltas[DeltaT, WholeT](ReplayChannel[DeltaT]):
     """Iterate for the pieces, any number of times. Await, or `get()`, for the whole."""
 
     def __init__(self, whole: Promise[WholeT]) -> None:
@@ -97,7 +94,7 @@ class ChatModelStream:
     def __repr__(self) -> str:
         return f"<ChatModelStream {self.message_id} from {self.node} {self.status}>"
 
-    def _then(self, result: Callable[[], WholeT]) -> Promise[WholeT]:
+    def _then[WholeT](self, result: Callable[[], WholeT]) -> Promise[WholeT]:
         return Promise(self._ended, result)
 
     def _show(self, field: str | None, index: int, delta: Mapping[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from anabranch._protocol.events import STREAM_MODES, LifecyclePayload, ProtocolEvent
 from anabranch._stream.builtin import CHILDREN, EVERY_DEPTH, Builtin, Builtins
 from anabranch._stream.channel import Projection, StreamChannel
-from anabranch._stream.run import BaseRun, StateT
+from anabranch._stream.run import BaseRun
 from anabranch._stream.transformer import Emitter
 from anabranch._transformers.lifecycle import LifecycleTransformer
 from anabranch._transformers.messages import ChatModelStream, MessagesTransformer
@@ -20,7 +20,7 @@ from anabranch._transformers.tokens import Token, TokensTransformer
 from anabranch._transformers.tool_calls import ToolCallStream, ToolCallTransformer
 
 
-class Run(BaseRun[StateT]):
+class Run[StateT](BaseRun[StateT]):
     """One run of a graph, or of a subgraph in it. Iterate it for the raw log."""
 
     values: Projection[StateT]
@@ -29,7 +29,7 @@ class Run(BaseRun[StateT]):
     messages: Projection[ChatModelStream]
     tokens: Projection[Token]
     tool_calls: Projection[ToolCallStream]
-    subgraphs: "Projection[Run[Any]]"
+    subgraphs: Projection[Run[Any]]
     lifecycle: Projection[LifecyclePayload]
     tasks: Projection[dict[str, Any]]
     """Needs `TasksTransformer`."""

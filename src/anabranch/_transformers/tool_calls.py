@@ -84,7 +84,7 @@ class ToolCallTransformer(NativeTransformer):
         try:
             kind, key = data["event"], (data["tool_call_id"], data.get("run_id"))
             call = self._open.get(key)
-        except (TypeError, LookupError):
+        except TypeError, LookupError:
             raise SourceError(
                 f"A tools event is a dict with 'event' and 'tool_call_id', not {data!r:.120}."
             ) from None

@@ -146,7 +146,7 @@ class Codec:
             if layout := _own_layouts().get(kind):
                 return self._write_own(value, *layout, depth + 1)
             tag, text = self._write_tagged(value, depth + 1)
-        except (_Refusal, RecursionError):
+        except _Refusal, RecursionError:
             raise
         except Exception as error:
             raise _Refusal(value, str(error)) from (None if type(error) is Misfit else error)

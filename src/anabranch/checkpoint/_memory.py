@@ -61,7 +61,7 @@ class InMemorySaver(Saver):
             with self._lock:
                 self._threads.pop(thread_id, None)
 
-    def _append(self, claim: "_MemoryClaim", record: Record, prune: bool) -> None:
+    def _append(self, claim: _MemoryClaim, record: Record, prune: bool) -> None:
         thread_id = claim.thread_id
         with self._lock:
             if self._claims.get(thread_id) is not claim:

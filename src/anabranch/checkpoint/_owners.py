@@ -18,7 +18,7 @@ class Owner(NamedTuple):
     pid: int
 
     @classmethod
-    def new(cls) -> "Owner":
+    def new(cls) -> Owner:
         return cls(os.urandom(16).hex(), _this_host(), os.getpid())
 
     def is_gone(self) -> bool:

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from math import inf
 from time import monotonic
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, cast
 
 import anyio
 from anyio.lowlevel import current_token
@@ -17,8 +17,6 @@ from anabranch.checkpoint import _sql
 from anabranch.checkpoint._owners import Owner, in_use
 from anabranch.checkpoint._saver import Record, Saver, check_limit, claim_lost, thread_busy
 from anabranch.checkpoint._worker import Job, Worker
-
-T = TypeVar("T")
 
 
 class SqlSaver(Saver):
@@ -36,7 +34,7 @@ class SqlSaver(Saver):
         weakref.finalize(self, self._worker.stop).atexit = False
 
     @asynccontextmanager
-    async def claim(self, thread_id: str) -> AsyncIterator["_Lease"]:
+    async def claim(self, thread_id: str) -> AsyncIterator[_Lease]:
         lease = _Lease(self, thread_id)
         in_use.add(lease.owner.token)
         self._held[lease.owner] = lease.key
@@ -85,7 +83,7 @@ class SqlSaver(Saver):
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
-    async def _do(
+    async def _do[T](
         self, access: _sql.Access, timeout: float, work: Callable[..., T], *args: Any
     ) -> T:
         done = anyio.Event()
@@ -117,7 +115,7 @@ class _Lease:
         if self.ended or not await self.write("durable", _sql.append, record, prune):
             raise claim_lost(self._thread_id)
 
-    async def write(self, access: _sql.Access, work: Callable[..., T], *args: Any) -> T:
+    async def write[T](self, access: _sql.Access, work: Callable[..., T], *args: Any) -> T:
         # A run that is failing on a lock does not wait all over again to tidy up.
         timeout = 0 if self._failing else self._saver._timeout
         try:

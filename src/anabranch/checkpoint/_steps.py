@@ -190,7 +190,11 @@ class StepLog:
             if old.same is value:
                 return old
             both = type(value) is list and type(old.same) is list
-            if both and 0 < len(old.same) <= len(value) and all(map(is_, old.same, value)):
+            if (
+                both
+                and 0 < len(old.same) <= len(value)
+                and all(map(is_, old.same, value, strict=False))
+            ):
                 if not (added := value[len(old.same) :]):
                     return old
                 tail = _remember(encode(self._codec, added, f"what was added to {what}"), added)

@@ -144,7 +144,7 @@ class Journal:
             self._clean_at = self.thread.appended + 1
         await self.thread.append(record, prune=needed)
 
-    def ledger(self, task_id: str) -> "Ledger":
+    def ledger(self, task_id: str) -> Ledger:
         return Ledger(self.thread, f"{self.path}|{task_id}")
 
 
@@ -176,7 +176,7 @@ class Ledger:
         encode(self.thread.codec, value, "the value given to interrupt()")
         raise Paused((Interrupt(value, interrupt_id),))
 
-    def branch(self, key: Any) -> "Ledger":
+    def branch(self, key: Any) -> Ledger:
         text = encode(self.thread.codec, key, "a tool call")
         return Ledger(self.thread, f"{self._path}|{_digest(text, 8)}")
 

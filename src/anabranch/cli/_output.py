@@ -63,7 +63,7 @@ async def watch(context: RunContext[Run[Any], Any], display: Display) -> Ending:
                 if run.status != "failed":  # else it may be a node's own
                     await run.abort()
                     raise
-            except (Exception, SystemExit):
+            except Exception, SystemExit:
                 if run.status not in ("failed", "cancelled"):
                     raise
             try:

@@ -4,16 +4,14 @@ import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from inspect import isawaitable, iscoroutine
-from typing import Any, TypeAlias
+from typing import Any
 
 from anyio import CancelScope
 
 from anabranch import Message, Reply, stream_message
 
-SyncSource: TypeAlias = AbstractContextManager[Any]
-AsyncSource: TypeAlias = (
-    AbstractAsyncContextManager[Any] | Awaitable[AbstractAsyncContextManager[Any]]
-)
+type SyncSource = AbstractContextManager[Any]
+type AsyncSource = AbstractAsyncContextManager[Any] | Awaitable[AbstractAsyncContextManager[Any]]
 
 
 class Decoder:

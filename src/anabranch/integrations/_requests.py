@@ -1,15 +1,15 @@
 """Messages and tools, read in the way that every request format needs."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from anabranch import Message, ToolCall, add_messages
 
 if TYPE_CHECKING:
     from anabranch import ToolNode
 
-Tools: TypeAlias = "Iterable[Any] | ToolNode"
-Json: TypeAlias = dict[str, Any]
+type Tools = "Iterable[Any] | ToolNode"
+type Json = dict[str, Any]
 
 
 def history(messages: Any) -> list[Message]:

@@ -23,7 +23,7 @@ def read_part(line: Line) -> Any:
         namespace, data = params["namespace"], params["data"]
         if type(method) is not str or not _is_texts(namespace):
             raise TypeError
-    except (TypeError, LookupError):
+    except TypeError, LookupError:
         raise bad_line(
             line,
             "is not an event: it needs a 'method', and 'params' with its 'namespace' and 'data'.",
@@ -41,7 +41,7 @@ def read_part(line: Line) -> Any:
         part["data"] = _restore_data(method, data)
         if "interrupts" in params:
             part["interrupts"] = _interrupts(params["interrupts"])
-    except (TypeError, LookupError, ValueError, AttributeError):
+    except TypeError, LookupError, ValueError, AttributeError:
         raise bad_line(line, f"is not an event of the form that {method!r:.40} has.") from None
     return part
 

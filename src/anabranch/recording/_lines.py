@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from io import TextIOBase
 from os import PathLike
-from typing import IO, NamedTuple, TypeAlias
+from typing import IO, NamedTuple
 
 from anyio import to_thread
 
@@ -16,7 +16,7 @@ class RecordingError(SourceError):
     """The file is damaged or cut short, as opposed to a failure that it has recorded."""
 
 
-File: TypeAlias = str | PathLike[str] | IO[bytes]
+type File = str | PathLike[str] | IO[bytes]
 
 _MAX_LINE_MIB = 128
 _BLOCK = 256 * 1024

@@ -42,7 +42,7 @@ def _check(run: Run[Any] | SyncRun[Any], file: IO[bytes]) -> None:
         raise ValueError("A recording is of a whole run. Pass the run, not one of its subgraphs.")
     try:
         file.write(b"")
-    except (AttributeError, TypeError):
+    except AttributeError, TypeError:
         raise TypeError("A recording goes to a binary file: pass open(path, 'wb').") from None
 
 

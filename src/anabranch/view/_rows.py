@@ -1,7 +1,5 @@
 """What the view knows of a run's parts, and what it tells a renderer about them."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any

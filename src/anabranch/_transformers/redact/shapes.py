@@ -4,9 +4,8 @@ Readers match events by these ids, and resume by them. Every field not named her
 """
 
 from collections.abc import Mapping
-from typing import TypeAlias
 
-Shape: TypeAlias = Mapping[str, "Shape | None"]
+type Shape = Mapping[str, "Shape | None"]
 """None for a field that stays whole, or else the shape of the dict, or dicts, in it."""
 
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 def astream(
     graph: Any, input: Any, config: Any, handler: BaseCallbackHandler, **options: Any
-) -> AsyncGenerator[Any, None]:
+) -> AsyncGenerator[Any]:
     """The v2 parts of every depth, with each snapshot as a dict."""
     merged = merge_configs({"callbacks": config.get("callbacks")}, {"callbacks": [handler]})
     config = {**config, "callbacks": merged["callbacks"]}
@@ -32,7 +32,7 @@ def _has_class_schema(graph: object) -> bool:
     )
 
 
-async def _from_v1(stream: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+async def _from_v1(stream: AsyncGenerator[Any]) -> AsyncGenerator[Any]:
     async with aclosing(stream):
         async for namespace, mode, data in stream:
             part = {"type": mode, "ns": namespace, "data": data}

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextvars import copy_context
 from functools import cache
 from threading import Lock, Thread
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from anyio import CancelScope, Event, get_cancelled_exc_class
 from anyio.lowlevel import checkpoint_if_cancelled, current_token
@@ -17,7 +17,6 @@ from langchain_core.runnables.config import var_child_runnable_config
 from anabranch import RunAborted
 from anabranch.integrations.langgraph._threads import join_threads, note_threads
 
-T = TypeVar("T")
 _starting = Lock()
 
 
@@ -39,7 +38,7 @@ def on_asyncio() -> bool:
     return get_cancelled_exc_class() is asyncio.CancelledError
 
 
-async def on_loop(coroutine: Coroutine[Any, Any, T]) -> T:
+async def on_loop[T](coroutine: Coroutine[Any, Any, T]) -> T:
     """Await a coroutine on LangGraph's loop, in a copy of this context if that is elsewhere."""
     if on_asyncio():
         return await coroutine
@@ -57,7 +56,7 @@ async def on_loop(coroutine: Coroutine[Any, Any, T]) -> T:
     return future.result()
 
 
-class Job(Generic[T]):
+class Job[T]:
     """LangGraph at work in a plain asyncio task, out of the reach of any cancel scope.
 
     A cancel scope cancels again and again, which breaks LangGraph's cleanup and leaves its
@@ -119,7 +118,7 @@ class Job(Generic[T]):
         await join_threads(self._threads)
 
 
-async def call(function: Callable[[], Awaitable[T]]) -> T:
+async def call[T](function: Callable[[], Awaitable[T]]) -> T:
     """Await one of LangGraph's methods. Nothing of it outlives the call."""
     await checkpoint_if_cancelled()
     job = Job(function)

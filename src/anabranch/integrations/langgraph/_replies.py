@@ -1,7 +1,7 @@
 """Turns the `messages` parts of one LangGraph run into our message events."""
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 
@@ -9,8 +9,8 @@ from anabranch import MessageWriter, RunAborted, SourceError
 from anabranch.integrations.langchain._chunks import ChunkReader
 from anabranch.integrations.langgraph._watcher import Namespace, task_of
 
-Data: TypeAlias = tuple[dict[str, Any], dict[str, Any]]
-_Key: TypeAlias = tuple[Namespace, str | None, str | None]
+type Data = tuple[dict[str, Any], dict[str, Any]]
+type _Key = tuple[Namespace, str | None, str | None]
 """The graph, the task and the message's id."""
 
 

@@ -42,7 +42,7 @@ class Call:
     """An earlier run asked for it, and this stream has not told of it yet."""
     running: bool = False
     task: str | None = None
-    parent: "Call | None" = None
+    parent: Call | None = None
     """The call whose subagent makes this one."""
 
 

@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from anabranch.server._formats.chat_calls import Call
 from anabranch.server._formats.encoder import Ending
 
-Scope: TypeAlias = tuple[str, ...]
+type Scope = tuple[str, ...]
 
 BREAKPOINT = "breakpoint"
 """Stands for the id of a pause that asks no question."""
@@ -32,7 +32,7 @@ class Reply:
     id: str
     scope: Scope
     subagent: str | None
-    blocks: "dict[Any, Block]" = field(default_factory=dict)
+    blocks: dict[Any, Block] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
 
 

@@ -53,10 +53,10 @@ class Fields:
             if self.values.get(key):
                 raise self.invalid(key, "is not supported by this server")
 
-    def object(self, key: str) -> "Fields":
+    def object(self, key: str) -> Fields:
         return Fields(self.get(key, dict, default={}), f"{self._path}{key}.")
 
-    def objects(self, key: str) -> Iterator["Fields"]:
+    def objects(self, key: str) -> Iterator[Fields]:
         for index, item in enumerate(self.get(key, list, default=())):
             if not isinstance(item, dict):
                 raise self.invalid(f"{key}[{index}]", "must be an object")

@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import Literal, NamedTuple, Protocol
 
 from anabranch import AnabranchError
 
-RunStatus: TypeAlias = Literal["running", "success", "error", "interrupted"]
+type RunStatus = Literal["running", "success", "error", "interrupted"]
 """As LangGraph's clients name them: a pause is a `success`, and `interrupted` means cancelled."""
 
 RUN_STATUSES: dict[str, RunStatus] = {

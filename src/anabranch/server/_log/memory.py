@@ -29,7 +29,7 @@ _FRAMES_PER_READ, _TEXT_PER_READ = 4096, 2**18
 class RunLog:
     """The newest frames of one run."""
 
-    def __init__(self, info: RunInfo, owner: "InMemoryLog") -> None:
+    def __init__(self, info: RunInfo, owner: InMemoryLog) -> None:
         self.info = info
         self.size = 0
         self.ended = Event()

@@ -40,7 +40,7 @@ def _shown(value: Any, done: dict[int, tuple[Any, Any]], depth: int) -> Any:
 def _compound(value: Any, done: dict[int, tuple[Any, Any]], depth: int) -> Any:
     if isinstance(value, list | tuple | deque):
         items = [_shown(item, done, depth) for item in value]
-        return value if all(map(is_, items, value)) else items
+        return value if all(map(is_, items, value, strict=False)) else items
     fields = value if isinstance(value, Mapping) else _attributes(value)
     if _is_tool_error(fields):
         changes = {"content": FAILURE, **({"artifact": None} if "artifact" in fields else {})}

@@ -68,7 +68,7 @@ class Bridged(Served):
     def can_store(self, value: Any) -> bool:
         try:
             self.graph.graph.checkpointer.serde.dumps_typed(value)
-        except (TypeError, ValueError):  # as for a number of over 64 bits
+        except TypeError, ValueError:  # as for a number of over 64 bits
             return False
         return True
 

@@ -34,7 +34,7 @@ def to_bytes(text: str) -> bytes:
 class Call:
     operation: tuple[Any, ...]
     """The name of a function in operations.lua, and its arguments."""
-    then: Callable[["Call"], Iterable[Signal]] | None = None
+    then: Callable[[Call], Iterable[Signal]] | None = None
     """Runs in the link's thread once there is a result or an error. Returns whom to wake."""
     retry: Callable[[], bool] | None = None
     """Whether to try again while Redis is away."""
@@ -129,7 +129,7 @@ class Link:
         try:
             connection.send_command("EVALSHA", _SHA, 0, self._settings, operations)
             return json.loads(connection.read_response())
-        except (exceptions.NoScriptError, exceptions.ConnectionError):  # as after any restart
+        except exceptions.NoScriptError, exceptions.ConnectionError:  # as after any restart
             connection.send_command("EVAL", _SCRIPT, 0, self._settings, operations)
             return json.loads(connection.read_response())
 
