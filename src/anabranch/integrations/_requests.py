@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from anabranch import Message, ToolCall, add_messages
+from anabranch.history import NO_RESULT, pair_calls
 
 if TYPE_CHECKING:
     from anabranch import ToolNode
@@ -13,20 +14,22 @@ type Json = dict[str, Any]
 
 
 def history(messages: Any) -> list[Message]:
-    """The turns to send. APIs refuse an empty reply, and a call that has no result."""
+    """The turns to send. APIs need each call to have one result, right after its reply.
+
+    They also refuse an empty reply, and a result whose call is gone, so those are left out.
+    """
     given = add_messages([], messages)
-    answered = {message.tool_call_id for message in given}
+    results: dict[str, list[Message]] = {}
+    for exchange in pair_calls(given):
+        result = exchange.result or exchange.error(exchange.call.get("error") or NO_RESULT)
+        results.setdefault(exchange.reply.id, []).append(result)
     turns = []
     for message in given:
-        if message.role == "tool" and not message.tool_call_id:
-            raise ValueError(f"A tool message needs a tool_call_id: {message!r:.80}")
-        if message.role != "ai" or message.content or calls_of(message):
-            turns.append(message)
-        turns += (
-            Message("tool", call["error"], tool_call_id=call["id"], status="error")
-            for call in message.invalid_tool_calls
-            if call["id"] not in answered
-        )
+        if message.role == "tool":
+            if not message.tool_call_id:
+                raise ValueError(f"A tool message needs a tool_call_id: {message!r:.80}")
+        elif message.role != "ai" or message.content or message.id in results:
+            turns += message, *results.get(message.id, ())
     return turns
 
 

@@ -1,0 +1,79 @@
+"""Tool calls and their results in a chat, and what a model is told of a call that has none."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Final
+
+from anabranch._protocol.messages import Message
+
+NEVER_RAN: Final = "This call never ran: the conversation moved on before it could."
+"""The result of a call that is known to have had no effect."""
+
+IN_DOUBT: Final = "This call was stopped before it finished, and may have taken effect."
+"""The result of a call that had started, or of which that is not known."""
+
+NO_RESULT: Final = "This call has no result. It may have taken effect, or never have started."
+"""What a request says of a call that its history leaves unanswered."""
+
+CUT_SHORT: Final = "cut_short"
+"""The `finish_reason` of a reply that was stopped while it streamed."""
+
+_TOO_LONG = "was cut off by the token limit"
+_FLAWS = {
+    "length": _TOO_LONG,
+    "context_exceeded": _TOO_LONG,
+    "content_filter": "was stopped by a content filter",
+    "refusal": "was refused",
+    "schema_enforcement_failed": "did not fit the tool's schema",
+    "error": "broke off before its end",
+}
+
+
+@dataclass(slots=True)
+class Exchange:
+    """One tool call, the reply that made it, and the tool message that answers it, if any does."""
+
+    reply: Any
+    call: Mapping[str, Any]
+    result: Any = None
+
+    def error(self, text: str) -> Message:
+        """A result that tells the model why this call has no other."""
+        call = self.call
+        return Message("tool", text, name=call["name"], tool_call_id=call["id"], status="error")
+
+
+def pair_calls(messages: Iterable[Any]) -> list[Exchange]:
+    """Every call of a chat, valid or not, in order. It reads LangChain's messages too.
+
+    Some servers use an id again, so a result answers the latest reply that has its id. One that
+    finds that call answered already, or finds no call, answers nothing.
+    """
+    exchanges: list[Exchange] = []
+    waiting: dict[str, list[Exchange]] = {}
+    for message in messages:
+        if call_id := getattr(message, "tool_call_id", None):
+            if same_id := waiting.get(call_id):
+                same_id.pop(0).result = message
+            continue
+        calls = (*getattr(message, "tool_calls", ()), *getattr(message, "invalid_tool_calls", ()))
+        made: dict[str, list[Exchange]] = {}
+        for call in calls:
+            exchanges.append(Exchange(message, call))
+            made.setdefault(call["id"], []).append(exchanges[-1])
+        waiting.update(made)
+    return exchanges
+
+
+def last_exchanges(chat: list[Message]) -> list[Exchange]:
+    """The calls of the latest reply."""
+    for position in range(len(chat) - 1, -1, -1):
+        if chat[position].role == "ai":
+            return pair_calls(chat[position:])
+    return []
+
+
+def objection(finish_reason: str | None, normalized: str | None) -> str | None:
+    """Why no call may run from a reply that ended so, in words for the model. None if they may."""
+    flaw = _FLAWS.get(finish_reason or "") or _FLAWS.get(normalized or "")
+    return flaw and f"This call never ran, because the reply that made it {flaw}."

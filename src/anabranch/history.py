@@ -1,0 +1,12 @@
+"""For code that reads or repairs a chat: its calls with their results, and our fixed wordings."""
+
+from anabranch._protocol.history import (
+    CUT_SHORT,
+    IN_DOUBT,
+    NEVER_RAN,
+    NO_RESULT,
+    Exchange,
+    pair_calls,
+)
+
+__all__ = ["CUT_SHORT", "IN_DOUBT", "NEVER_RAN", "NO_RESULT", "Exchange", "pair_calls"]
