@@ -23,7 +23,7 @@ def history(messages: Any) -> list[Message]:
     for exchange in pair_calls(given):
         result = exchange.result or exchange.error(exchange.call.get("error") or NO_RESULT)
         results.setdefault(exchange.reply.id, []).append(result)
-    turns = []
+    turns: list[Message] = []
     for message in given:
         if message.role == "tool":
             if not message.tool_call_id:
