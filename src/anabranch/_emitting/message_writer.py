@@ -36,7 +36,11 @@ class BlockWriter(ABC):
     @property
     def message(self) -> Message:
         """All that has been written."""
-        return self._assembler.message()
+        return self._assembler.message(self._objection())
+
+    def _objection(self) -> str | None:
+        """Why the calls of this reply must not run, if they must not."""
+        return None
 
     def text(self, delta: str) -> Awaitable[None]:
         if not isinstance(delta, str):
@@ -118,6 +122,7 @@ class BlockWriter(ABC):
         return GO_ON
 
     def finish_reason(self, reason: str, normalized: str | None = None) -> Awaitable[None]:
+        """Why the reply ended: the provider's word, and one such as `stop` or `length`."""
         self._finish["finish_reason"] = reason
         if normalized is not None:
             self._finish["normalized_finish_reason"] = normalized
@@ -142,7 +147,8 @@ class BlockWriter(ABC):
 
     def _block_endings(self) -> Iterator[dict[str, Any]]:
         for index, block in self._assembler.blocks.items():
-            yield {"event": "content-block-finish", "index": index, "content": block.whole()}
+            content = block.whole(self._objection())
+            yield {"event": "content-block-finish", "index": index, "content": content}
 
     def _ending(self, failure: dict[str, Any] | None = None) -> dict[str, Any]:
         payload = failure or dict(self._finish)

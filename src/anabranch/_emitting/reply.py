@@ -7,6 +7,7 @@ from typing import Any, Self
 from anabranch._emitting.context import TaskContext, require_task
 from anabranch._emitting.message_writer import GO_ON, BlockWriter, cancelled, failed
 from anabranch._protocol.errors import RunAborted
+from anabranch._protocol.history import objection
 from anabranch._protocol.interrupts import interrupts_in
 from anabranch._protocol.messages import Message
 from anabranch._protocol.sink import Sink
@@ -23,7 +24,10 @@ class _Pace:
 
 
 class Reply(BlockWriter):
-    """A reply being written. Leaving its block finishes it, or fails it with the exception."""
+    """A reply being written. Leaving its block finishes it, or fails it with the exception.
+
+    If its `finish_reason()` says that it was cut off, refused or filtered, its calls are invalid.
+    """
 
     def __init__(self, task: TaskContext, message_id: str | None, hidden: bool) -> None:
         metadata = {"langgraph_node": task.node, "langgraph_step": task.step, "task_id": task.id}
@@ -39,6 +43,10 @@ class Reply(BlockWriter):
         """Backpressure for all the pieces since the last call, in place of awaiting each."""
         pace, self._pace = self._pace, GO_ON
         return pace
+
+    def _objection(self) -> str | None:
+        finish = self._finish
+        return objection(finish.get("finish_reason"), finish.get("normalized_finish_reason"))
 
     def _send(self, payload: dict[str, Any]) -> Awaitable[None]:
         if self._state != "open":

@@ -34,7 +34,8 @@ class Block:
         self.pieces: list[str] = []
         self.spare_id: str | None = None
 
-    def whole(self) -> dict[str, Any]:
+    def whole(self, objection: str | None = None) -> dict[str, Any]:
+        """The finished block. With an `objection`, a call is invalid, and has that as its error."""
         content = dict(self.fields)
         # Deltas outrank the finish event, so the whole is what readers were shown.
         # A call that its source has already parsed keeps those arguments.
@@ -47,6 +48,8 @@ class Block:
         if not content.get("id"):
             content["id"] = self.spare_id = self.spare_id or new_call_id()
         content["name"] = content.get("name") or ""
+        if objection:
+            return {**content, "type": "invalid_tool_call", "error": objection}
         return parse_call(content)
 
 
@@ -85,10 +88,10 @@ class MessageAssembler:
     def _block(self, index: int) -> Block:
         return self.blocks.setdefault(index, Block({}))
 
-    def message(self) -> Message:
+    def message(self, objection: str | None = None) -> Message:
         by_type: dict[str | None, list[Any]] = {}
         for block in self.blocks.values():
-            content = block.whole()
+            content = block.whole(objection)
             by_type.setdefault(content.get("type"), []).append(content)
         return Message(
             self.role,

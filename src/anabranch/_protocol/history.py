@@ -19,13 +19,15 @@ CUT_SHORT: Final = "cut_short"
 """The `finish_reason` of a reply that was stopped while it streamed."""
 
 _TOO_LONG = "was cut off by the token limit"
+_BROKE_OFF = "broke off before its end"
 _FLAWS = {
     "length": _TOO_LONG,
     "context_exceeded": _TOO_LONG,
     "content_filter": "was stopped by a content filter",
     "refusal": "was refused",
     "schema_enforcement_failed": "did not fit the tool's schema",
-    "error": "broke off before its end",
+    "error": _BROKE_OFF,
+    "incomplete": _BROKE_OFF,
 }
 
 

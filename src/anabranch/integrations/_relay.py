@@ -13,6 +13,22 @@ from anabranch import Message, Reply, stream_message
 type SyncSource = AbstractContextManager[Any]
 type AsyncSource = AbstractAsyncContextManager[Any] | Awaitable[AbstractAsyncContextManager[Any]]
 
+_ENDINGS = {
+    "stop": ("stop", "end_turn", "stop_sequence"),
+    "tool_call": ("tool_calls", "tool_use"),
+    "length": ("length", "max_tokens", "max_output_tokens"),
+    "context_exceeded": ("model_context_window_exceeded", "model_length"),
+    "content_filter": (
+        *("content_filter", "content_filtered", "guardrail_intervened"),
+        *("safety", "recitation", "blocklist", "prohibited_content", "spii"),
+    ),
+    "refusal": ("refusal",),
+    "incomplete": ("error", "abort", "server_timeout", "insufficient_system_resource"),
+}
+"""The providers' words for why a reply ended, under ours. Servers borrow each other's."""
+
+_NORMALIZED = {word: ours for ours, words in _ENDINGS.items() for word in words}
+
 
 class Decoder:
     """Writes the events of one wire format to a reply. It does no I/O."""
@@ -20,9 +36,15 @@ class Decoder:
     def __init__(self, reply: Reply) -> None:
         self.reply = reply
         self.finished = False
+        self.refused = False
 
     def feed(self, event: Any) -> None:
         raise NotImplementedError
+
+    def ended_by(self, reason: str, otherwise: str = "other") -> None:
+        """Record the provider's finish reason. `otherwise` stands for a word that is not known."""
+        normalized = "refusal" if self.refused else _NORMALIZED.get(reason.lower(), otherwise)
+        self.reply.finish_reason(reason, normalized)
 
     def check_finished(self) -> None:
         if not self.finished:

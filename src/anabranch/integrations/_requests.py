@@ -1,6 +1,8 @@
 """Messages and tools, read in the way that every request format needs."""
 
+import json
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from anabranch import Message, ToolCall, add_messages
@@ -34,12 +36,20 @@ def history(messages: Any) -> list[Message]:
 
 
 def calls_of(message: Message) -> list[ToolCall]:
-    """Every call. Servers parse past arguments, so invalid ones go back inside an object."""
+    """Every call. Servers parse past arguments, so broken ones go back inside an object."""
     invalid: list[ToolCall] = [
-        {"id": call["id"], "name": call["name"], "args": {"invalid_json": call["args"]}}
+        {"id": call["id"], "name": call["name"] or "unnamed", "args": _as_object(call["args"])}
         for call in message.invalid_tool_calls
     ]
     return [*message.tool_calls, *invalid]
+
+
+def _as_object(text: str) -> Json:
+    with suppress(ValueError, RecursionError):
+        if isinstance(args := json.loads(text or "{}"), dict):
+            json.dumps(args, allow_nan=False)  # Python reads NaN, which no request can carry
+            return args
+    return {"invalid_json": text}
 
 
 def marked_result(message: Message) -> str | list[Json]:

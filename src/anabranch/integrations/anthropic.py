@@ -16,15 +16,6 @@ from anabranch.integrations._requests import Json, Tools, calls_of, describe, hi
 
 __all__ = ["messages_request", "relay", "relay_sync"]
 
-_FINISH_REASONS = {
-    "end_turn": "stop",
-    "stop_sequence": "stop",
-    "max_tokens": "length",
-    "tool_use": "tool_call",
-    "refusal": "refusal",
-    "model_context_window_exceeded": "context_exceeded",
-}
-
 
 async def relay(stream: AsyncSource, *, hidden: bool = False) -> Message:
     """Stream an async client's `create(..., stream=True)` or `stream(...)` as this node's reply."""
@@ -57,7 +48,7 @@ class _MessagesDecoder(Decoder):
             case "message_delta":
                 self._usage(event.usage)
                 if reason := event.delta.stop_reason:
-                    self.reply.finish_reason(reason, _FINISH_REASONS.get(reason, "other"))
+                    self.ended_by(reason)
             case "message_stop":
                 self.finished = True
 

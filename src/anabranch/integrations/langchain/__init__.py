@@ -15,6 +15,8 @@ from anabranch.integrations.langchain._history import to_langchain
 
 __all__ = ["relay", "relay_sync", "to_langchain"]
 
+_REASON_FIELDS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
+
 
 async def relay(stream: AsyncIterator[AIMessage], *, hidden: bool = False) -> Message:
     """Stream `model.astream(...)` as this node's reply. LangChain needs asyncio for that."""
@@ -48,6 +50,32 @@ class _ChunkDecoder(Decoder):
                 "Relay the chat model itself, with no output parser after it."
             )
         self.finished |= self._reader.read(event)
+        self.refused |= _refuses(event)
+        self._read_ending(event.response_metadata)
+
+    def _read_ending(self, metadata: dict[str, Any]) -> None:
+        """LangChain passes on each provider's own field and word."""
+        if metadata.get("status") == "incomplete":
+            details = metadata.get("incomplete_details") or {}
+            self.ended_by(details.get("reason") or "incomplete", "incomplete")
+        elif metadata.get("status") == "completed":
+            self.ended_by("completed", "tool_call" if self.reply.message.tool_calls else "stop")
+        elif reason := next(filter(None, map(metadata.get, _REASON_FIELDS)), None):
+            # A provider may give an enum or a number.
+            word = str(getattr(reason, "name", reason))
+            self.ended_by(word, metadata.get("normalized_finish_reason") or "other")
+
+
+def _refuses(message: AIMessage) -> bool:
+    blocks = () if isinstance(message.content, str) else message.content
+    return bool(message.additional_kwargs.get("refusal")) or any(map(_is_refusal, blocks))
+
+
+def _is_refusal(block: object) -> bool:
+    match block:
+        case {"type": "refusal"} | {"value": {"type": "refusal"}}:
+            return True
+    return False
 
 
 def _not_a_stream(value: object) -> TypeError:

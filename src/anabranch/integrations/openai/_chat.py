@@ -21,18 +21,11 @@ from anabranch.integrations._requests import (
 
 ROLES = {"human": "user", "ai": "assistant", "system": "system"}
 
-_FINISH_REASONS = {
-    "stop": "stop",
-    "length": "length",
-    "tool_calls": "tool_call",
-    "content_filter": "content_filter",
-}
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
 """Where compatible servers put reasoning. OpenAI's own sends none in this format."""
 
 
 class ChatDecoder(Decoder):
-    _refused = False
     _reasoning_field: str | None = None
 
     def feed(self, event: ChatCompletionChunk) -> None:
@@ -44,8 +37,7 @@ class ChatDecoder(Decoder):
             if choice.delta is not None:
                 self._delta(choice.delta)
             if reason := choice.finish_reason:
-                normalized = "refusal" if self._refused else _FINISH_REASONS.get(reason, "other")
-                self.reply.finish_reason(reason, normalized)
+                self.ended_by(reason)
                 self.finished = True
 
     def _delta(self, delta: ChoiceDelta) -> None:
@@ -54,7 +46,7 @@ class ChatDecoder(Decoder):
         if delta.content:
             self.reply.text(delta.content)
         if delta.refusal:
-            self._refused = True
+            self.refused = True
             self.reply.text(delta.refusal)
         for call in delta.tool_calls or ():
             function = call.function

@@ -18,8 +18,6 @@ from anabranch.integrations._requests import (
 )
 from anabranch.integrations.openai._chat import ROLES, function_of, usage_details
 
-_INCOMPLETE_REASONS = {"max_output_tokens": "length", "content_filter": "content_filter"}
-
 
 class ResponseFailed(OpenAIError):
     """The server reported a failure in the stream, which the SDK passes on as a mere event."""
@@ -54,7 +52,7 @@ class ResponsesDecoder(Decoder):
                     self.reply.reasoning(index=event.item_id, raw=True)
                 self.reply.reasoning(event.delta, index=event.item_id)
             case "response.refusal.delta":
-                self._outcome = "refusal"
+                self.refused = True
                 self.reply.text(event.delta)
             case "response.output_item.added":
                 self._item_added(event.item, event.output_index)
@@ -92,9 +90,9 @@ class ResponsesDecoder(Decoder):
         self._usage(response.usage)
         if response.status == "incomplete":
             reason = getattr(response.incomplete_details, "reason", None) or "incomplete"
-            self.reply.finish_reason(reason, _INCOMPLETE_REASONS.get(reason, "other"))
+            self.ended_by(reason, "incomplete")
         else:
-            self.reply.finish_reason("completed", self._outcome)
+            self.ended_by("completed", self._outcome)
         self.finished = True
 
     def _usage(self, usage: Any) -> None:
