@@ -24,7 +24,7 @@ from anyio import (
 from anyio.lowlevel import checkpoint_if_cancelled
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
-from anabranch._protocol.errors import ReaderLagged
+from anabranch._protocol.errors import ReaderLagged, RunAborted
 from anabranch._stream.flow import Flow
 
 type _Ends = tuple[MemoryObjectSendStream[list[Any]], MemoryObjectReceiveStream[list[Any]]]
@@ -127,6 +127,7 @@ class Cursor:
     """One reader's place in a buffer."""
 
     __slots__ = (
+        "__weakref__",
         "_caught_up",
         "_ends",
         "_leftover",
@@ -153,6 +154,9 @@ class Cursor:
         buffer.readers += 1
         if not buffer.ended:
             buffer.cursors.append(self)
+        buffer.flow.cursors.add(self)
+        if buffer.flow.discarding:
+            self.discard()
 
     async def fill(self) -> bool:
         """Wait until there is an item at `index`. False at the end."""
@@ -235,6 +239,9 @@ class Cursor:
                 self._leftover = deque(receive.receive_nowait() for _ in range(count))
         if self._caught_up is not None:
             self._caught_up.set()
+
+    def discard(self) -> None:
+        self.close(RunAborted("The run was stopped, and what had not been read was discarded."))
 
     def close(self, refusal: Exception | None = None) -> None:
         if self.refusal is not None:

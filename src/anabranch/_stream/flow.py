@@ -6,13 +6,17 @@ far behind holds it, and so does an `aprocess` queue that is not yet empty.
 
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
+from weakref import WeakSet
 
 from anyio import Event
 from anyio.abc import TaskGroup
 from anyio.lowlevel import current_token
 
 from anabranch._stream.limits import Limits
+
+if TYPE_CHECKING:
+    from anabranch._stream.buffer import Cursor
 
 
 class Blocking(Protocol):
@@ -46,6 +50,9 @@ class Flow:
         self.gate: Event | None = None
         self.stop_reason: BaseException | None = None
         self.errors_seen: deque[BaseException] = deque(maxlen=64)
+        self.cursors: WeakSet[Cursor] = WeakSet()
+        """Those of every reader of the run, including the ones that read on after its end."""
+        self.discarding = False
         self._holds = 0
 
     async def ready(self) -> None:
@@ -81,6 +88,12 @@ class Flow:
         self.stop_reason = reason
         self.credit = 0
         self.open_gate()
+
+    def discard(self) -> None:
+        """End every reader, and any that is opened later, without the items that wait for it."""
+        self.discarding = True
+        for cursor in list(self.cursors):
+            cursor.discard()
 
     def on_loop[T](self, function: Callable[..., T], *args: Any) -> T:
         return function(*args) if self.blocking is None else self.blocking.call(function, *args)

@@ -111,7 +111,9 @@ class Mux:
             raise failure
         raise as_one([raised, failure]) from None
 
-    def abort(self) -> None:
+    def abort(self, discard: bool = False) -> None:
+        if discard:
+            self.flow.discard()
         root = self.scopes.get(())
         if self.flow.stop_reason is None and root is not None and root.status == "started":
             self._stop(RunAborted("The run was stopped before its end, so this is not final."))

@@ -14,6 +14,25 @@ from anabranch._stream.reader import Reader
 from anabranch._stream.scope import Scope
 
 
+class UsagePromise(Promise[Usage]):
+    """Await it for the tokens of a whole run. `so_far` has them at any time."""
+
+    __slots__ = ("_scope",)
+
+    def __init__(self, scope: Scope) -> None:
+        results = scope.results
+        super().__init__(results.ended, lambda: deepcopy(results.usage))
+        self._scope = scope
+
+    @property
+    def so_far(self) -> Usage:
+        """The total of the replies that have ended, without waiting, even after a stop or failure.
+
+        A reply that was cut counts with what its provider had reported by then.
+        """
+        return self._scope.flow.on_loop(self._result)
+
+
 class BaseRun[StateT]:
     """The part of a run's interface that needs no transformer."""
 
@@ -47,10 +66,9 @@ class BaseRun[StateT]:
         return Promise(results.ended, lambda: list(results.interrupts.values()))
 
     @property
-    def usage(self) -> Promise[Usage]:
+    def usage(self) -> UsagePromise:
         """The tokens of every model call here and below, hidden ones included."""
-        results = self._scope.results
-        return Promise(results.ended, lambda: deepcopy(results.usage))
+        return UsagePromise(self._scope)
 
     @property
     def status(self) -> Status:
@@ -97,12 +115,16 @@ class BaseRun[StateT]:
         flow = self._scope.flow
         return flow.on_loop(interleave, flow, {name: channels[name] for name in names})
 
-    def abort(self) -> Promise[None]:
-        """Stop the whole run now. Awaiting the result is optional, and waits until it has."""
+    def abort(self, *, discard: bool = False) -> Promise[None]:
+        """Stop the whole run now. Awaiting the result is optional, and waits until it has.
+
+        Readers get the items that wait for them, then `RunAborted`. With `discard`, they get
+        it at their next read, even if the run had completed.
+        """
         root = self._scope
         while root.parent is not None:
             root = root.parent
-        root.flow.on_loop(root.mux.abort)
+        root.flow.on_loop(root.mux.abort, discard)
         return Promise(root.results.ended, lambda: None, quiet=True)
 
     def __repr__(self) -> str:

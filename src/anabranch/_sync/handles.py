@@ -93,8 +93,15 @@ class SyncRun[StateT](_SyncHandle):
         run: Run[StateT] = self._handle
         return run.interleave(*names)
 
-    def abort(self) -> None:
-        self._handle.abort()
+    @property
+    def usage_so_far(self) -> Usage:
+        """What `usage.so_far` is to an async run: it neither waits for the end nor raises."""
+        run: Run[StateT] = self._handle
+        return run.usage.so_far
+
+    def abort(self, *, discard: bool = False) -> None:
+        """Stop the whole run now. With `discard`, readers end without their waiting items."""
+        self._handle.abort(discard=discard)
 
 
 _WRAPPERS: dict[type, type[_SyncHandle]] = {
