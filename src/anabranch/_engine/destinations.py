@@ -1,13 +1,11 @@
 """Where a node's `Command`s and routers may lead, as far as they declare it. For drawing."""
 
-import inspect
 from collections.abc import Callable, Iterator
-from functools import partial
-from types import SimpleNamespace, UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from anabranch._engine.commands import Command
 from anabranch._engine.nodes import Node, Router
+from anabranch._protocol.hints import resolve, signature_of, unalias
 
 type Destinations = list[tuple[str, str]]
 """Each is a node's name and a label, which may be empty."""
@@ -16,9 +14,8 @@ type Destinations = list[tuple[str, str]]
 def of_commands(node: Node) -> Destinations:
     if node.destinations is not None:
         return list(node.destinations.items())
-    hint = _return_hint(node.action.function)
-    options = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
-    return [(name, "") for o in options if get_origin(o) is Command for name in _literals(o)]
+    commands = _commands(_return_hint(node.action.function))
+    return [(name, "") for command in commands for name in _literals(command)]
 
 
 def of_router(router: Router) -> Destinations:
@@ -27,22 +24,28 @@ def of_router(router: Router) -> Destinations:
     return [(name, "") for name in _literals(_return_hint(router.action.function))]
 
 
-def _literals(hint: Any) -> Iterator[str]:
-    for argument in get_args(hint):
-        if get_origin(hint) is not Literal:
-            yield from _literals(argument)
-        elif isinstance(argument, str):
+def _commands(hint: Any) -> Iterator[Any]:
+    origin = get_origin(hint := unalias(hint))
+    if origin is Command:
+        yield hint
+    elif origin in (Union, Annotated):
+        for option in get_args(hint):
+            yield from _commands(option)
+
+
+def _literals(hint: Any, within: tuple[Any, ...] = ()) -> Iterator[str]:
+    if hint in within:  # an alias may mention itself
+        return
+    plain = unalias(hint)
+    for argument in get_args(plain):
+        if not isinstance(argument, str):
+            yield from _literals(argument, (*within, hint))
+        elif get_origin(plain) is Literal:
             yield argument
 
 
 def _return_hint(function: Callable[..., Any]) -> Any:
-    while isinstance(function, partial):
-        function = function.func
-    function = inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
-    # On its own, as a parameter's annotation may name what only a type checker can see.
-    returns = getattr(function, "__annotations__", {}).get("return")
-    holder = SimpleNamespace(__annotations__={"return": returns})
     try:
-        return get_type_hints(holder, getattr(function, "__globals__", {}))["return"]
-    except NameError, AttributeError, TypeError, SyntaxError:
+        return resolve(signature_of(function).return_annotation, function)
+    except AttributeError, TypeError, SyntaxError, ValueError:  # not a type, or no signature
         return None

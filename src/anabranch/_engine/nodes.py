@@ -3,11 +3,12 @@
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from anabranch._engine.retry import RetryPolicy
 from anabranch._engine.schema import Schema, is_schema
 from anabranch._protocol.errors import InvalidGraphError
+from anabranch._protocol.hints import resolve, signature_of
 
 if TYPE_CHECKING:
     from anabranch._engine.blueprint import Blueprint
@@ -65,19 +66,17 @@ def read_action(function: Callable[..., Any], schema: Schema | None, node: str) 
 def annotated_schema(function: Callable[..., Any]) -> type | None:
     """The schema class that the first parameter is annotated with, if there is one."""
     first = next(iter(_parameters(function).values()), None)
-    if first is None:
+    if first is None or first.annotation is first.empty:
         return None
-    annotation = first.annotation
-    if isinstance(annotation, str):
-        try:
-            annotation = get_type_hints(function).get(first.name)
-        except NameError, TypeError:
-            return None
-    return annotation if annotation is not first.empty and is_schema(annotation) else None
+    try:
+        annotation = resolve(first.annotation, function)
+    except AttributeError, TypeError, SyntaxError:  # not a type
+        return None
+    return annotation if is_schema(annotation) else None
 
 
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     try:
-        return inspect.signature(function).parameters
+        return signature_of(function).parameters
     except ValueError:  # some built-in callables have no signature
         return {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+lazy from random import random
 
 from anabranch._protocol.errors import AnabranchError
 
@@ -61,8 +62,6 @@ class RetryPolicy:
         return retry_on(error) if callable(retry_on) else isinstance(error, tuple(retry_on))
 
     def delay_after(self, attempt: int) -> float:
-        from random import random  # slow to import, and seldom needed
-
         growth = self.backoff_factor ** min(attempt - 1, 64)
         delay = min(self.max_interval, self.initial_interval * growth)
         return delay * (1 + random()) if self.jitter else delay

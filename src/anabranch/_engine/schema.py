@@ -1,6 +1,7 @@
 """Reads a `TypedDict`, dataclass or pydantic model: its keys, and their reducers."""
 
 import dataclasses
+from annotationlib import Format, ForwardRef
 from collections import abc
 from collections.abc import Callable, Mapping
 from functools import lru_cache
@@ -19,6 +20,7 @@ from typing import (
 from typing_extensions import is_typeddict
 
 from anabranch._protocol.errors import InvalidGraphError, InvalidUpdateError
+from anabranch._protocol.hints import unalias
 
 _CONCRETE: dict[Any, type] = {
     abc.Sequence: list,
@@ -74,13 +76,7 @@ def _read(cls: Any) -> Schema:
     if _is_model(cls):
         hints = {name: field.rebuild_annotation() for name, field in cls.model_fields.items()}
         return Schema(_reducers(hints), lambda **values: cls.model_validate(values, by_name=True))
-    try:
-        hints = get_type_hints(cls, include_extras=True)
-    except NameError as error:
-        raise InvalidGraphError(
-            f"Cannot read the annotations of {cls.__name__}: {error}. "
-            "Define or import that name at the top level of the schema's module."
-        ) from error
+    hints = get_type_hints(cls, include_extras=True, format=Format.FORWARDREF)
     if is_typeddict(cls):
         return Schema(_reducers(hints), None)
     return Schema(
@@ -93,17 +89,30 @@ def read_schema(cls: Any) -> Schema:
         raise InvalidGraphError(
             f"A state schema is a TypedDict, dataclass or pydantic model class, not {cls!r}."
         )
-    return _read(cls)
+    try:
+        return _read(cls)
+    except NameError as error:
+        raise InvalidGraphError(
+            f"Cannot read the annotations of {cls.__name__}: {error}. "
+            "Define or import that name at the top level of the schema's module."
+        ) from error
 
 
 def _reducers(hints: Mapping[str, Any]) -> dict[str, Reducer | None]:
     return {key: _reducer(hint) for key, hint in hints.items()}
 
 
+def _known(hint: Any) -> Any:
+    """A missing name is a NameError here, where it could hide a reducer or what it starts from."""
+    hint = unalias(hint)
+    return _known(hint.evaluate()) if isinstance(hint, ForwardRef) else hint
+
+
 def _reducer(hint: Any) -> Reducer | None:
     combine = None
-    while get_origin(hint) in (Annotated, Required, NotRequired, ReadOnly):
-        hint, *extras = get_args(hint)
+    while get_origin(hint := _known(hint)) in (Annotated, Required, NotRequired, ReadOnly):
+        hint, *marks = get_args(hint)
+        extras = [_known(mark) for mark in marks]
         combine = combine or next((extra for extra in reversed(extras) if callable(extra)), None)
     if combine is None:
         return None

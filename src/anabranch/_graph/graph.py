@@ -12,6 +12,7 @@ from anabranch._graph.threads import ThreadMethods
 from anabranch._protocol.sink import Source
 from anabranch._stream.transformer import TransformerFactory, check_factories
 from anabranch._sync.handles import run_sync
+lazy from anabranch._engine.drawing import draw_mermaid
 
 if TYPE_CHECKING:
     from anabranch.checkpoint import Saver
@@ -48,8 +49,6 @@ class CompiledGraph[StateT](ThreadMethods, Streamable[StateT]):
 
     def draw_mermaid(self) -> str:
         """The graph and its subgraphs as a Mermaid flowchart."""
-        from anabranch._engine.drawing import draw_mermaid  # most programs never load it
-
         return draw_mermaid(self._blueprint)
 
     def _source(self, input: Any, config: RunConfig | None) -> Source:

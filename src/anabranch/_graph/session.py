@@ -18,6 +18,8 @@ from anabranch._stream.transformer import TransformerFactory, check_factories
 from anabranch._sync.handles import SyncRun, wrap
 from anabranch._transformers.chunks import ChunkFormat
 from anabranch._transformers.run import BUILTIN_MODES, BUILTINS, Run
+lazy from anabranch._sync.session import sync_session
+lazy from anabranch._transformers.flat import FlatTransformer
 
 
 class RunContext[AsyncT, SyncT]:
@@ -54,8 +56,6 @@ class RunContext[AsyncT, SyncT]:
 
     def __enter__(self) -> SyncT:
         self._enter_once()
-        from anabranch._sync.session import sync_session  # async programs never load it
-
         self._session = sync_session(self._plan)
         view: SyncT = wrap(self._view(self._session.__enter__()))
         return view
@@ -122,8 +122,6 @@ def open_flat(
     limits: Limits | None,
     version: str,
 ) -> RunContext[Reader[Any], Reader[Any]]:
-    from anabranch._transformers.flat import FlatTransformer  # most programs never load it
-
     flat = partial(FlatTransformer, version=version, output_keys=info.output_keys)
     info = _with_transformers(info, transformers)
     builtins = Builtins(Builtin(flat, "flat_events"))

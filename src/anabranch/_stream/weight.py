@@ -18,7 +18,7 @@ def weigh(item: Any, depth: int = _DEPTH) -> int:
     if not depth:
         return getsizeof(item)
     values: Collection[Any]
-    if kind is dict or isinstance(item, dict):
+    if kind is dict or isinstance(item, (dict, frozendict)):
         values = item.values()
     elif kind is list and depth < _DEPTH:
         return 8 * len(item)

@@ -3,6 +3,7 @@
 from collections.abc import Coroutine, Iterator
 from math import inf
 from typing import TYPE_CHECKING, Any
+lazy import logging
 
 from anyio import TaskHandle, current_effective_deadline, get_cancelled_exc_class
 
@@ -86,6 +87,4 @@ class Work:
 
 
 def _log_failure(owner: str) -> None:
-    import logging  # slow to import, and seldom needed
-
     logging.getLogger("anabranch").exception("A task scheduled by %s failed", owner)

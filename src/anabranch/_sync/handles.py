@@ -13,6 +13,7 @@ from anabranch._transformers.messages import ChatModelStream, Deltas, TextDeltas
 from anabranch._transformers.run import Run
 from anabranch._transformers.tokens import Token
 from anabranch._transformers.tool_calls import ToolCallStream
+lazy from anabranch._sync.portal import find_loop
 
 
 class _SyncHandle:
@@ -113,8 +114,6 @@ _WRAPPERS: dict[type, type[_SyncHandle]] = {
 
 def run_sync[T](function: Callable[..., Awaitable[T]], *args: Any, **options: Any) -> T:
     """Block until `await function(...)` returns. Ctrl-C cancels and joins it."""
-    from anabranch._sync.portal import find_loop  # async programs never load it
-
     return find_loop().wait(partial(function, *args, **options))
 
 

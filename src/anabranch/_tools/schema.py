@@ -1,11 +1,13 @@
 """Between JSON and a function's signature. The only module of this package that needs the extra."""
 
 import inspect
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Annotated, Any, get_args, get_origin
 
 import docstring_parser
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from anabranch._protocol.hints import resolve, signature_of, unalias
 
 _ANYTHING: TypeAdapter[Any] = TypeAdapter(Any)
 _INJECTED = {"RunConfig", "RunnableConfig", "InjectedToolArg"}
@@ -42,21 +44,23 @@ class Signature:
             return given
 
         parameters = []
-        for parameter in inspect.signature(function, eval_str=True).parameters.values():
+        for parameter in signature_of(function).parameters.values():
             if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
                 raise TypeError(
                     f"A model passes arguments by name, and the tool {self._name!r} "
                     f"takes {parameter.name!r} by position only."
                 )
-            if parameter.kind is parameter.VAR_KEYWORD:
-                parameters.append(parameter)
-            elif parameter.name not in self._bound:
-                if _expects_injection(parameter.annotation):
-                    raise TypeError(
-                        f"Nothing is injected into tools, so a model would set {parameter.name!r} "
-                        f"of {self._name!r}. Fix it with functools.partial."
-                    )
-                parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
+            named = parameter.kind is not parameter.VAR_KEYWORD
+            if named and parameter.name in self._bound:
+                continue
+            hint = resolve(parameter.annotation, function, strict=True)
+            if named and _expects_injection(hint):
+                raise TypeError(
+                    f"Nothing is injected into tools, so a model would set {parameter.name!r} "
+                    f"of {self._name!r}. Fix it with functools.partial."
+                )
+            kind = parameter.KEYWORD_ONLY if named else parameter.kind
+            parameters.append(parameter.replace(kind=kind, annotation=hint))
         arguments.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         arguments.__annotations__ = {
             p.name: p.annotation for p in parameters if p.annotation is not p.empty
@@ -76,10 +80,15 @@ class Signature:
 
 
 def _expects_injection(annotation: Any) -> bool:
-    marks = (annotation, *getattr(annotation, "__metadata__", ()))
-    classes = (mark if isinstance(mark, type) else type(mark) for mark in marks)
-    return any(base.__name__ in _INJECTED for cls in classes for base in cls.__mro__)
+    if get_origin(annotation := unalias(annotation)) is Annotated:
+        return any(map(_expects_injection, get_args(annotation)))
+    cls = annotation if isinstance(annotation, type) else type(annotation)
+    return any(base.__name__ in _INJECTED for base in cls.__mro__)
 
 
 def to_json(value: Any) -> str:
-    return _ANYTHING.dump_json(value, fallback=str).decode()
+    return _ANYTHING.dump_json(value, fallback=_plain).decode()
+
+
+def _plain(value: Any) -> Any:
+    return dict(value) if isinstance(value, Mapping) else str(value)

@@ -213,7 +213,7 @@ class Codec:
                 texts.sort()
             text = f"[{','.join(texts)}]"
             return kind.__name__, f"[{json.dumps(value.maxlen)},{text}]" if kind is deque else text
-        if kind in (OrderedDict, Counter):
+        if kind in (OrderedDict, Counter, frozendict):
             return kind.__name__.lower(), self._write_dict(value, value, depth)
         if kind is defaultdict:
             if (factory := value.default_factory) not in (None, *PLAIN_FACTORIES.values()):

@@ -130,6 +130,7 @@ READERS: dict[str, tuple[type, Callable[[Any], Any]]] = {
     "$frozenset": (list, lambda v: frozenset(check_hashes(v))),
     "$dict": (list, _read_pairs),
     "$ordereddict": (dict, OrderedDict),
+    "$frozendict": (dict, frozendict),
     "$counter": (dict, Counter),
     "$defaultdict": (list, lambda v: _read_defaultdict(*v)),
     "$deque": (list, lambda v: deque(expect(list, v[1], "$deque"), v[0])),

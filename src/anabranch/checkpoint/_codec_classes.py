@@ -1,6 +1,7 @@
 """Finding a class by its stored name, among those that the program already has."""
 
 import sys
+from annotationlib import Format, get_annotations
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -8,6 +9,7 @@ from types import ModuleType
 from typing import Any, get_args, get_origin, get_type_hints
 from weakref import WeakValueDictionary
 
+from anabranch._protocol.hints import alias_value, is_alias
 from anabranch.checkpoint._codec_shapes import Misfit, is_model, shape_of, shape_type
 
 _saved_in_process: WeakValueDictionary[str, type] = WeakValueDictionary()
@@ -91,7 +93,7 @@ def _reachable(schemas: Iterable[Any]) -> list[type]:
     while waiting:
         if id(hint := waiting.pop()) not in seen:
             seen[id(hint)] = hint
-            with suppress(NameError):  # an alias of something imported only for type checkers
+            with suppress(NameError):  # a bound that only type checkers can see
                 waiting.extend(_mentioned_by(hint))
     return [hint for hint in seen.values() if isinstance(hint, type)]
 
@@ -99,10 +101,12 @@ def _reachable(schemas: Iterable[Any]) -> list[type]:
 def _mentioned_by(hint: Any) -> Iterator[Any]:
     if (origin := get_origin(hint)) is not None:
         yield from (origin, *get_args(hint))
+    elif is_alias(hint):
+        yield alias_value(hint)
     elif not isinstance(hint, type):
         yield type(hint)  # the enum of a `Literal`'s member
         if type(hint).__module__ in ("typing", "typing_extensions"):
-            yield from (getattr(hint, a, None) for a in ("__value__", "__supertype__", "__bound__"))
+            yield from (getattr(hint, a, None) for a in ("__supertype__", "__bound__"))
     elif is_model(hint):
         model: Any = hint
         yield from (field.annotation for field in model.model_fields.values())
@@ -113,9 +117,10 @@ def _mentioned_by(hint: Any) -> Iterator[Any]:
 
 def _annotations(cls: type) -> Iterator[Any]:
     """One at a time, so that a name that cannot be resolved hides no others."""
-    for name, hint in getattr(cls, "__annotations__", {}).items():
+    for name, hint in get_annotations(cls, format=Format.FORWARDREF).items():
         holder = type("Holder", (), {"__annotations__": {name: hint}, "__module__": cls.__module__})
         try:
-            yield get_type_hints(holder, localns={**vars(cls), cls.__name__: cls})[name]
+            names = {**vars(cls), cls.__name__: cls}
+            yield get_type_hints(holder, localns=names, format=Format.FORWARDREF)[name]
         except Exception:
             yield hint

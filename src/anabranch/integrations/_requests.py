@@ -3,15 +3,13 @@
 import json
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from anabranch import Message, ToolCall, add_messages
 from anabranch.history import NO_RESULT, pair_calls
+lazy from anabranch import Tool, ToolNode
 
-if TYPE_CHECKING:
-    from anabranch import ToolNode
-
-type Tools = "Iterable[Any] | ToolNode"
+type Tools = Iterable[Any] | ToolNode
 type Json = dict[str, Any]
 
 
@@ -61,10 +59,6 @@ def marked_result(message: Message) -> str | list[Json]:
 
 def describe(tools: Tools, schema_key: str) -> list[Json]:
     given = list(getattr(tools, "tools", tools))  # type: ignore[arg-type]
-    if not given:
-        return []
-    from anabranch import Tool  # needs the extra `tools`
-
     return [
         {"name": tool.name, schema_key: tool.parameters}
         | ({"description": tool.description} if tool.description else {})

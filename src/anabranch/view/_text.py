@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 # Controls but tab and newline, bidi controls, line separators, and lone surrogates.
@@ -26,17 +26,17 @@ def one_line(text: str) -> str:
 
 def whole(value: Any) -> str:
     """A payload in full: a string as it is, and a dict as `key=value` pairs."""
-    return _pairs(value, repr) if isinstance(value, dict) else _shown(value, str)
+    return _pairs(value, repr) if isinstance(value, dict | frozendict) else _shown(value, str)
 
 
 def brief(value: Any) -> str:
     """The start of a payload, at a cost that does not grow with its lists and strings."""
-    if isinstance(value, dict) and len(value) < 20:
+    if isinstance(value, dict | frozendict) and len(value) < 20:
         return _pairs(value, _short.repr)
     return value[:400] if isinstance(value, str) else _shown(value, _short.repr)
 
 
-def _pairs(fields: dict[Any, Any], show: Callable[[Any], str]) -> str:
+def _pairs(fields: Mapping[Any, Any], show: Callable[[Any], str]) -> str:
     return ", ".join(f"{_shown(key, str)}={_shown(item, show)}" for key, item in fields.items())
 
 

@@ -15,7 +15,7 @@ from anabranch._transformers.redact.shapes import BLOCK, Shape
 from anabranch._transformers.redact.text import Rules
 
 MAX_DEPTH = 100
-_CONTAINERS = frozenset({dict, list, set, tuple, deque, defaultdict, OrderedDict})
+_CONTAINERS = frozenset({dict, frozendict, list, set, tuple, deque, defaultdict, OrderedDict})
 _PROSE_BLOCKS = ("text", "reasoning", "thinking")
 """Each has its text in a field of the same name."""
 _BLOCK_LISTS = ("reasoning_blocks", "tool_calls", "invalid_tool_calls")
@@ -151,7 +151,7 @@ class Walk:
             return value
         return self._object(value)
 
-    def _mapping(self, mapping: Mapping[Any, Any]) -> dict[Any, Any]:
+    def _mapping(self, mapping: Mapping[Any, Any]) -> Mapping[Any, Any]:
         result: dict[Any, Any] = OrderedDict() if isinstance(mapping, OrderedDict) else {}
         if isinstance(mapping, defaultdict):
             result = defaultdict(mapping.default_factory)
@@ -160,7 +160,7 @@ class Walk:
             if name in result or (name != key and name in mapping):
                 name = f"{name} ({len(result) + 1})"  # keys that redact alike stay apart
             result[name] = self._value(value)
-        return result
+        return frozendict(result) if isinstance(mapping, frozendict) else result
 
     def _message(self, message: Message) -> Message:
         content = message.content
