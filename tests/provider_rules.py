@@ -1,0 +1,128 @@
+"""What each model API demands of a request's history. A checker raises `Refused` for a 400."""
+
+import json
+import re
+from itertools import groupby, zip_longest
+
+
+class Refused(Exception):
+    """The API would not take this request."""
+
+
+def demand(holds, complaint):
+    if not holds:
+        raise Refused(complaint)
+
+
+def check_chat(body):
+    """Chat Completions: a reply's calls are answered, once each, by the messages right after it."""
+    demand(body["messages"], "There are no messages.")
+    waiting = []
+    for message in body["messages"]:
+        role = message["role"]
+        demand(role in ("system", "developer", "user", "assistant", "tool"), f"No role {role!r}.")
+        calls = message.get("tool_calls")
+        demand(calls or message.get("content") is not None, f"A {role} message has no content.")
+        if role == "tool":
+            answered = message["tool_call_id"]
+            demand(answered in waiting, f"The result for {answered} follows no open call.")
+            waiting.remove(answered)
+            continue
+        demand(not waiting, f"No result follows {waiting}.")
+        demand(calls != [], "`tool_calls` is an empty list.")
+        for call in calls or ():
+            _check_function(call["function"])
+            waiting.append(call["id"])
+    demand(not waiting, f"No result follows {waiting}.")
+
+
+def check_responses(body):
+    """Responses: calls and outputs pair up, and reasoning comes with the item that it led to."""
+    items = body["input"]
+    demand(items, "There is no input.")
+    if isinstance(items, str):
+        return
+    _check_unique([item["id"] for item in items if item.get("id")], "item")
+    waiting = []
+    for item, following in zip_longest(items, items[1:], fillvalue={}):
+        match item.get("type", "message"):
+            case "function_call":
+                _check_function(item)
+                waiting.append(item["call_id"])
+            case "function_call_output":
+                answered = item["call_id"]
+                demand(answered in waiting, f"The output for {answered} follows no open call.")
+                waiting.remove(answered)
+            case "reasoning":
+                demand("summary" in item, f"The reasoning {item['id']} has no summary.")
+                demand(following.get("id"), f"The reasoning {item['id']} lacks its next item.")
+            case "message" if not isinstance(item["content"], str):
+                spoken = item["role"] == "assistant"
+                for part in item["content"]:
+                    is_output = part["type"] in ("output_text", "refusal")
+                    fits = is_output if spoken else part["type"].startswith("input_")
+                    demand(fits, f"A {item['role']} message cannot hold {part['type']!r}.")
+    demand(not waiting, f"No output follows {waiting}.")
+
+
+def check_anthropic(body):
+    """Messages: the turn after a reply opens with its calls' results, and nothing is blank."""
+    messages = body["messages"]
+    demand(messages, "There are no messages.")
+    for message in messages:
+        demand(message["role"] in ("user", "assistant"), f"No role {message['role']!r}.")
+        is_prefill = message is messages[-1] and message["role"] == "assistant"
+        demand(message["content"] or is_prefill, "A message is empty.")
+    waiting, made = [], []
+    for role, run in groupby(messages, lambda message: message["role"]):  # the API joins these
+        blocks = [block for message in run for block in anthropic_blocks(message["content"])]
+        for block in blocks:
+            _check_block(role, block)
+        answered = [block["tool_use_id"] for block in blocks if block["type"] == "tool_result"]
+        demand(sorted(answered) == sorted(waiting), f"{waiting} are answered by {answered}.")
+        leading = blocks[: len(answered)]
+        demand(all(b["type"] == "tool_result" for b in leading), "Results must open their turn.")
+        waiting = [block["id"] for block in blocks if block["type"] == "tool_use"]
+        made += waiting
+    demand(not waiting, f"No result follows {waiting}.")
+    _check_unique(made, "call")
+    if role == "assistant" and blocks:
+        text = blocks[-1].get("text", "")
+        demand(text == text.rstrip(), "A reply to carry on from ends in white space.")
+
+
+def anthropic_blocks(content):
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}] if content else []
+    return content
+
+
+def _check_block(role, block):
+    match block["type"]:
+        case "text":
+            demand(block["text"].strip(), "A text block is blank.")
+        case "thinking":
+            demand(role == "assistant" and block.get("signature"), "Thinking is not signed.")
+        case "tool_use":
+            demand(role == "assistant", "Only the assistant makes calls.")
+            demand(re.fullmatch(r"[a-zA-Z0-9_-]+", block["id"]), f"Bad call id {block['id']!r}.")
+            demand(block["name"], "A call has no name.")
+            demand(isinstance(block["input"], dict), "A call's input is not an object.")
+        case "tool_result":
+            demand(role == "user", "Only the user gives results.")
+            demand(block.get("content") or not block.get("is_error"), "An error result is empty.")
+
+
+def _check_function(function):
+    demand(function["name"], "A call has no name.")
+    try:  # OpenAI takes any text here, but compatible servers parse it
+        json.loads(function["arguments"])
+    except TypeError, ValueError:
+        raise Refused(f"The arguments of {function['name']} are not JSON text.") from None
+
+
+def _check_unique(ids, kind):
+    demand(len(ids) == len(set(ids)), f"Two {kind}s share an id: {ids}.")
+
+
+RULES = {"chat": check_chat, "responses": check_responses, "anthropic": check_anthropic}
