@@ -2,6 +2,7 @@
 
 from anabranch._protocol.history import (
     CUT_SHORT,
+    FIXED_RESULTS,
     IN_DOUBT,
     NEVER_RAN,
     NO_RESULT,
@@ -9,4 +10,12 @@ from anabranch._protocol.history import (
     pair_calls,
 )
 
-__all__ = ["CUT_SHORT", "IN_DOUBT", "NEVER_RAN", "NO_RESULT", "Exchange", "pair_calls"]
+__all__ = [
+    "CUT_SHORT",
+    "FIXED_RESULTS",
+    "IN_DOUBT",
+    "NEVER_RAN",
+    "NO_RESULT",
+    "Exchange",
+    "pair_calls",
+]

@@ -88,7 +88,10 @@ def test_an_approval_inside_a_subagent(play, graph):
 @both
 def test_a_new_message_in_place_of_an_answer(play, graph):
     _, result = play(graph, ["say", "refund"], ["instead", "b"])
-    assert (said(result), outcome(result)) == (["3: refund,b"], {"type": "success"})
+    assert (said(result), outcome(result)) == (
+        [f"{3 + (graph == 'bridged')}: refund,b"],
+        {"type": "success"},
+    )
 
 
 @both
@@ -99,7 +102,10 @@ def test_a_cancelled_question_gets_none(play, graph):
 
 def test_a_question_names_no_call_unless_that_is_certain(play):
     (result,) = play("bridged", ["say", "refunds"])
-    assert ["toolCallId" in question for question in outcome(result)["interrupts"]] == [False]
+    (question,) = outcome(result)["interrupts"]
+    # The calls start in threads, so one may ask before any other has started.
+    own = f"call_{'abc'.index(question['message'][-2])}"
+    assert question.get("toolCallId", own) == own
 
 
 def test_a_null_payload(play):

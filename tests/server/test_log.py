@@ -112,6 +112,16 @@ async def test_cancel_reaches_the_writer_and_wait_sees_the_end(make_log):
         assert (await log.get("r")).status == "interrupted"
 
 
+async def test_a_run_is_stopping_from_its_cancel_to_its_end(make_log):
+    async with (log := make_log()).open(info(thread="t")) as writer:
+        assert not (await log.latest("t")).stopping
+        await log.cancel("r")
+        assert (await log.latest("t")).stopping
+        await writer.finish("interrupted", [])
+        await log.cancel("r")
+        assert not (await log.get("r")).stopping
+
+
 async def test_a_run_left_unfinished_is_lost(make_log):
     async with (log := make_log()).open(info(thread="t")) as writer:
         await writer.append(["data: 0"])

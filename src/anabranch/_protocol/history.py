@@ -29,6 +29,12 @@ _FLAWS = {
     "error": _BROKE_OFF,
     "incomplete": _BROKE_OFF,
 }
+_OBJECTION = "This call never ran, because the reply that made it {}."
+
+FIXED_RESULTS: Final = frozenset(
+    {NEVER_RAN, IN_DOUBT, NO_RESULT, *map(_OBJECTION.format, _FLAWS.values())}
+)
+"""Every fixed text of an error result. None holds an exception, so anyone may read them."""
 
 
 @dataclass(slots=True)
@@ -78,4 +84,4 @@ def last_exchanges(chat: list[Message]) -> list[Exchange]:
 def objection(finish_reason: str | None, normalized: str | None) -> str | None:
     """Why no call may run from a reply that ended so, in words for the model. None if they may."""
     flaw = _FLAWS.get(finish_reason or "") or _FLAWS.get(normalized or "")
-    return flaw and f"This call never ran, because the reply that made it {flaw}."
+    return flaw and _OBJECTION.format(flaw)

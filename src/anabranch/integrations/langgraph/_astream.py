@@ -10,12 +10,16 @@ from langchain_core.runnables.config import merge_configs
 from pydantic import BaseModel
 
 
+def with_handler(config: Any, handler: BaseCallbackHandler) -> Any:
+    merged = merge_configs({"callbacks": config.get("callbacks")}, {"callbacks": [handler]})
+    return {**config, "callbacks": merged["callbacks"]}
+
+
 def astream(
     graph: Any, input: Any, config: Any, handler: BaseCallbackHandler, **options: Any
 ) -> AsyncGenerator[Any]:
     """The v2 parts of every depth, with each snapshot as a dict."""
-    merged = merge_configs({"callbacks": config.get("callbacks")}, {"callbacks": [handler]})
-    config = {**config, "callbacks": merged["callbacks"]}
+    config = with_handler(config, handler)
     # v2 forces every snapshot, a subgraph's too, into the root's schema class, and so raises or
     # drops keys. No option turns that off. v1, public and the default, has the same parts intact.
     version = "v1" if _has_class_schema(graph) else "v2"

@@ -14,6 +14,7 @@ from anabranch.integrations.langgraph._astream import astream
 from anabranch.integrations.langgraph._loop import Job, on_asyncio, on_loop
 from anabranch.integrations.langgraph._translator import Translator
 from anabranch.integrations.langgraph._watcher import Watcher
+from anabranch.integrations.langgraph._witness import Witness
 
 MAX_BATCH = 1024
 WIDE = 16
@@ -36,6 +37,7 @@ class Pump:
         input: Any,
         config: Any,
         feeder: PartFeeder,
+        witness: Witness,
         options: dict[str, Any],
     ) -> None:
         self._feeder = feeder
@@ -46,7 +48,7 @@ class Pump:
         )
         self._on_asyncio = on_asyncio()
         self._start_afresh()
-        self._translator = Translator(self, watcher, feeder.modes)
+        self._translator = Translator(self, watcher, witness, feeder.modes)
         self._job = Job(self._pump)
         self._news, self._resumed = asyncio.Event(), asyncio.Event()
         self._paused = self._ended = False
@@ -105,6 +107,9 @@ class Pump:
             translator.finish(None)
         except Exception as error:
             translator.finish(error)
+            raise
+        except asyncio.CancelledError:
+            translator.stop()
             raise
         finally:
             self._ended = True

@@ -1,11 +1,11 @@
 """Turns the `messages` parts of one LangGraph run into our message events."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 
-from anabranch import MessageWriter, RunAborted, SourceError
+from anabranch import Message, MessageWriter, RunAborted, SourceError
 from anabranch.integrations.langchain._chunks import ChunkReader
 from anabranch.integrations.langgraph._watcher import Namespace, task_of
 
@@ -31,7 +31,9 @@ class _OpenReply:
 class Replies:
     """One per run. Its methods give the `(payload, metadata)` of `messages` events."""
 
-    def __init__(self) -> None:
+    def __init__(self, heard: Callable[[str, Message], None]) -> None:
+        self._heard = heard
+        """Is told each reply as it ends, with the id of its task."""
         self._open: dict[_Key, _OpenReply] = {}
         self._latest: _OpenReply | None = None
         """The next chunk is nearly always its own."""
@@ -50,6 +52,7 @@ class Replies:
         if reply.reader.read(message):
             reply.writer.finish()
             self._forget(reply.key)
+            self._heard(reply.task_id, reply.writer.message)
         return reply.writer.take()
 
     def end_task(
@@ -87,6 +90,7 @@ class Replies:
     ) -> list[tuple[Namespace, Data]]:
         events: list[tuple[Namespace, Data]] = []
         for reply in map(self._forget, keys):
+            self._heard(reply.task_id, reply.writer.message)
             if error is None and not reply.from_model:
                 reply.writer.finish()
             elif error is None:

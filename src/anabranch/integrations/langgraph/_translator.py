@@ -5,21 +5,25 @@ from typing import Any
 
 from langchain_core.messages import AIMessageChunk, ToolMessage
 
-from anabranch import ExternalGraph, StreamPart
+from anabranch import ExternalGraph, RunAborted, StreamPart
 from anabranch.integrations.langgraph._replies import Replies
 from anabranch.integrations.langgraph._subgraphs import Outlet, Subgraphs, error_text
 from anabranch.integrations.langgraph._watcher import CallKey, Namespace, Note, Watcher, task_of
+from anabranch.integrations.langgraph._witness import Witness
 
 snapshot = ExternalGraph.snapshot
 
 
 class Translator:
-    def __init__(self, outlet: Outlet, watcher: Watcher, modes: Collection[str]) -> None:
+    def __init__(
+        self, outlet: Outlet, watcher: Watcher, witness: Witness, modes: Collection[str]
+    ) -> None:
         self._outlet = outlet
         self._watcher = watcher
         self._wants_tools = "tools" in modes
         self._subgraphs = Subgraphs(outlet)
-        self._replies = Replies()
+        self._replies = Replies(witness.heard)
+        self._witness = witness
         self._tool_calls: set[CallKey] = set()
         """Those started in this step of the root, whose message has not come yet."""
         self._starting = False
@@ -75,9 +79,14 @@ class Translator:
         self._subgraphs.settle()
         self._close(self._replies.end_all(error))
 
+    def stop(self) -> None:
+        """The run was cancelled, and has no readers left to tell."""
+        self._replies.end_all(RunAborted("The run was cancelled."))
+
     def _end_step(self) -> None:
         self._starting = False  # a cached task gives no result
         self._subgraphs.settle()
+        self._witness.forget()
         self._tool_calls.clear()
         self._watcher.tool_tasks.clear()
         self._watcher.tool_errors.clear()

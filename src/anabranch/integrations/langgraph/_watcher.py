@@ -50,7 +50,7 @@ def task_of(metadata: Mapping[str, Any]) -> str:
     return task_id
 
 
-def _namespace_of(metadata: Mapping[str, Any]) -> Namespace:
+def namespace_of(metadata: Mapping[str, Any]) -> Namespace:
     return tuple(metadata.get("langgraph_checkpoint_ns", "").split("|")[:-1])
 
 
@@ -84,7 +84,7 @@ class Watcher(BaseCallbackHandler):
             call.tool_call_id = parent.tool_call_id
         elif parent.namespace is None and not _is_task_call(metadata):
             # Only a graph is the parent of a node.
-            parent.namespace = _namespace_of(metadata)
+            parent.namespace = namespace_of(metadata)
             if parent.namespace:
                 self._note(Note(parent.namespace, given_name(parent.name), parent.tool_call_id))
 
@@ -99,7 +99,7 @@ class Watcher(BaseCallbackHandler):
     ) -> None:
         call_id, metadata = str(kwargs.get("tool_call_id") or run_id), kwargs.get("metadata") or {}
         self._calls[run_id] = _Call(None, call_id)
-        key = self._tools[run_id] = _namespace_of(metadata), call_id
+        key = self._tools[run_id] = namespace_of(metadata), call_id
         self.tool_tasks[key] = task_of(metadata)
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **kwargs: Any) -> None:

@@ -21,7 +21,7 @@ from anabranch.server._formats.chat_steps import (
 )
 from anabranch.server._formats.encoder import Encoder, Ending
 from anabranch.server._formats.stored_messages import answered_call, call_ids, field_of, messages_in
-from anabranch.server._privacy.tool_errors import FAILURE
+from anabranch.server._privacy.tool_errors import FAILURE, is_fixed
 
 _MODES = frozenset(get_args(StreamMode))
 _DELTAS = {"text-delta": "text", "reasoning-delta": "reasoning", "tool-call-delta": "args"}
@@ -166,7 +166,9 @@ class ChatEncoder(Encoder, ChatSteps):
         if field_of(output, "tool_call_id") is None:
             return self._answer(call, output, failed=False)
         failed = field_of(output, "status") == "error"
-        return self._answer(call, FAILURE if failed else field_of(output, "content"), failed=failed)
+        content = field_of(output, "content")
+        hidden = failed and not is_fixed(content)
+        return self._answer(call, FAILURE if hidden else content, failed=failed)
 
     def _on_updates(self, scope: Scope, updates: Any) -> Iterator[str]:
         """Finds the results of calls that a node has answered by itself."""

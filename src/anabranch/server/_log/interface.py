@@ -33,6 +33,8 @@ class RunInfo(NamedTuple):
     logged: bool
     created_at: float
     status: RunStatus = "running"
+    stopping: bool = False
+    """It still runs, but has been asked to cancel. The next run waits for it."""
 
 
 def id_taken(run: RunInfo) -> ValueError:
@@ -83,7 +85,7 @@ class EventLog(ABC):
 
     @abstractmethod
     async def cancel(self, run_id: str) -> None:
-        """Ask the run's worker to cancel it."""
+        """Ask the run's worker to cancel it. Until it ends, the run is `stopping`."""
 
     @abstractmethod
     async def wait(self, run_id: str) -> None:

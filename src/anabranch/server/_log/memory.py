@@ -64,7 +64,7 @@ class RunLog:
         await self.cancel_asked.wait()
 
     def end(self, status: RunStatus, *, lost: bool = False) -> None:
-        self.info, self._lost = self.info._replace(status=status), lost
+        self.info, self._lost = self.info._replace(status=status, stopping=False), lost
         self.ended.set()
         self._wake()
         self._owner.retire(self)
@@ -149,8 +149,9 @@ class InMemoryLog(EventLog):
         return await self._runs[run_id].read(after, wait)
 
     async def cancel(self, run_id: str) -> None:
-        if run_id in self._runs:
-            self._runs[run_id].cancel_asked.set()
+        if (log := self._runs.get(run_id)) and not log.ended.is_set():
+            log.info = log.info._replace(stopping=True)
+            log.cancel_asked.set()
 
     async def wait(self, run_id: str) -> None:
         if run_id in self._runs:

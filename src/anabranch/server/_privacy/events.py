@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from anabranch import ProtocolEvent
-from anabranch.server._privacy.tool_errors import FAILURE, without_tool_errors
+from anabranch.server._privacy.tool_errors import FAILURE, is_fixed, without_tool_errors
 
 _PLAIN_ENDS = ("cancelled", "interrupted")
 
@@ -55,7 +55,7 @@ class Privacy:
             kind = "checkpoints" if data["type"] == "checkpoint" else "tasks"
             return {**data, "payload": self._data(kind, data["payload"])}
         if method == "tools" and data["event"] == "tool-error":
-            return _without_text(data)
+            return data if is_fixed(data["message"]) else _without_text(data)
         if method == "lifecycle" and "error" in data:
             return {**data, "error": FAILURE}
         return data

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from anabranch import Message
+from anabranch.history import FIXED_RESULTS
 
 FAILURE = "It failed on the server. The details are in the server's log."
 
@@ -26,7 +27,8 @@ def _shown(value: Any, done: dict[int, tuple[Any, Any]], depth: int) -> Any:
     if kind in _PLAIN:
         return value
     if kind is Message:
-        return replace(value, content=FAILURE) if value.status == "error" else value
+        hidden = value.status == "error" and not is_fixed(value.content)
+        return replace(value, content=FAILURE) if hidden else value
     if id(value) in done:
         return done[id(value)][1]
     if depth > _MAX_DEPTH:
@@ -79,4 +81,10 @@ def _is_tool_error(fields: Mapping[Any, Any]) -> bool:
         and status == "error"
         and "tool_call_id" in fields
         and "content" in fields
+        and not (is_fixed(fields["content"]) and fields.get("artifact") is None)
     )
+
+
+def is_fixed(content: Any) -> bool:
+    """Whether this only says why a call has no result, which a client may know."""
+    return isinstance(content, str) and content in FIXED_RESULTS

@@ -18,7 +18,9 @@ async def start(
 ) -> Response:
     service, graph = service_of(request), request.path_params["graph"]
     resumable, config = options.get("resumable", bool, default=False), options.object("config")
-    input, checkpoint_id = await plan(request, turn, service.input_keys(graph))
+    keys = service.input_keys(graph)
+    await service.wait_until_free(request, turn.thread_id)  # the plan rests on what it stores
+    input, checkpoint_id = await plan(request, turn, keys)
     launch = Launch(
         graph,
         turn.thread_id,

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
-from anyio import CancelScope, Event
+from anyio import CancelScope, Event, move_on_after
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -12,6 +12,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from anabranch.server._limits import ServerLimits
 from anabranch.server._log.interface import BUSY, EventLog, RunInfo
 from anabranch.server._streaming.pump import Pump
+
+_NEWS_OF_A_STOP = 0.25
+"""Seconds. A Stop closes one connection, and the next message on another can overtake that."""
 
 
 class Deferred(Response):
@@ -101,11 +104,19 @@ class Admission:
 
     async def wait_until_free(self, thread: str, if_busy: str) -> None:
         while (run := await self._log.latest(thread)) is not None and run.status == "running":
-            if if_busy == "reject":
+            if if_busy == "reject" and not await self._is_stopping(run):
                 raise busy()
             if if_busy == "interrupt":
                 await self._log.cancel(run.run_id)
             await self._log.wait(run.run_id)
+
+    async def _is_stopping(self, run: RunInfo) -> bool:
+        if run.stopping:
+            return True
+        with move_on_after(_NEWS_OF_A_STOP):
+            await self._log.wait(run.run_id)
+        now = await self._log.get(run.run_id)
+        return now is not None and (now.stopping or now.status == "interrupted")
 
 
 def busy() -> HTTPException:

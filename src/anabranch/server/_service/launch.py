@@ -25,6 +25,7 @@ from anabranch.server._service.inputs import (
     fit_to_state,
     safe_config,
 )
+from anabranch.server._service.resent import speaks_for_the_graph, without_resent
 from anabranch.server._service.states import load_state, place
 from anabranch.server._service.threads import ThreadRecords, state_key
 from anabranch.server._streaming.known_run import KnownRunResponse, Outrun
@@ -94,8 +95,12 @@ class Launcher(NamedTuple):
         if key is not None and launch.thread_id is not None:
             known = await self.threads.get(owner, launch.thread_id)
             _check_graph(known and known.graph, launch)
-            if carries_on(given) or launch.checkpoint_id:
+            resends = graph.stores and speaks_for_the_graph(given)
+            if carries_on(given) or launch.checkpoint_id or resends:
                 state = await load_state(graph, key, launch.checkpoint_id)
+            if resends and isinstance(given, Mapping):
+                last = await self.log.latest(key)
+                given = without_resent(given, state, last is not None and last.status != "success")
         elif launch.checkpoint_id:
             raise HTTPException(422, "A run with no thread has no checkpoint to start from.")
         if graph.stores and carries_on(given):

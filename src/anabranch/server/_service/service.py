@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 from uuid import uuid4
 
+from anyio import move_on_after
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -22,8 +24,11 @@ from anabranch.server._service.admission import Admission, Deferred, busy
 from anabranch.server._service.graphs import Served
 from anabranch.server._service.launch import Launch, Launcher
 from anabranch.server._service.states import load_history, load_state, place, shown
-from anabranch.server._service.threads import ThreadInfo, ThreadRecord, ThreadRecords
+from anabranch.server._service.threads import ThreadInfo, ThreadRecord, ThreadRecords, state_key
 from anabranch.server._streaming.joining import JoinResponse
+
+_PATIENCE = 2
+"""Seconds that a reader of the state waits for a stopping run to store what it had done."""
 
 
 class Service:
@@ -100,6 +105,8 @@ class Service:
         if record.graph is None:
             return StateSnapshot({}, (), place(thread_id))
         graph = self._graph(record.graph)
+        if checkpoint_id is None:
+            await self._let_stop(record)
         return await shown(graph, await load_state(graph, record.key, checkpoint_id), thread_id)
 
     async def history(
@@ -110,8 +117,13 @@ class Service:
         if record.graph is None or not limit:
             return []
         graph = self._graph(record.graph)
+        await self._let_stop(record)
         states = await load_history(graph, record.key, limit, before)
         return [await shown(graph, state, thread_id) for state in states]
+
+    async def wait_until_free(self, request: Request, thread_id: str) -> None:
+        """Waits for a run that is stopping. 409 for any other."""
+        await self._admission.wait_until_free(state_key(identity_of(request), thread_id), "reject")
 
     async def start(self, request: Request, launch: Launch) -> Response:
         """Checks the input, the config and the limits, and creates the thread if need be."""
@@ -153,6 +165,12 @@ class Service:
         await self._log.cancel(run.run_id)
         if wait:
             await self._log.wait(run.run_id)
+
+    async def _let_stop(self, record: ThreadRecord) -> None:
+        # States stay readable while the log is down.
+        with move_on_after(_PATIENCE), suppress(ConnectionError):
+            if (run := await self._log.latest(record.key)) and run.stopping:
+                await self._log.wait(run.run_id)
 
     def _graph(self, name: str) -> Served:
         if name not in self._served:

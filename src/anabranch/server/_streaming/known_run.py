@@ -5,9 +5,10 @@ needs no lifespan of its own, and can be mounted anywhere.
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from anyio import create_task_group, get_cancelled_exc_class
+from anyio import Event, create_task_group, get_cancelled_exc_class
 from starlette.exceptions import HTTPException
 
 from anabranch import Run, RunContext, ThreadBusy
@@ -47,6 +48,7 @@ class KnownRunResponse(RunResponse):
         self._active = active
         self._cancel_on_disconnect = cancel_on_disconnect
         self._opened = False
+        self._left = Event()
 
     def _refusal(self) -> HTTPException:
         if isinstance(self._pump.refusal, ThreadBusy) and not self._opened:
@@ -56,6 +58,7 @@ class KnownRunResponse(RunResponse):
     def _on_leaving(self) -> None:
         if self._cancel_on_disconnect:
             self._pump.abort()
+            self._left.set()
 
     async def _produce(self, stream: EventStream) -> None:
         follower = Follower(self._log, self._info.run_id, stream, self._encoder)
@@ -99,9 +102,16 @@ class KnownRunResponse(RunResponse):
         pump.on_abort = None if logged else stream.stop_holding_back
         async with create_task_group() as group:
             group.start_soon(self._obey_cancel, writer)
+            group.start_soon(self._report_leaving)
             await pump.run(append if logged else stream.write, finish)
             group.cancel_scope.cancel()
 
     async def _obey_cancel(self, writer: LogWriter) -> None:
         await writer.cancelled()
         self._pump.abort()
+
+    async def _report_leaving(self) -> None:
+        """So that every worker knows the run is stopping, and has the next message wait for it."""
+        await self._left.wait()
+        with suppress(ConnectionError):  # the run stops all the same
+            await self._log.cancel(self._info.run_id)

@@ -132,4 +132,8 @@ class RedisLog(EventLog):
 
 
 def _info(reply: Any) -> RunInfo | None:
-    return RunInfo(*json.loads(reply[0]))._replace(status=reply[1]) if reply else None
+    if not reply:
+        return None
+    info, status, cancelled = reply
+    stopping = bool(cancelled) and status == "running"
+    return RunInfo(*json.loads(info))._replace(status=status, stopping=stopping)

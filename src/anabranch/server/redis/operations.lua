@@ -114,7 +114,7 @@ end
 
 function operations.get(id)
   local run = find(id)
-  return run and { call('HGET', run.key, 'info'), run.status }
+  return run and { call('HGET', run.key, 'info'), run.status, run.cancel }
 end
 
 function operations.latest(thread)
