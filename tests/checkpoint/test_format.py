@@ -274,8 +274,8 @@ async def test_hostile_text_is_an_error_and_imports_nothing(text, message, monke
 
 
 async def test_a_newer_format_is_refused():
-    with pytest.raises(CheckpointError, match=r"format version 2.*Upgrade"):
-        await loaded(await holding("1", v=2))
+    with pytest.raises(CheckpointError, match=r"format version 3.*Upgrade"):
+        await loaded(await holding("1", v=3))
 
 
 def test_a_fresh_process_reads_every_type(tmp_path):

@@ -79,6 +79,8 @@ class TaskContext:
     stored_id: str | None = None
     """Its id in a stored thread, which stays the same when it runs again."""
     ledger: Ledger | None = None
+    on_reply: Callable[[Any], None] | None = None
+    """Is given each reply that the node begins to stream, from any thread."""
     threaded = False
     """Whether it holds one of the graph's threads."""
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 from anabranch._emitting.context import TaskContext, require_task
 from anabranch._emitting.message_writer import GO_ON, BlockWriter, cancelled, failed
 from anabranch._protocol.errors import RunAborted
+from anabranch._protocol.events import Status
 from anabranch._protocol.history import objection
 from anabranch._protocol.interrupts import interrupts_in
 from anabranch._protocol.messages import Message
@@ -36,7 +37,8 @@ class Reply(BlockWriter):
         if hidden:
             self._metadata["hidden"] = True
         self._hidden = hidden
-        self._state = "new"
+        self.status: Status | None = None
+        """None until its block is entered, then `started`, then how it ended."""
         self._pace = GO_ON
 
     def ready(self) -> Awaitable[None]:
@@ -49,7 +51,7 @@ class Reply(BlockWriter):
         return objection(finish.get("finish_reason"), finish.get("normalized_finish_reason"))
 
     def _send(self, payload: dict[str, Any]) -> Awaitable[None]:
-        if self._state != "open":
+        if self.status != "started":
             raise RuntimeError("A reply is written inside `async with stream_message() as reply`.")
         if self._hidden:
             if not self._task.on_loop():
@@ -60,12 +62,14 @@ class Reply(BlockWriter):
         return GO_ON
 
     def __enter__(self) -> Self:
-        if self._state != "new":
+        if self.status is not None:
             raise RuntimeError("A reply is entered once. Call stream_message() for the next.")
         self._task.emit("messages", (self._opening(), self._metadata))
         if "messages" in self._task.graph.sink.modes:
             self._task.graph.shown[self._assembler.message_id] = not self._hidden
-        self._state = "open"
+        self.status = "started"
+        if self._task.on_reply is not None and not self._hidden:
+            self._task.on_reply(self)
         return self
 
     def __exit__(
@@ -74,7 +78,7 @@ class Reply(BlockWriter):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._state = "closed"
+        self.status = "completed" if error is None else _status_after(error)
         if error is None and not self._hidden:
             for payload in self._block_endings():
                 self._task.emit_ending("messages", (payload, self._metadata))
@@ -82,9 +86,9 @@ class Reply(BlockWriter):
         self._task.emit_ending("messages", (ending, self._metadata))
 
     def _failing(self, error: BaseException) -> dict[str, Any]:
-        if isinstance(error, Exception) and not isinstance(error, RunAborted):
+        if self.status == "failed":
             return failed(error)
-        if interrupts_in(error) is not None:
+        if self.status == "interrupted":
             return {"event": "error", "message": "The node paused.", "code": "interrupted"}
         return cancelled(self._task.graph.cancellation())
 
@@ -100,6 +104,12 @@ class Reply(BlockWriter):
         traceback: TracebackType | None,
     ) -> None:
         self.__exit__(kind, error, traceback)
+
+
+def _status_after(error: BaseException) -> Status:
+    if isinstance(error, Exception) and not isinstance(error, RunAborted):
+        return "failed"
+    return "cancelled" if interrupts_in(error) is None else "interrupted"
 
 
 def stream_message(*, id: str | None = None, hidden: bool = False) -> Reply:

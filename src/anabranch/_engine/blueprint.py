@@ -39,6 +39,17 @@ class Blueprint:
         self.keys = keys
         self.reducers = {key: reducer for key, reducer in keys.items() if reducer}
         self.message_keys = [k for k, r in self.reducers.items() if r.combine is add_messages]
+        functions = {name: node.action.function for name, node in nodes.items()}
+        # By its attribute, as the engine does not import the tools.
+        self.tool_nodes = {
+            name: key for name, f in functions.items() if (key := getattr(f, "messages_key", None))
+        }
+        """The key that each `ToolNode` reads, by its name."""
+        chats = dict.fromkeys([*self.message_keys, *self.tool_nodes.values(), "messages"])
+        self.chat_keys = [key for key in chats if key in self.reducers]
+        sole = self.chat_keys[0] if len(self.chat_keys) == 1 else None
+        self.draft_key = "messages" if "messages" in self.chat_keys else sole
+        """The chat that a reply joins if it is cut short."""
         self.input_keys = input_schema.keys.keys()
         self.output_keys = output_schema.keys.keys()
         self.public_keys = None if self.output_keys == keys.keys() else self.output_keys
@@ -52,6 +63,9 @@ class Blueprint:
     def set_breakpoints(self, before: Breakpoints, after: Breakpoints) -> None:
         self.interrupt_before = self._read_breakpoints(before, "interrupt_before")
         self.interrupt_after = self._read_breakpoints(after, "interrupt_after")
+
+    def may_wait_before(self, node: str) -> bool:
+        return node in self.interrupt_before or bool(self.interrupt_after)
 
     def _read_breakpoints(self, names: Breakpoints, argument: str) -> frozenset[str]:
         if isinstance(names, str):

@@ -7,13 +7,7 @@ from typing import Any, Final, TypedDict
 START: Final = "__start__"
 END: Final = "__end__"
 
-
-class _NoAnswer:
-    def __repr__(self) -> str:
-        return "<no answer>"
-
-
-NO_ANSWER: Final = _NoAnswer()
+NO_ANSWER = sentinel("NO_ANSWER")
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +42,7 @@ class RunConfig(TypedDict, total=False):
 def merge_config(inherited: RunConfig | None, given: RunConfig | None) -> RunConfig:
     if given is None:
         return inherited or {"configurable": {}}
-    if not isinstance(given, dict):
+    if not isinstance(given, Mapping):
         raise TypeError(f"config is a dict, not {type(given).__name__}.")
     for key, value in given.items():
         if key not in RunConfig.__annotations__:

@@ -12,6 +12,7 @@ from anabranch._emitting.context import GraphContext
 from anabranch._engine.blueprint import Blueprint, Join
 from anabranch._engine.commands import START, RunConfig, Send
 from anabranch._engine.debug import emit_debug
+from anabranch._engine.drafts import Drafts
 from anabranch._engine.nodes import Node
 from anabranch._engine.snapshots import StateSnapshot, TaskSnapshot
 from anabranch._engine.state import State
@@ -22,9 +23,9 @@ from anabranch._protocol.ids import new_id
 from anabranch._protocol.interrupts import INTERRUPT, Interrupt
 from anabranch._protocol.sink import Outcome
 from anabranch._protocol.snapshot import snapshot
+from anabranch.checkpoint._journal import Journal, Ledger
 from anabranch.checkpoint._saver import Record
 from anabranch.checkpoint._steps import Step, encode
-from anabranch.checkpoint._thread import Journal
 
 
 class DurableSupersteps(Supersteps):
@@ -47,21 +48,40 @@ class DurableSupersteps(Supersteps):
 
     async def _run_task(self, task: Task) -> None:
         ledger = task.ledger
-        assert ledger is not None  # `_adopt` gave it one
+        assert isinstance(ledger, Ledger)  # `_adopt` gave it one
         if task.spec.action.is_async:
             ledger.owner = get_current_task().id
+        if self._blueprint.may_wait_before(task.node) or "interrupts" in ledger.recall():
+            await ledger.note_start()
+        drafts = Drafts(task, ledger)
+        task.on_reply = drafts.add
         try:
             await super()._run_task(task)
-        except Exception as error:
-            if not self._journal.path and self._context.stop_reason() is None:
-                with suppress(Exception):  # the node's own error is the one to report
-                    await ledger.note(error=str(ErrorText.of(error)))
+        except GeneratorExit:
             raise
-        if task.writes is None:
-            if not self._journal.path:
-                await ledger.note(interrupts=task.interrupts)
-        elif len(self._planned) > 1:  # a lone task is stored with its step
+        except BaseException as error:
+            with suppress(Exception):  # the node's own error is the one to report
+                await drafts.close(keep=True)
+                await self._note_failure(task, ledger, error)
+            raise
+        finally:
+            task.on_reply = None
+        try:
+            if task.writes is None:
+                await ledger.note_pause(task.interrupts or ())
+            elif len(self._planned) > 1:  # a lone task is stored with its step
+                await self._note_result(task)
+        finally:
+            await drafts.close(keep=task.writes is None)
+
+    async def _note_failure(self, task: Task, ledger: Ledger, error: BaseException) -> None:
+        for result in task.late_result:
+            update = task.read_result(self._blueprint, result)
+            await task.accept(self._blueprint, self._state, update, result)
             await self._note_result(task)
+        stopped = self._context.stop_reason() is not None
+        if isinstance(error, Exception) and not self._journal.path and not stopped:
+            await ledger.note(error=str(ErrorText.of(error)))
 
     async def _note_result(self, task: Task) -> None:
         assert task.ledger is not None
@@ -113,9 +133,15 @@ class DurableSupersteps(Supersteps):
     # Storing
 
     async def _commit(
-        self, tasks: list[Task], source: str, routed_by: str | None, plan: str | None = None
+        self,
+        tasks: list[Task],
+        source: str,
+        routed_by: str | None,
+        plan: str | None = None,
+        *,
+        prune: bool = True,
     ) -> None:
-        """Store the state with `tasks` next. Given the last `plan`, their progress is kept."""
+        """Store the state with `tasks` next. Given the last `plan`, they keep their ledgers."""
         codec, step_id = self._thread.codec, new_id()
         due = [
             [task.node]
@@ -135,7 +161,7 @@ class DurableSupersteps(Supersteps):
             due,
             joins,
         )
-        await self._journal.add(step, self._state.values, prune=plan is None)
+        await self._journal.add(step, self._state.values, prune=prune)
         self._last = step
         self._adopt(tasks, step)
 
@@ -215,7 +241,7 @@ class DurableSupersteps(Supersteps):
             emit_debug(sink, "checkpoint", self._last.number, self._checkpoint_payload(self._last))
 
     def _checkpoint_payload(self, step: Step) -> dict[str, Any]:
-        shown = self._snapshot(step, self._tasks_of(step))
+        shown = self._snapshot(step, self._tasks_of(step, self._journal))
         return {
             "config": shown.config,
             "parent_config": shown.parent_config,
@@ -225,13 +251,13 @@ class DurableSupersteps(Supersteps):
             "tasks": [task._asdict() for task in shown.tasks],
         }
 
-    def _tasks_of(self, step: Step) -> tuple[TaskSnapshot, ...]:
+    def _tasks_of(self, step: Step, journal: Journal) -> tuple[TaskSnapshot, ...]:
         tasks = []
         for position, (name, *_) in enumerate(step.next):
             task_id = f"{step.plan}-{position}"
-            noted = self._journal.ledger(task_id).recall()
+            noted = journal.ledger(task_id).recall()
             asked: tuple[Interrupt, ...] = noted.get("interrupts", ())
-            waiting = tuple(item for item in asked if not self._thread.is_answered(item.id))
+            waiting = tuple(item for item in asked if not journal.thread.is_answered(item.id))
             tasks.append(
                 TaskSnapshot(task_id, name, noted.get("writes"), noted.get("error"), waiting)
             )

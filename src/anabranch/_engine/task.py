@@ -34,6 +34,8 @@ class Task(TaskContext):
     """Set if the task has paused. A breakpoint below it asks nothing."""
     preview: dict[str, Any] | None = None
     """The state with this task's writes, if its routers needed that."""
+    late_result: Sequence[Any] = ()
+    """Holds what a plain node returned after it was cancelled, as nothing stops a thread."""
 
     def __init__(
         self, graph: GraphContext, spec: Node, send: Send | None, step: int, position: int
@@ -57,12 +59,8 @@ class Task(TaskContext):
                 except (Exception, BaseExceptionGroup) as error:
                     await self._back_off(failures_first(error), attempt)
                     attempt += 1
-            if isinstance(result, Command):
-                self.goto = blueprint.read_route(self.spec, result.goto, None)
-                self.commanded = bool(self.goto)
-                update = blueprint.read_update(self.spec, result.update)
-            else:
-                update = blueprint.read_update(self.spec, result)
+            self.on_reply = None  # the replies that it returns whole are no drafts
+            update = self.read_result(blueprint, result)
             self.flush()
             await self.accept(blueprint, state, update, result)
         except BaseException as error:
@@ -84,6 +82,14 @@ class Task(TaskContext):
         if tracked:
             self._emit_end(snapshot(dict(update)), None)
 
+    def read_result(self, blueprint: Blueprint, result: Any) -> Mapping[str, Any]:
+        """The writes in what the node returned."""
+        if not isinstance(result, Command):
+            return blueprint.read_update(self.spec, result)
+        self.goto = blueprint.read_route(self.spec, result.goto, None)
+        self.commanded = bool(self.goto)
+        return blueprint.read_update(self.spec, result.update)
+
     async def accept(
         self, blueprint: Blueprint, state: State, writes: Mapping[str, Any], result: Any
     ) -> None:
@@ -92,7 +98,7 @@ class Task(TaskContext):
             if key in writes:
                 # Read here, once, so that a message has one id everywhere.
                 writes = {**writes, key: self._read_messages(key, writes[key])}
-        if writes and "messages" in self.graph.sink.modes:
+        if writes and not self.ended and "messages" in self.graph.sink.modes:
             self.show_messages(writes)
         if self.spec.routers:
             values = self.preview = state.preview(self.node, writes)
@@ -115,7 +121,13 @@ class Task(TaskContext):
         return self._call_plain(partial(self._bind(action), argument))
 
     async def _call_plain(self, function: Any) -> Any:
-        result = await self.run_blocking(function)
+        returned: list[Any] = []
+        try:
+            await self.run_blocking(lambda: returned.append(function()))
+        except BaseException:
+            self.late_result = returned
+            raise
+        result = returned[0]
         # A lambda around an async function looks plain.
         return await result if isawaitable(result) else result
 

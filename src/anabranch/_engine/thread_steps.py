@@ -8,37 +8,48 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from anabranch._engine.add_messages import read_messages
 from anabranch._engine.commands import NO_ANSWER, START, Command, RunConfig
 from anabranch._engine.durable import DurableSupersteps
+from anabranch._engine.leftovers import Leftovers, Write, is_chat
 from anabranch._engine.nodes import Node
 from anabranch._engine.snapshots import StateSnapshot
 from anabranch._engine.task import Task
 from anabranch._protocol.errors import CheckpointError, InvalidResume, InvalidUpdateError
-from anabranch._protocol.interrupts import Interrupt
+from anabranch.checkpoint._journal import Journal, Ledger
 from anabranch.checkpoint._saver import Record
+from anabranch.checkpoint._steps import encode
+from anabranch.checkpoint._thread import Thread
 
 _INTERRUPT_ID = re.compile(r"[0-9a-f]{32}")
 
 
 class ThreadSteps(DurableSupersteps):
     _forking = False
+    _old_pauses: Sequence[Thread] = ()
 
-    def open(self, records: Sequence[Record], *, forking: bool) -> None:
-        """Stand on the last of `records`. When `forking`, the thread has later ones."""
-        self._forking = forking
+    def open(self, records: Sequence[Record], old_pauses: Sequence[Thread] | None) -> None:
+        """Stand on the last of `records`. If the thread has later ones, give that step's pauses."""
+        self._forking = old_pauses is not None
+        self._old_pauses = old_pauses or ()
         if records:
             self._load(records)
-        if forking:
+        if self._forking:
             self._journal.log.start_afresh()
 
     def state(self) -> StateSnapshot:
         if self._last is None:
             return StateSnapshot({}, (), {"configurable": {"thread_id": self._thread.id}})
-        shown = self._snapshot(self._last, self._tasks_of(self._last))
-        with suppress(Exception):  # writes that failed their step must not hide the thread
-            finished = [(task.name, task.result) for task in shown.tasks if task.result]
-            return shown._replace(values=self._with_writes(list(finished)))
-        return shown
+        tasks = self._tasks_of(self._last, self._journal)
+        if self._old_pauses:  # a fork runs all the tasks, unless it answers these questions
+            paused = self._tasks_of(self._last, Journal(self._old_pauses[-1], ""))
+            tasks = tuple(task._replace(result=None) for task in paused)
+        shown = self._snapshot(self._last, tasks)
+        if not self._thread.mid_step:
+            return shown
+        values = self._with_finished()
+        chats = {key: left.so_far() for key, left in self._leftovers(values).items()}
+        return shown._replace(values=values | chats)
 
     async def update(self, values: Any, as_node: str | None) -> RunConfig:
         if as_node is not None and as_node != START and as_node not in self._blueprint.nodes:
@@ -50,7 +61,7 @@ class ThreadSteps(DurableSupersteps):
         if as_node is not None or last is None:
             await self._update_as(as_node or START, values)
         elif self._thread.mid_step or not self._can_route_again(last.routed_by):
-            await self._update_in_place(values, ())
+            await self._update_in_place(values, (), {})
         else:
             await self._update_as(last.routed_by or START, values, again=True)
         return self.state().config
@@ -59,47 +70,87 @@ class ThreadSteps(DurableSupersteps):
         if given is not None and not isinstance(given, Command):
             return await self._begin_anew(given)
         command: Command[Any] = given or Command()
-        answers = None if command.resume is NO_ANSWER else self._read_answers(command.resume)
+        answers = {} if command.resume is NO_ANSWER else self._read_answers(command.resume)
         if self._last is None:
             raise CheckpointError(
                 f"Thread {self._thread.id!r} has nothing to carry on from. Start it with an input."
             )
         if command.update is not None or command.goto or self._forking:
-            tasks = await self._update_in_place(command.update, command.goto)
+            tasks = await self._update_in_place(command.update, command.goto, answers)
         else:
             tasks = self._stored_tasks()
             self._check_subgraphs(tasks)
-        if answers is not None:
+            if answers:
+                await self._thread.keep_pause(self._last.id)
+        if answers:
             await self._thread.add_answers(answers)
         return self._carry_on(tasks)
 
     async def _begin_anew(self, given: Any) -> list[Task]:
         self._arrived.clear()
-        self._drop_unfinished()
+        unsettled = self._settle(self._blueprint.read_input(given))
         self._mark_history()
         entry = await self._enter(given)
-        if self._blueprint.state_schema.build is not None and entry.writes:
-            values = entry.preview or self._state.preview(START, entry.writes)
-            self._blueprint.state_schema.check_input(values, entry.writes)
+        writes = entry.writes or {}
+        if unsettled or (self._blueprint.state_schema.build is not None and writes):
+            entry.preview = entry.preview or self._state.preview(START, writes)
+            self._blueprint.state_schema.check_input(entry.preview, writes)
+        if unsettled:
+            for key, value in writes.items():
+                encode(self._thread.codec, value, f"the state key {key!r}")
+            # A checkpoint of its own, so that editing the new message does not undo it.
+            self._step += 1
+            await self._commit([], "update", None)
+            self._show_checkpoint()
         if self._last is not None and not entry.writes:
             self._show_state()  # filters reach the output only by way of a snapshot
         return await self._finish_step([entry])
 
-    def _drop_unfinished(self) -> None:
-        """Leave a step half done. The writes of its finished tasks stay, as `state` shows them."""
-        if self._last is not None and self._thread.mid_step:
-            self._state.values = self.state().values
+    def _settle(self, writes: Mapping[str, Any]) -> bool:
+        """Make history of an unfinished step, before `writes`. True if that adds to a chat."""
+        before, values = self._state.values, self._with_finished()
+        # A fork's step may have run, and format version 1 does not say which calls started.
+        in_doubt = self._forking or self._thread.has_version_1
+        chats = {
+            key: left.settled(writes.get(key, []), in_doubt=in_doubt)
+            for key, left in self._leftovers(values).items()
+        }
+        self._state.values = values | chats
+        return any(chat != before.get(key) for key, chat in chats.items())
+
+    def _with_finished(self) -> dict[str, Any]:
+        """The values with the writes of the step's finished tasks."""
+        noted = [(node, ledger.recall()) for node, ledger in self._due()]
+        with suppress(Exception):  # writes that failed their step must not hide the thread
+            return self._with_writes([(node, n["writes"]) for node, n in noted if n.get("writes")])
+        return self._state.values
+
+    def _due(self) -> list[tuple[str, Ledger]]:
+        return self._journal.due_after(self._last) if self._last else []
+
+    def _leftovers(
+        self, values: dict[str, Any], due: list[tuple[str, Ledger]] | None = None
+    ) -> dict[str, Leftovers]:
+        due, blueprint = due or self._due(), self._blueprint
+        keys = [key for key in blueprint.chat_keys if due and is_chat(values.get(key))]
+        return {key: Leftovers(blueprint, key, values[key], due) for key in keys}
 
     def _read_answers(self, resume: Any) -> dict[str, str]:
-        waiting: tuple[Interrupt, ...] = () if self._forking else self.state().interrupts
-        ids = [item.id for item in waiting]
+        named = [*resume] if isinstance(resume, Mapping) else []
+        if not any(_INTERRUPT_ID.fullmatch(str(key)) for key in named):
+            named = []
+        if self._old_pauses:
+            fitting = [pause for pause in self._old_pauses if pause.pending.issuperset(named)]
+            self._return_to((fitting or self._old_pauses)[-1])
+        tasks = self._tasks_of(self._last, self._journal) if self._last else ()
+        ids = [item.id for task in tasks for item in task.interrupts]
         if not ids:
             raise InvalidResume(
                 f"Thread {self._thread.id!r} has no pending interrupt to resume. "
                 "To carry on after a breakpoint or a failure, pass None as the input."
             )
-        if isinstance(resume, Mapping) and any(_INTERRUPT_ID.fullmatch(str(k)) for k in resume):
-            if unknown := [key for key in resume if key not in ids]:
+        if named:
+            if unknown := [key for key in named if key not in ids]:
                 raise InvalidResume(
                     f"No pending interrupt has the id {unknown[0]!r}. Pending: {', '.join(ids)}."
                 )
@@ -111,26 +162,49 @@ class ThreadSteps(DurableSupersteps):
             )
         return self._thread.encode_answers({ids[0]: resume})
 
+    def _return_to(self, pause: Thread) -> None:
+        """Stand where an old pause stood. The fork's first write stores its records again."""
+        pause.pauses_left = self._thread.pauses_left
+        self._thread = self._journal.thread = pause
+
     def _can_route_again(self, name: str | None) -> bool:
         blueprint = self._blueprint
         return (name == START or name in blueprint.nodes) and name not in blueprint.joins_after
 
-    async def _update_in_place(self, values: Any, goto: Any) -> list[Task]:
-        """Change the state, and keep the next tasks with whatever progress they have made."""
+    async def _update_in_place(self, values: Any, goto: Any, answers: dict[str, str]) -> list[Task]:
+        """Change the state, and keep the next tasks with whatever progress they have made.
+
+        One of `answers` that is for a call which this edits is added for the edited call.
+        """
         assert self._last is not None
         caller = Node("update_state", self._blueprint.entry.action)
         tasks = self._stored_tasks()
         self._check_subgraphs(tasks)
         added = Task(self._context, caller, None, self._step, 0)
         added.goto = self._blueprint.read_route(caller, goto, None)
-        writes = self._blueprint.read_update(caller, values)
+        writes = dict(self._blueprint.read_update(caller, values))
+        within_step: list[Write] = []
+        for key, left in self._leftovers(self._with_finished()).items():
+            if key in writes and key in self._blueprint.message_keys:
+                changes = read_messages(writes[key])
+                answers |= left.answers_after(changes, answers)
+                writes[key], below = left.route(changes)
+                within_step += below
         self._state.apply([(caller.name, writes)])
         self._step += 1
         due = {task.node for task in tasks if task.send is None}
         tasks += [task for task in self._plan([added]) if task.send or task.node not in due]
         source = "update" if values is not None or goto else "fork"
-        plan = None if self._forking else self._last.plan
-        await self._commit(tasks, source, None if goto else self._last.routed_by, plan)
+        returning = self._forking and self._thread.mid_step
+        plan = self._last.plan if returning or not self._forking else None
+        routed_by = None if goto else self._last.routed_by
+        await self._commit(tasks, source, routed_by, plan, prune=self._forking)
+        for record in self._thread.within_step() if returning else ():
+            await self._thread.append(record)
+        if answers and self._thread.pending:
+            await self._thread.keep_pause(self._last.id)
+        for write in within_step:
+            await write()
         # Finished tasks write at the end of their step, and must not undo this later update.
         replaced = writes.keys() - self._blueprint.reducers.keys()
         for task in tasks:
@@ -147,9 +221,18 @@ class ThreadSteps(DurableSupersteps):
         is_due = not again and any(
             name == due[0] for due in (self._last.next if self._last else ())
         )
-        if not is_due:
-            self._drop_unfinished()
-        await acting.accept(blueprint, self._state, blueprint.read_update(node, values), values)
+        writes = dict(blueprint.read_update(node, values))
+        shown = self._with_finished()
+        leftovers = self._leftovers(shown)
+        if is_due:  # the other tasks start afresh, so only this one's progress stays
+            own = [due for due in self._due() if due[0] == name and "writes" not in due[1].recall()]
+            kept = self._leftovers(self._state.values, own[:1]) if own else {}
+        else:
+            self._state.values, kept = shown, leftovers
+        self._state.values |= {k: left.with_progress(drafts=not is_due) for k, left in kept.items()}
+        for key in leftovers.keys() & writes.keys() & set(blueprint.message_keys):
+            writes[key] = leftovers[key].fit(read_messages(writes[key]), self._state.values[key])
+        await acting.accept(blueprint, self._state, writes, values)
         done, waiting = [acting], []
         if is_due:
             # It stands in for one task of the step. The others keep their results, or their turn.
@@ -162,5 +245,8 @@ class ThreadSteps(DurableSupersteps):
         self._apply(done)
         due = {task.node for task in waiting if task.send is None}
         planned = [task for task in self._plan(done) if task.send or task.node not in due]
+        # After routing, as a router looks for the calls in the last message.
+        for key, left in leftovers.items():
+            self._state.values[key] = left.with_results(self._state.values[key])
         routed = len(done) == 1 and not waiting and node.routers
         await self._commit(waiting + planned, "update", name if routed else None)

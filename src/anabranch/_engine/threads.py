@@ -1,6 +1,7 @@
 """Opens the thread that a config names, to run on it, update it or look at it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from anabranch._emitting.context import GraphContext
@@ -12,10 +13,11 @@ from anabranch._engine.thread_steps import ThreadSteps
 from anabranch._protocol.errors import CheckpointError
 from anabranch._protocol.sink import Outcome
 from anabranch.checkpoint._codec import Codec
+from anabranch.checkpoint._journal import Journal
 from anabranch.checkpoint._records import read_body
 from anabranch.checkpoint._saver import Claim, Record, Saver
-from anabranch.checkpoint._steps import since_last_base
-from anabranch.checkpoint._thread import Journal, Thread
+from anabranch.checkpoint._steps import pauses_before, since_last_base
+from anabranch.checkpoint._thread import Thread
 
 
 def _thread_id_of(config: RunConfig) -> str:
@@ -78,12 +80,29 @@ class Threads:
         claim: Claim | None = None,
     ) -> ThreadSteps:
         """What is stored below the last step does not belong to an earlier one."""
-        forking = count < len(steps)
-        thread = Thread(
-            _thread_id_of(context.config), () if forking else records, self._codec, claim
-        )
+
+        def thread_of(found: Iterable[Record]) -> Thread:
+            return Thread(_thread_id_of(context.config), found, self._codec, claim)
+
+        old_pauses = None
+        if count == len(steps):
+            thread = thread_of(records)
+            if claim is not None and thread.mid_step:
+                thread.pauses_left = thread.pauses_at(read_body(steps[-1]).get("id"))
+        else:
+            thread, old_pauses = thread_of(()), []
+            # Damage further on must not bar the way to this step.
+            with suppress(CheckpointError):
+                old_pauses = [
+                    thread_of([steps[count - 1], *p]) for p in pauses_before(steps[count])
+                ]
+            with suppress(CheckpointError):
+                if claim is not None:
+                    thread.pauses_left = thread_of(records).pauses_at(
+                        read_body(steps[-1]).get("id")
+                    )
         opened = ThreadSteps(self._blueprint, context, Journal(thread, ""), output_only=False)
-        opened.open(since_last_base(steps, count), forking=forking)
+        opened.open(since_last_base(steps, count), old_pauses)
         return opened
 
 

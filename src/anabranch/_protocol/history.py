@@ -1,10 +1,10 @@
 """Tool calls and their results in a chat, and what a model is told of a call that has none."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
-from anabranch._protocol.messages import Message
+from anabranch._protocol.messages import Message, to_message
 
 NEVER_RAN: Final = "This call never ran: the conversation moved on before it could."
 """The result of a call that is known to have had no effect."""
@@ -45,6 +45,14 @@ class Exchange:
     call: Mapping[str, Any]
     result: Any = None
 
+    @property
+    def flaw(self) -> str | None:
+        """Why the call may not run, in words for the model. None if it may."""
+        if not isinstance(self.call["args"], Mapping):
+            return self.call.get("error") or "The arguments are not a JSON object."
+        reasons = ("finish_reason", "normalized_finish_reason")
+        return objection(*(getattr(self.reply, reason, None) for reason in reasons))
+
     def error(self, text: str) -> Message:
         """A result that tells the model why this call has no other."""
         call = self.call
@@ -73,12 +81,15 @@ def pair_calls(messages: Iterable[Any]) -> list[Exchange]:
     return exchanges
 
 
-def last_exchanges(chat: list[Message]) -> list[Exchange]:
-    """The calls of the latest reply."""
-    for position in range(len(chat) - 1, -1, -1):
-        if chat[position].role == "ai":
-            return pair_calls(chat[position:])
-    return []
+def last_reply_at(chat: Sequence[Any]) -> int:
+    """The position of the latest reply, or the chat's length if it has none."""
+    replies = (at for at in reversed(range(len(chat))) if to_message(chat[at]).role == "ai")
+    return next(replies, len(chat))
+
+
+def open_calls(chat: Iterable[Any]) -> list[Exchange]:
+    """The calls that have no result."""
+    return [each for each in pair_calls(map(to_message, chat)) if each.result is None]
 
 
 def objection(finish_reason: str | None, normalized: str | None) -> str | None:

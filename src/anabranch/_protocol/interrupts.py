@@ -1,6 +1,6 @@
 """Pausing: the question that a node asks, and how it unwinds meanwhile."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, Protocol
 
@@ -61,11 +61,17 @@ class Ledger(Protocol):
     def ask(self, value: Any) -> Any:
         """The stored answer to the next question. Raises `Paused` if there is none."""
 
-    def branch(self, key: Any) -> Ledger:
-        """The ledger of a part of the task that runs beside others."""
+    def next_call(self, call: Mapping[str, Any]) -> Ledger:
+        """The ledger of a tool call that the task is about to make."""
+
+    def stored_call(self, call: Mapping[str, Any]) -> Ledger: ...
 
     def recall(self) -> dict[str, Any]: ...
 
     async def note(self, **entries: Any) -> None: ...
+
+    async def note_start(self) -> None: ...
+
+    async def note_pause(self, interrupts: Sequence[Interrupt]) -> None: ...
 
     async def restart(self) -> None: ...

@@ -12,62 +12,87 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from anabranch._emitting.context import TaskContext
 from anabranch._emitting.tool_call import ToolCallContext, ToolWriter, current_call
 from anabranch._protocol.errors import RunAborted
-from anabranch._protocol.interrupts import Ledger, failures_first
+from anabranch._protocol.history import Exchange
+from anabranch._protocol.interrupts import Ledger, failures_first, interrupts_in
 from anabranch._protocol.messages import Message
 from anabranch._tools.tool import Tool
 
 
 async def answer_once(
-    task: TaskContext, tools: Mapping[str, Tool], call: Mapping[str, Any], position: int
+    task: TaskContext, tools: Mapping[str, Tool], exchange: Exchange, ledger: Ledger | None
 ) -> Message:
-    """On a stored thread, a call that has finished is not made again when its node reruns."""
-    if task.ledger is None:
-        return await _answer(task, tools, call, None)
-    # By its arguments too: a call that was edited meanwhile is a new one, and asks again.
-    ledger = task.ledger.branch([position, call["id"], call["name"], call["args"]])
-    message: Message | None = ledger.recall().get("result")
-    if message is None:
-        message = await _answer(task, tools, call, ledger)
-        await ledger.note(result=message)
-    return message
+    """On a stored thread, a call that has finished is not made again when its node reruns.
 
-
-async def _answer(
-    task: TaskContext, tools: Mapping[str, Tool], call: Mapping[str, Any], ledger: Ledger | None
-) -> Message:
-    """An `Exception` becomes an error result. Anything else passes, and leaves the call open."""
+    An `Exception` becomes an error result. Anything else passes, and leaves the call open.
+    """
+    call = exchange.call
+    if ledger is not None:
+        stored: Message | None = ledger.recall().get("result")
+        if stored is not None:
+            return stored
+        if call["name"] in tools and not exchange.flaw:
+            await ledger.note_start()
     context = ToolCallContext(task, call["id"], ledger)
     # Copied, so that no transformer can edit the call in the state.
     context.start(call["name"], deepcopy(call["args"]) if "tools" in task.graph.sink.modes else {})
-    fields = {"tool_call_id": call["id"], "name": call["name"]}
+    returned: list[Any] = []
     token = current_call.set(context)
     try:
-        content = _content(await _run(context, _find(tools, call), call["args"]))
-    except get_cancelled_exc_class():
-        context.cancel()
+        message = _result(call, await _run(context, _find(tools, exchange), call["args"], returned))
+    except BaseException as error:
+        aborted = isinstance(error, RunAborted) and task.graph.stop_reason() is not None
+        if aborted or isinstance(error, get_cancelled_exc_class()):
+            await _stop(context, call, returned)
+        elif isinstance(error, Exception):
+            return await _end(context, exchange.error(_described(error)), error)
+        elif ledger is not None and interrupts_in(error) is not None:
+            await ledger.note_pause(())
         raise
-    except Exception as error:
-        if isinstance(error, RunAborted) and task.graph.stop_reason() is not None:
-            context.cancel()
-            raise
-        context.fail(error)
-        return Message("tool", _described(error), status="error", **fields)
     finally:
         current_call.reset(token)
-    message = Message("tool", content, status="success", **fields)
-    context.finish(message)
+    return await _end(context, message)
+
+
+async def _stop(context: ToolCallContext, call: Mapping[str, Any], returned: list[Any]) -> None:
+    """Nothing stops a thread, so a plain tool may have run to its end meanwhile."""
+    try:
+        message = _result(call, returned[0]) if returned and context.ledger is not None else None
+    except Exception:
+        message = None
+    if message is None:
+        context.cancel()
+    else:
+        await _end(context, message)
+
+
+async def _end(
+    context: ToolCallContext, message: Message, error: Exception | None = None
+) -> Message:
+    """Stored before it is shown: a result that someone has seen is never lost."""
+    try:
+        if context.ledger is not None:
+            await context.ledger.note(result=message)
+    finally:
+        context.finish(message) if error is None else context.fail(error)
     return message
 
 
-def _find(tools: Mapping[str, Tool], call: Mapping[str, Any]) -> Tool:
-    if call["name"] not in tools:
-        raise LookupError(f"There is no tool {call['name']!r}. Choose from: {', '.join(tools)}.")
-    if not isinstance(call["args"], dict):
-        raise ValueError(call.get("error") or "The arguments are not a JSON object.")
-    return tools[call["name"]]
+def _result(call: Mapping[str, Any], value: Any) -> Message:
+    content = _content(value)
+    return Message("tool", content, status="success", tool_call_id=call["id"], name=call["name"])
 
 
-async def _run(context: ToolCallContext, tool: Tool, args: dict[str, Any]) -> Any:
+def _find(tools: Mapping[str, Tool], exchange: Exchange) -> Tool:
+    if (name := exchange.call["name"]) not in tools:
+        raise LookupError(f"There is no tool {name!r}. Choose from: {', '.join(tools)}.")
+    if flaw := exchange.flaw:
+        raise ValueError(flaw)
+    return tools[name]
+
+
+async def _run(
+    context: ToolCallContext, tool: Tool, args: dict[str, Any], returned: list[Any]
+) -> Any:
     arguments = tool._signature.validate(args)
     writer = ToolWriter(context)
     if context.ledger is not None and tool._is_async:
@@ -75,7 +100,10 @@ async def _run(context: ToolCallContext, tool: Tool, args: dict[str, Any]) -> An
 
     def call() -> Any:
         result = tool.function(**arguments)
-        return _drain(result, writer) if isgenerator(result) else result
+        result = _drain(result, writer) if isgenerator(result) else result
+        if not isasyncgen(result) and not isawaitable(result):
+            returned.append(result)
+        return result
 
     try:
         result = call() if tool._is_async else await context.task.run_blocking(call)

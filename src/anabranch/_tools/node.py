@@ -7,14 +7,15 @@ from anyio import CancelScope, create_task_group, get_cancelled_exc_class
 
 from anabranch._emitting.context import TaskContext, require_task
 from anabranch._protocol.errors import as_one
-from anabranch._protocol.interrupts import Interrupt, Paused, interrupts_in
+from anabranch._protocol.history import Exchange, last_reply_at, open_calls
+from anabranch._protocol.interrupts import Interrupt, Ledger, Paused, interrupts_in
 from anabranch._protocol.messages import Message, to_message
 from anabranch._tools.call import answer_once
 from anabranch._tools.tool import Tool
 
 
 class ToolNode:
-    """Runs the calls of the last message concurrently, and adds one result for each."""
+    """Runs the unanswered calls of the last reply concurrently, and adds one result for each."""
 
     def __init__(
         self,
@@ -27,7 +28,7 @@ class ToolNode:
             raise TypeError(f"ToolNode takes a list of tools, not {tools!r:.80}.")
         self.tools = [Tool.of(tool) for tool in tools]
         self.name = name
-        self._messages_key = messages_key
+        self.messages_key = messages_key
         self._by_name: dict[str, Tool] = {}
         for tool in self.tools:
             if self._by_name.setdefault(tool.name, tool) is not tool:
@@ -37,22 +38,25 @@ class ToolNode:
 
     async def __call__(self, state: Any) -> dict[str, list[Message]]:
         task = require_task("A ToolNode")
-        calls = _pending_calls(state, self._messages_key)
-        return {self._messages_key: await self._answer_all(task, calls)}
+        calls = _due_calls(_chat_in(state, self.messages_key), task.ledger)
+        return {self.messages_key: await self._answer_all(task, calls)}
 
-    async def _answer_all(self, task: TaskContext, calls: list[Any]) -> list[Message]:
+    async def _answer_all(self, task: TaskContext, calls: list[Exchange]) -> list[Message]:
         results: dict[int, Message] = {}
         asked: dict[int, tuple[Interrupt, ...]] = {}
         escaped: list[BaseException] = []
         queue = enumerate(calls)
+        ledgers = [task.ledger and task.ledger.next_call(each.call) for each in calls]
         limit = task.graph.config.get("max_concurrency") or len(calls)
 
-        async def work(own: Iterable[tuple[int, Any]], siblings: CancelScope) -> None:
+        async def work(own: Iterable[tuple[int, Exchange]], siblings: CancelScope) -> None:
             try:
                 for position, call in own:
                     await task.graph.sink.ready()
                     try:
-                        results[position] = await answer_once(task, self._by_name, call, position)
+                        results[position] = await answer_once(
+                            task, self._by_name, call, ledgers[position]
+                        )
                     except BaseException as error:
                         if (interrupts := interrupts_in(error)) is None:
                             raise
@@ -79,15 +83,23 @@ class ToolNode:
 
 def tools_condition(state: Any, messages_key: str = "messages") -> Literal["tools", "__end__"]:
     """Route to `tools` if the last message has calls, valid or not, and else to the end."""
-    return "tools" if _pending_calls(state, messages_key) else "__end__"
+    return "tools" if open_calls(_chat_in(state, messages_key)[-1:]) else "__end__"
 
 
-def _pending_calls(state: Any, key: str) -> list[Any]:
+def _due_calls(chat: list[Any], ledger: Ledger | None) -> list[Exchange]:
+    """A person's message after the reply passes its calls over, unless they are under way."""
+    tail = [to_message(message) for message in chat[last_reply_at(chat) :]]
+    calls = open_calls(tail)
+    if all(message.role == "tool" for message in tail[1:]):
+        return calls
+    return calls if ledger and any(ledger.stored_call(c.call).recall() for c in calls) else []
+
+
+def _chat_in(state: Any, key: str) -> list[Any]:
     if isinstance(state, list):
         messages: Any = state
     else:
         messages = state.get(key) if isinstance(state, Mapping) else getattr(state, key, None)
     if not messages:
         raise ValueError(f"The state has no messages under {key!r} to find tool calls in.")
-    last = to_message(messages[-1])
-    return [*last.tool_calls, *last.invalid_tool_calls]
+    return messages if isinstance(messages, list) else list(messages)

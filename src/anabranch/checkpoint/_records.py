@@ -8,7 +8,7 @@ from zlib import crc32
 from anabranch._protocol.errors import CheckpointError
 from anabranch.checkpoint._saver import Record
 
-_VERSION = 1
+_VERSION = 2
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -42,6 +42,10 @@ def read_body(record: Record) -> dict[str, Any]:
         if not text.endswith(_ending(path, text[:-_ENDING_LENGTH], base)):
             raise damaged("its checksum does not match")
     return body
+
+
+def is_version_1(record: Record) -> bool:
+    return not record.body.startswith(f'{{"v":{_VERSION},')
 
 
 def _ending(path: str, start: str, base: bool) -> str:

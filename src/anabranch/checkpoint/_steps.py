@@ -1,4 +1,4 @@
-"""The stored form of a step: format version 1.
+"""The stored form of a step.
 
 A step's record is a JSON object. Each value of the state is encoded as text, and the record
 has only what changed in that text: how many characters stay, and what follows them. So a chat
@@ -19,6 +19,9 @@ from anabranch.checkpoint._saver import Record
 _LEAST_BETWEEN_BASES = 8192
 _IMMUTABLE = frozenset({str, int, float, bool, bytes, type(None), Message})
 _YEAR_9999 = 253_370_764_800
+
+type Pause = Sequence[Record]
+"""The records within a step, as they were while it waited for an answer."""
 
 
 class Step(NamedTuple):
@@ -58,6 +61,10 @@ def _is_change(value: Any) -> bool:
     return type(value) is list and [*map(type, value)] == [int, str]
 
 
+def is_pause(value: Any) -> bool:
+    return _is_list(value, lambda row: type(row) is list and [*map(type, row)] == [str, str, bool])
+
+
 _STEP_FIELDS: dict[str, Callable[[Any], bool]] = {
     "id": _is_text,
     "parent": lambda value: value is None or _is_text(value),
@@ -69,6 +76,7 @@ _STEP_FIELDS: dict[str, Callable[[Any], bool]] = {
     "next": lambda value: _is_list(value, lambda due: _is_list(due) and len(due) in (1, 2)),
     "joins": lambda value: _is_list(value, _is_join),
     "values": lambda value: type(value) is dict and all(map(_is_change, value.values())),
+    "pauses": lambda value: _is_list(value, is_pause),
 }
 
 
@@ -106,6 +114,13 @@ def read_texts(records: Sequence[Record]) -> tuple[Step, dict[str, str]]:
     return step, {key: "".join([tail for _, tail in parts]) for key, parts in pieces.items()}
 
 
+def pauses_before(record: Record) -> list[Pause]:
+    """The pauses of the step that was stored before this one."""
+    body = {"pauses": [], **read_body(record)}
+    _check_fields(body, ["pauses"])
+    return [[Record(*fields) for fields in pause] for pause in body["pauses"]]
+
+
 def encode(codec: Codec, value: Any, what: str) -> str:
     try:
         return codec.dumps(value)
@@ -119,7 +134,7 @@ class _Value(NamedTuple):
     """The value, or a copy of the list, if identity proves that it has not changed."""
 
 
-_UNKNOWN = object()
+_UNKNOWN = sentinel("_UNKNOWN")
 
 
 def _remember(text: str, value: Any) -> _Value:
@@ -165,7 +180,7 @@ class StepLog:
                 if not lists or len(old.same) + count != len(values[key]):
                     self._values[key] = _Value(old.text, _UNKNOWN)
 
-    def record(self, step: Step, values: Mapping[str, Any]) -> Record:
+    def record(self, step: Step, values: Mapping[str, Any], pauses: Sequence[Pause]) -> Record:
         old = self._values
         new = {key: self._encode(key, value, old.get(key)) for key, value in values.items()}
         size = sum([len(value.text) for value in new.values()])
@@ -178,7 +193,8 @@ class StepLog:
             elif text != old[key].text:
                 kept = _shared_start(old[key].text, text)
                 changes[key] = kept, text[kept:]
-        record = make_record(self._path, {**step._asdict(), "values": changes}, base=base)
+        fields = {**step._asdict(), "values": changes, **({"pauses": pauses} if pauses else {})}
+        record = make_record(self._path, fields, base=base)
         self._values = new
         self._since_base = 0 if base else (since or 0) + len(record.body)
         return record

@@ -1,0 +1,249 @@
+"""A thread as one run sees it: a journal per graph call, and a ledger per task and tool call.
+
+A node that runs again starts from its top, so its ledger must recognise what the node did before:
+a question by its turn, a tool call by its id and arguments, and a subgraph by its input.
+"""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from hashlib import blake2b
+from itertools import count, islice
+from typing import Any
+
+from anabranch._protocol.interrupts import Interrupt, Paused
+from anabranch._protocol.messages import Message
+from anabranch.checkpoint._records import make_record
+from anabranch.checkpoint._saver import Record
+from anabranch.checkpoint._steps import Step, StepLog, encode
+from anabranch.checkpoint._thread import Thread
+
+_MOST_CALLS_IN_VERSION_1 = 256
+
+
+def _digest(text: str, size: int) -> str:
+    return blake2b(text.encode(errors="surrogatepass"), digest_size=size).hexdigest()
+
+
+def _without_ids(value: Any) -> Any:
+    """A node that runs again makes the same messages with new ids."""
+    if isinstance(value, Message):
+        return replace(value, id="-")
+    if type(value) is list:
+        return [replace(item, id="-") if isinstance(item, Message) else item for item in value]
+    return value
+
+
+def _call_text(call: Mapping[str, Any]) -> str:
+    """The same for a call that a JavaScript client has sent back, with `1` for `1.0`."""
+    text = json.dumps([call["id"], call["name"], call["args"]], default=repr, skipkeys=True)
+    return json.dumps(json.loads(text, parse_float=_plain_number), sort_keys=True)
+
+
+def _plain_number(text: str) -> float:
+    return int(number) if (number := float(text)).is_integer() else number
+
+
+class Journal:
+    """The steps of one graph call."""
+
+    def __init__(self, thread: Thread, path: str) -> None:
+        self.thread = thread
+        self.path = path
+        self.log = StepLog(path, thread.codec)
+        self._clean_at = -1 if thread.mid_step or not thread.stored else thread.appended
+
+    async def add(self, step: Step, values: Mapping[str, Any], *, prune: bool = True) -> None:
+        record = self.log.record(step, values, () if self.path else self.thread.take_pauses())
+        # If nothing at all was stored since the last step, there is nothing below it.
+        needed = prune and self._clean_at != self.thread.appended
+        if prune:
+            self._clean_at = self.thread.appended + 1
+        await self.thread.append(record, prune=needed)
+
+    async def amend(self, step: Step, values: Mapping[str, Any]) -> None:
+        """Change a waiting subgraph's state. This run carries it on from there."""
+        record = self.log.record(step, values, ())
+        await self.thread.append(record)
+        self.thread.stored[self.path].append(record)
+
+    def due_after(self, step: Step) -> list[tuple[str, Ledger]]:
+        """The node and the ledger of each of a step's next tasks."""
+        return [(due[0], self.ledger(f"{step.plan}-{at}")) for at, due in enumerate(step.next)]
+
+    def ledger(self, task_id: str) -> Ledger:
+        return Ledger(self.thread, f"{self.path}|{task_id}")
+
+
+class Ledger:
+    """What a task, or one tool call in it, needs in order to run again from its top."""
+
+    def __init__(self, thread: Thread, path: str) -> None:
+        self.thread = thread
+        self._path = path
+        self._taken: set[str] = set()
+        self._asked = self._called = 0
+        self._calls: dict[tuple[str, int], Ledger] = {}
+        self._times_called: dict[str, int] = {}
+        self._noted: dict[str, Any] | None = None
+        self._acted_before = False
+        self.attempt = 0
+        self.running = 0
+        """Subgraphs that it has under way."""
+        self.owner: int | None = None
+        """The id of the event loop's task that runs it. None for plain code."""
+
+    async def restart(self) -> None:
+        """A retry gets the same answers and tool results, and calls its subgraphs afresh."""
+        self._asked = self._called = 0
+        self.attempt += 1
+        self._times_called.clear()
+        for call in self._calls.values():
+            call._asked = 0
+        if self._taken:  # or else a later run would carry on with the failed attempt's
+            self.thread.forget_below(self._path)
+            await self.thread.append(self._record({"started": True}), prune=True)
+            for call in self._calls.values():
+                if call._noted:
+                    await call.note(**call._noted)
+
+    # Notes
+
+    def recall(self) -> dict[str, Any]:
+        """What was last noted here."""
+        if self._noted is None:
+            records = self.thread.stored.get(self._path)
+            return self.thread.read_note(records[-1]) if records else {}
+        return self._noted
+
+    def recall_all(self) -> list[dict[str, Any]]:
+        """What earlier runs noted here, oldest first."""
+        return [*map(self.thread.read_note, self.thread.stored.get(self._path, ()))]
+
+    async def note(self, **entries: Any) -> None:
+        record = self._record(entries)
+        self._noted = entries
+        if self._path in self.thread.stored:  # for any other ledger at this path
+            self.thread.stored[self._path].append(record)
+        await self.thread.append(record)
+
+    def _record(self, entries: Mapping[str, Any]) -> Record:
+        texts = {key: encode(self.thread.codec, value, key) for key, value in entries.items()}
+        return make_record(self._path, texts)
+
+    async def note_start(self) -> None:
+        """From here on it may take effect. Its questions stay, until it asks others."""
+        noted = self.recall()
+        self._acted_before = "started" in noted
+        await self.note(interrupts=noted.get("interrupts", ()), started=True)
+
+    async def note_pause(self, interrupts: Sequence[Interrupt]) -> None:
+        """Code asks first and acts afterwards, so at its first question it has done nothing."""
+        if self._acted_before or self._asked > 1 or self._called:
+            await self.note(interrupts=interrupts, started=True)
+        else:
+            await self.note(interrupts=interrupts)
+
+    @property
+    def drafts(self) -> Ledger:
+        """Where the text that the task has streamed is noted."""
+        return Ledger(self.thread, f"{self._path}|drafts")
+
+    # Questions
+
+    def ask(self, value: Any) -> Any:
+        interrupt_id = self._question(self._asked)
+        self._asked += 1
+        if self.thread.is_answered(interrupt_id):
+            return self.thread.answer_to(interrupt_id)
+        encode(self.thread.codec, value, "the value given to interrupt()")
+        raise Paused((Interrupt(value, interrupt_id),))
+
+    def answers_for(self, heir: Ledger, given: Mapping[str, str]) -> dict[str, str]:
+        """If one of `given` answers this, all its answers, under the ids that `heir` asks by."""
+        found: dict[str, str] = {}
+        for turn in count():
+            asked = self._question(turn)
+            if asked in given:
+                return found | {heir._question(turn): given[asked]}
+            if not self.thread.is_answered(asked):
+                break
+            found[heir._question(turn)] = self.thread.answers[asked]
+        return {}
+
+    def _question(self, turn: int) -> str:
+        return _digest(f"{self._path}#{turn}", 16)
+
+    # Tool calls
+
+    def next_call(self, call: Mapping[str, Any]) -> Ledger:
+        """The ledger of a call that is about to be made. Some servers send one call twice."""
+        text = _call_text(call)
+        times = self._times_called[text] = self._times_called.get(text, -1) + 1
+        if (text, times) not in self._calls:
+            self._calls[text, times] = self._call_ledger(call, text, times)
+        return self._calls[text, times]
+
+    def stored_call(self, call: Mapping[str, Any], times_before: int = 0) -> Ledger:
+        """The ledger that an earlier run had for a call."""
+        return self._call_ledger(call, _call_text(call), times_before)
+
+    def _call_ledger(self, call: Mapping[str, Any], text: str, times_before: int) -> Ledger:
+        own = self._below(f"{times_before} {text}")
+        if not self.thread.has_version_1:
+            return own
+        # Format version 1 named a call by its place in the reply, which an edit may have changed.
+        fields = call["id"], call["name"], call["args"]
+        places = (
+            self._below(encode(self.thread.codec, [place, *fields], "a tool call"))
+            for place in range(_MOST_CALLS_IN_VERSION_1)
+        )
+        known = (at for at in places if self.thread.knows(at._path, at._question(0)))
+        return next(islice(known, times_before, None), own)
+
+    def _below(self, name: str) -> Ledger:
+        return Ledger(self.thread, f"{self._path}|{_digest(name, 8)}")
+
+    # Subgraphs
+
+    def journals(self) -> list[Journal]:
+        """Those of the graphs that it called in an earlier run."""
+        return [Journal(self.thread, path) for path in self.thread.children.get(self._path, ())]
+
+    def stored_calls(self, nodes: Iterable[str]) -> list[Journal]:
+        """The journals that an earlier run left here for one graph."""
+        graph, paths = f"-{_digest(','.join(nodes), 4)}-", self.thread.children.get(self._path, ())
+        return [Journal(self.thread, path) for path in paths if graph in path[len(self._path) :]]
+
+    def subgraph(
+        self, nodes: Iterable[str], given: Mapping[str, Any], caller: int | None
+    ) -> Journal:
+        """The journal of the next graph that this task calls: the stored one, if it has one.
+
+        Concurrent calls can start in another order next time, so a call is known by its input.
+        An input that differs each time is known by its turn, if the turn is certain: the `caller`
+        is the owner itself, and no calls overlapped.
+        """
+        codec = self.thread.codec
+        texts = [
+            f"{key}={encode(codec, _without_ids(value), f'the input key {key!r}')}"
+            for key, value in given.items()
+        ]
+        graph = _digest(",".join(nodes), 4)
+        by_input = f"-{graph}-{_digest(','.join(texts), 8)}"
+        by_turn = f"{self._path}|{self._called}-{graph}-"
+        self._called += 1
+        stored = self.thread.children.get(self._path, ())
+        free = [path for path in stored if path not in self._taken]
+        path = next((path for path in free if by_input in path[len(self._path) :]), None)
+        if (
+            path is None
+            and self.owner in (None, caller)
+            and not any(path.endswith("&") for path in stored)
+        ):
+            path = next((path for path in free if path.startswith(by_turn)), None)
+        if path is None:
+            unique = f"{self._called - 1}{by_input}-{len(stored) + len(self._taken)}"
+            path = f"{self._path}|{unique}{'&' if self.running else ''}"
+        self._taken.add(path)
+        return Journal(self.thread, path)
