@@ -1,9 +1,12 @@
 import json
+import re
 from uuid import uuid4
 
 import httpx
 import pytest
 from chat_graphs import chat_server
+
+from anabranch.history import IN_DOUBT
 
 both = pytest.mark.parametrize("graph", ["ours", "bridged"])
 
@@ -89,7 +92,7 @@ def test_an_approval_inside_a_subagent(play, graph):
 def test_a_new_message_in_place_of_an_answer(play, graph):
     _, result = play(graph, ["say", "refund"], ["instead", "b"])
     assert (said(result), outcome(result)) == (
-        [f"{3 + (graph == 'bridged')}: refund,b"],
+        ["4: refund,b"],
         {"type": "success"},
     )
 
@@ -141,6 +144,32 @@ def test_stopping_inside_a_subagent(play, graph):
     (result,) = play(graph, ["stop", "delegate wait"])
     assert of(result, "SUBAGENT_ERROR")[0]["code"] == "cancelled"
     assert outcome(result) == {"type": "cancelled"}
+
+
+@both
+@pytest.mark.parametrize("stop", ["stop", "leave"])
+def test_the_half_reply_is_history_once(play, graph, stop):
+    _, *results = play(graph, [stop, "wait"], ["say", "b"], ["regenerate"])
+    for result in results:
+        assert re.fullmatch("3: wait,(1: wait,)?b", said(result)[-1])  # "1:" alone is not echoed
+        assert outcome(result) == {"type": "success"}
+
+
+@both
+@pytest.mark.parametrize("before", [[], [["say", "a"]]], ids=["first", "later"])
+def test_regenerating_after_a_stop_drops_the_half_reply(play, graph, url, thread, before):
+    *_, result = play(
+        graph, *before, ["stop", "wait"], ["release", f"{url}/release/{thread}"], ["regenerate"]
+    )
+    expected = "1: a3: a,1: a,wait More." if before else "1: wait More."
+    assert "".join(said(result)) == expected
+
+
+@both
+def test_the_model_is_told_of_a_stopped_call(play, graph, url, thread):
+    play(graph, ["stop", "delegate wait"], ["say", "b"])
+    chat = httpx.get(f"{url}/threads/{thread}/state").json()["values"]["messages"]
+    assert [message["content"] for message in chat[:-1]] == ["delegate wait", "", IN_DOUBT, "b"]
 
 
 @both

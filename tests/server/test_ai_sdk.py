@@ -1,4 +1,5 @@
 import json
+import re
 from uuid import uuid4
 
 import httpx
@@ -8,6 +9,7 @@ from serving import serving
 from starlette.applications import Starlette
 from starlette.routing import Route
 
+from anabranch.history import IN_DOUBT
 from anabranch.server import AiSdkEncoder, RunResponse
 
 both = pytest.mark.parametrize("graph", ["ours", "bridged"])
@@ -90,6 +92,21 @@ def test_an_approval_inside_a_subagent(play, graph):
     assert (reason(asked), reason(answered), len(answered["messages"])) == ("tool-calls", "stop", 2)
 
 
+@both
+def test_typing_past_an_approval_and_editing_after_a_stop(play, graph):
+    turns = [
+        ["say", "refund"],
+        ["say", "b"],
+        ["stop", "wait"],
+        ["edit", [4, "c"]],
+        ["edit", [2, "d"]],
+    ]
+    _, past, _, edited, again = play(graph, *turns)
+    assert said(past) == ["4: refund,b"]
+    assert said(edited) == ["4: refund,b", "6: refund,b,4: refund,b,c"]
+    assert said(again) == ["4: refund,d"]
+
+
 def test_each_approval_reaches_its_own_call(play):
     answers = [["approve", {"b": True}], ["approve", {"a": False, "c": True}]]
     *_, result = play("ours", ["say", "refunds"], *answers)
@@ -108,7 +125,8 @@ def test_a_failure_and_the_turn_after_it(play, graph):
     failed, after = play(graph, ["say", "fail"], ["say", "b"])
     assert failed["events"][-1]["type"] == "error"
     assert failed["error"].startswith("ValueError: ")
-    assert (said(after)[-1], reason(after)) == ("2: fail,b", "stop")
+    expected = "3: fail,1: fail,b" if graph == "ours" else "2: fail,b"  # ours had streamed text
+    assert (said(after)[-1], reason(after)) == (expected, "stop")
 
 
 def test_parallel_nodes_and_a_retry(play):
@@ -123,6 +141,32 @@ def test_stopping_inside_a_subagent(play, graph):
     (result,) = play(graph, ["stop", "delegate wait"])
     assert parts(result, "data-subagent")[0]["data"]["status"] == "cancelled"
     assert (result["error"], result["events"][-1]) == (None, {"type": "abort"})
+
+
+@both
+@pytest.mark.parametrize("stop", ["stop", "leave"])
+def test_the_half_reply_is_history_once(play, graph, stop):
+    _, *results = play(graph, [stop, "wait"], ["say", "b"], ["regenerate"])
+    for result in results:
+        assert re.fullmatch("3: wait,(1: wait,)?b", said(result)[-1])  # "1:" alone is not echoed
+        assert reason(result) == "stop"
+
+
+@both
+@pytest.mark.parametrize("before", [[], [["say", "a"]]], ids=["first", "later"])
+def test_regenerating_after_a_stop_drops_the_half_reply(play, graph, url, thread, before):
+    *_, result = play(
+        graph, *before, ["stop", "wait"], ["release", f"{url}/release/{thread}"], ["regenerate"]
+    )
+    expected = "1: a3: a,1: a,wait More." if before else "1: wait More."
+    assert "".join(said(result)) == expected
+
+
+@both
+def test_the_model_is_told_of_a_stopped_call(play, graph, url, thread):
+    play(graph, ["stop", "delegate wait"], ["say", "b"])
+    chat = httpx.get(f"{url}/threads/{thread}/state").json()["values"]["messages"]
+    assert [message["content"] for message in chat[:-1]] == ["delegate wait", "", IN_DOUBT, "b"]
 
 
 @both

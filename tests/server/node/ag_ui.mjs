@@ -27,6 +27,8 @@ const actions = {
     return run();
   },
   stop: (text) => (add(text), run({}, onText(() => post(`${url}/${threadId}/cancel`)))),
+  leave: (text) => (add(text), run({}, onText(() => agent.abortRun()))),
+  release: (path) => post(path).then(() => null),
   async reload([text, release]) {
     add(text);
     const initialMessages = structuredClone(agent.messages);

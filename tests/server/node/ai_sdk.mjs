@@ -43,6 +43,8 @@ const actions = {
     return chat.sendMessage(undefined, { body: { resume: { [question.id]: value } } });
   },
   stop: (text) => (onText(() => post(`${api}/${id}/cancel`)), chat.sendMessage({ text })),
+  leave: (text) => (onText(() => chat.stop()), chat.sendMessage({ text })),
+  release: (path) => post(path),
   join: () => chat.resumeStream(),
   async reload([text, release]) {
     onText(() => chat.stop());
