@@ -98,6 +98,14 @@ def test_a_new_message_in_place_of_an_answer(play, graph):
 
 
 @both
+def test_regenerating_in_place_of_an_answer(play, graph):
+    first, again = play(graph, ["say", "refund"], ["regenerate"])
+    assert said(again, "tool") == []
+    assert [question["message"] for question in outcome(again)["interrupts"]] == ["Refund a?"]
+    assert again["messages"][-1]["id"] != first["messages"][-1]["id"]
+
+
+@both
 def test_a_cancelled_question_gets_none(play, graph):
     _, result = play(graph, ["say", "refund"], ["decline"])
     assert (said(result, "tool"), outcome(result)) == (["a: None"], {"type": "success"})

@@ -24,7 +24,7 @@ const actions = {
   state: ([state, text]) => (agent.setState({ ...agent.state, ...state }), actions.say(text)),
   regenerate() {
     agent.setMessages(agent.messages.slice(0, agent.messages.findLastIndex((m) => m.role === "user") + 1));
-    return run();
+    return actions.decline();
   },
   stop: (text) => (add(text), run({}, onText(() => post(`${url}/${threadId}/cancel`)))),
   leave: (text) => (add(text), run({}, onText(() => agent.abortRun()))),

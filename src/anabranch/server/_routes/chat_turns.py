@@ -7,7 +7,7 @@ are the only ids that both formats keep.
 import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from typing import Any, NamedTuple
 
 from starlette.exceptions import HTTPException
@@ -17,7 +17,13 @@ from anabranch import Command, Message, RemoveMessage, StateSnapshot
 from anabranch.recording import to_json
 from anabranch.server._formats.chat_calls import original
 from anabranch.server._formats.chat_steps import BREAKPOINT
-from anabranch.server._formats.stored_messages import answered_call, call_ids, id_of, messages_in
+from anabranch.server._formats.stored_messages import (
+    answered_call,
+    call_ids,
+    field_of,
+    id_of,
+    messages_in,
+)
 from anabranch.server._service.service import service_of
 
 
@@ -39,7 +45,7 @@ async def plan(request: Request, turn: Turn, keys: Collection[str] | None) -> tu
     chats = keys is None or "messages" in keys
     fresh = _unseen(turn.messages, stored) if chats else []
     asks = any(message.role == "human" for message in fresh)
-    if turn.answers and not (turn.declined and asks):
+    if turn.answers and not (turn.declined and (asks or _drops_a_reply(turn, stored))):
         _check_answers(turn, stored, asks)
         answers = {key: value for key, value in turn.answers.items() if key != BREAKPOINT}
         if answers:
@@ -94,6 +100,14 @@ def _unseen(messages: Sequence[Message], stored: StateSnapshot | None) -> list[M
         if message.id not in known
         and (message.tool_call_id is None or original(message.tool_call_id) in waiting)
     ]
+
+
+def _drops_a_reply(turn: Turn, stored: StateSnapshot | None) -> bool:
+    """Whether the client has gone back to a message of its user's, to edit it or to regenerate."""
+    if not (stored and turn.messages and turn.messages[-1].role == "human"):
+        return False
+    later = dropwhile(lambda m: id_of(m) != turn.messages[-1].id, messages_in(stored.values))
+    return any("ai" in (field_of(m, "role"), field_of(m, "type")) for m in later)
 
 
 def _with_original_ids(message: Message) -> Message:
