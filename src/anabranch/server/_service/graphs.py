@@ -23,6 +23,8 @@ class Served:
     config: Mapping[str, Any] = {}
     """The graph's own, whose limits a client cannot raise either."""
     stores = False
+    keeps_pauses = False
+    """Whether a fork can answer any of the pauses that a step has had."""
 
     def __init__(self, graph: Any, transformers: Sequence[Any]) -> None:
         self.graph = graph
@@ -63,7 +65,7 @@ class Served:
 
 
 class _Native(Served):
-    stores = True
+    stores = keeps_pauses = True
 
     def __init__(
         self, graph: CompiledGraph[Any], transformers: Sequence[Any], saver: Saver

@@ -45,8 +45,11 @@ def carries_on(given: Any) -> bool:
     return given is None or isinstance(given, Command)
 
 
-def fit_to_state(given: Any, state: Any) -> Any:
-    """`given` with its answers by id, if the thread in this state can take it."""
+def fit_to_state(given: Any, state: Any, *, any_pause: bool) -> Any:
+    """`given` with its answers by id, if the thread in this state can take it.
+
+    A state lists the last pause of its step. With `any_pause`, the engine checks for earlier ones.
+    """
     if state is None or state.created_at is None:
         raise HTTPException(422, "There is nothing to carry on from. Start with an input.")
     if given is None or given.resume is _NO_ANSWER:
@@ -57,7 +60,7 @@ def fit_to_state(given: Any, state: Any) -> Any:
     if isinstance(answers, Mapping) and any(
         k in ids or _INTERRUPT_ID.fullmatch(k) for k in answers
     ):
-        if unknown := answers.keys() - ids:
+        if not any_pause and (unknown := answers.keys() - ids):
             raise HTTPException(422, f"No pending interrupt has the id {min(unknown)!r:.80}.")
         return given
     if len(ids) > 1:

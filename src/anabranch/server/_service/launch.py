@@ -104,7 +104,8 @@ class Launcher(NamedTuple):
         elif launch.checkpoint_id:
             raise HTTPException(422, "A run with no thread has no checkpoint to start from.")
         if graph.stores and carries_on(given):
-            given = fit_to_state(given, state)
+            any_pause = graph.keeps_pauses and bool(launch.checkpoint_id)
+            given = fit_to_state(given, state, any_pause=any_pause)
         await check_values(graph, given, key and place(key, launch.checkpoint_id))
         if launch.thread_id is not None:
             record = await self.threads.ensure(owner, launch.thread_id, {}, launch.graph)
