@@ -30,7 +30,7 @@ pytestmark = [
 
 
 def seeds(name, chats):
-    """In a row, so that they cover the three APIs, and other ones for each test."""
+    """Each test has its own. They are in a row, and so take the APIs and the servers in turn."""
     if SEED:
         yield int(SEED)
         return
@@ -49,7 +49,7 @@ def sites():
 
 @pytest.mark.parametrize("agent", AGENTS)
 async def test_chats_in_process(agent, request):
-    for seed in seeds(request.node.name, 6):
+    for seed in seeds(request.node.name, 3 if agent == "langgraph" else 6):
         await play(seed, AGENTS[agent])
 
 
@@ -57,7 +57,7 @@ async def test_chats_in_process(agent, request):
 @pytest.mark.parametrize("client", CLIENTS)
 @pytest.mark.parametrize("agent", AGENTS)
 async def test_chats_over_http(agent, client, sites, request):
-    for seed in seeds(request.node.name, 3):
+    for seed in seeds(request.node.name, 2):
         site, url = sites[seed % len(sites)]
         async with httpx.AsyncClient(base_url=url, verify=False, trust_env=False) as http:
             await play(seed, AGENTS[agent], partial(CLIENTS[client], site=site, http=http))

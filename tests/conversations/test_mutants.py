@@ -5,9 +5,9 @@ These alone reach into private code, as they must in order to break it.
 
 import anyio
 import pytest
-from anabranch._engine.leftovers import Leftovers
 
-from anabranch._emitting.reply import Reply
+from anabranch._engine.leftovers import Leftovers
+from anabranch._protocol import history
 from anabranch._tools import node
 from anabranch.history import NEVER_RAN
 from anabranch.integrations import _requests, anthropic
@@ -18,11 +18,11 @@ from conversations.player import play
 
 
 def sends_no_error_results(patch):
-    def history(messages):
+    def turns(messages):
         return [message for message in _requests.history(messages) if message.status != "error"]
 
     for module in (_chat, _responses, anthropic):
-        patch(module, "history", history)
+        patch(module, "history", turns)
 
 
 def runs_every_call_again(patch):
@@ -43,7 +43,7 @@ def says_that_nothing_ran(patch):
 
 
 def trusts_flawed_replies(patch):
-    patch(Reply, "_objection", lambda self: None)
+    patch(history, "_FLAWS", {})
 
 
 @pytest.mark.parametrize(
@@ -58,9 +58,12 @@ def trusts_flawed_replies(patch):
 )
 def test_a_broken_promise_is_caught(mutate, kind, monkeypatch):
     mutate(monkeypatch.setattr)
-    with pytest.raises(Fault) as caught:
-        for seed in range(60):
+    for seed in range(60):
+        try:
             anyio.run(play, seed, Agent)
-    assert caught.value.kind == kind
-    assert f"ANABRANCH_CHAT_SEED={seed}," in caught.value.__notes__[0]
-    assert "\n  send ask0" in caught.value.__notes__[0]
+        except Fault as fault:
+            if fault.kind == kind:
+                assert f"ANABRANCH_CHAT_SEED={seed}," in fault.__notes__[0]
+                assert "\n  send ask0" in fault.__notes__[0]
+                return
+    pytest.fail(f"No chat found anything {kind}.")
