@@ -29,6 +29,7 @@ from anabranch._protocol.errors import (
 from anabranch._protocol.events import LifecyclePayload, ProtocolEvent, StreamMode, StreamPart
 from anabranch._protocol.interrupts import Interrupt
 from anabranch._protocol.messages import Message, RemoveMessage, ToolCall, Usage
+from anabranch._protocol.tracker import Span, Tracker
 from anabranch._stream.channel import Projection, StreamChannel
 from anabranch._stream.limits import Limits
 from anabranch._stream.parts import PartFeeder
@@ -98,6 +99,7 @@ __all__ = [
     "RunContext",
     "Send",
     "SourceError",
+    "Span",
     "StateGraph",
     "StateSnapshot",
     "StreamChannel",
@@ -118,6 +120,7 @@ __all__ = [
     "ToolCallStream",
     "ToolNode",
     "ToolWriter",
+    "Tracker",
     "UpdatesTransformer",
     "Usage",
     "add_messages",
