@@ -10,6 +10,7 @@ from benchmarks.harness import Workload
 from benchmarks.workloads import V3
 
 TITLE = "Sync runs"
+INVOKE = "LangGraph invoke"
 
 
 def flood(get_writer):
@@ -46,7 +47,19 @@ def v3_steps(size):
     return sum(1 for _ in run.values) - 1
 
 
+def invoked(graph):
+    return lambda size: graph.invoke({"n": 0, "size": size}, NO_LIMIT)["n"]
+
+
 WORKLOADS = [
+    Workload(
+        "Plain steps under `invoke`",
+        2000,
+        invoked(OUR_STEPS),
+        {INVOKE: invoked(THEIR_STEPS)},
+        "wall",
+        {INVOKE: 2},
+    ),
     Workload("Sync event burst", 50_000, our_events, {V3: v3_events}, "wall", {V3: 3}),
     Workload("Sync steps of plain nodes", 2000, our_steps, {V3: v3_steps}, "wall", {V3: 1}),
 ]

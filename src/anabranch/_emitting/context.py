@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from threading import Lock, get_ident
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from anyio import CapacityLimiter
 from anyio.lowlevel import EventLoopToken, current_token
@@ -13,12 +13,19 @@ from anabranch._protocol.ids import new_id
 from anabranch._protocol.interrupts import Ledger
 from anabranch._protocol.sink import Sink
 
-if TYPE_CHECKING:  # the thread machinery is loaded on first use: it is a tenth of the import
-    from anabranch._emitting.outbox import Outbox
-
+# The thread machinery is a tenth of the import.
+lazy from anabranch._emitting.calling_thread import CallingThread, Errand
+lazy from anabranch._emitting.outbox import Outbox
+lazy from anabranch._emitting.workers import run_in_thread
 
 MAX_THREADS = 128
 _outbox_lock = Lock()
+
+shared_loop_threads: set[int] = set()
+"""The thread of the loop that all sync callers share, once it runs. No user's code may block it."""
+
+offered_thread: ContextVar[CallingThread | None] = ContextVar("anabranch_caller", default=None)
+"""Set by `invoke`, for the graph that it starts."""
 
 
 class GraphContext:
@@ -40,6 +47,14 @@ class GraphContext:
         """Ids of the run's messages. False while only a message's usage has been emitted."""
         self.tool_calls: dict[str, object] = {}
         """The calls in progress, by id."""
+        self.private_keys: frozenset[str] = frozenset()
+        """State keys whose messages are not streamed."""
+        self.calling_thread: CallingThread | None = (
+            caller.graph.calling_thread if caller and caller.alone else None
+        )
+        if (offered := offered_thread.get()) is not None:
+            offered_thread.set(None)  # this is a task of the run's own, so nobody else sees it
+            self.calling_thread = offered
         self._limiter: CapacityLimiter | None = None
 
     def stop_reason(self) -> BaseException | None:
@@ -83,6 +98,10 @@ class TaskContext:
     """Is given each reply that the node begins to stream, from any thread."""
     threaded = False
     """Whether it holds one of the graph's threads."""
+    alone = False
+    """Whether nothing runs beside it in its step."""
+    errand: Errand | None = None
+    """Set while its code runs on the thread that called `invoke`."""
 
     def __init__(self, graph: GraphContext, node: str, step: int, position: int) -> None:
         self.graph = graph
@@ -127,7 +146,10 @@ class TaskContext:
         """Raise in a thread whose node is over or being stopped."""
         if self.ended:
             raise RunAborted(f"Node {self.node!r} has ended, so it can emit nothing more.")
-        if self.graph.stop_reason() is not None or (self.outbox or self._open_outbox()).cancelled():
+        outbox, errand = self.outbox or self._open_outbox(), self.errand
+        if self.graph.stop_reason() is not None or (
+            errand.cancelled if errand else outbox.cancelled()
+        ):
             raise RunAborted(f"Node {self.node!r} is being stopped.")
 
     def _emit_from_thread(self, method: str, data: Any) -> None:
@@ -144,8 +166,6 @@ class TaskContext:
             self.check_running()
 
     def _open_outbox(self) -> Outbox:
-        from anabranch._emitting.outbox import Outbox
-
         with _outbox_lock:
             if self.outbox is None:
                 self.outbox = Outbox(self.graph.sink, self.graph.token)
@@ -153,8 +173,14 @@ class TaskContext:
 
     async def run_blocking[T](self, function: Callable[[], T]) -> T:
         """Run plain code in a thread. Cancelling waits for it, and its next emit raises."""
-        from anabranch._emitting.threads import run_in_thread
-
+        thread = self.graph.calling_thread
+        if self.alone and thread is not None and thread.errand is None:
+            self.errand = Errand(function)
+            try:
+                result: T = await thread.run(self.errand)
+                return result
+            finally:
+                self.errand = None
         self.threaded = True
         return await run_in_thread(function, self.graph.limiter)
 

@@ -10,7 +10,7 @@ from typing import Any
 from anyio import CancelScope, from_thread, sleep
 from anyio.lowlevel import EventLoopToken
 
-from anabranch._emitting.threads import await_from_thread, probe_worker
+from anabranch._emitting.workers import await_from_thread, probe_worker
 from anabranch._protocol.sink import Sink
 
 _COLLECT_EVERY = 0.001

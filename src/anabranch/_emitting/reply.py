@@ -120,12 +120,12 @@ def stream_message(*, id: str | None = None, hidden: bool = False) -> Reply:
     return Reply(require_task("stream_message()"), id, hidden)
 
 
-def emit_whole(task: TaskContext, message: Message) -> None:
+def emit_whole(task: TaskContext, message: Message, *, hidden: bool = False) -> None:
     """Stream a finished reply that a node returned, unless the run has shown it already."""
     shown = task.graph.shown.get(message.id)
     if shown or message.role != "ai":
         return
-    with Reply(task, message.id, hidden=False) as reply:
+    with Reply(task, message.id, hidden) as reply:
         for index, block in enumerate(message.reasoning_blocks):
             fields = {k: v for k, v in block.items() if k not in ("type", "reasoning")}
             reply._reason(index, block.get("reasoning", ""), fields)

@@ -1,17 +1,36 @@
 """A checked graph, and the rules that turn results into writes and next steps. No I/O."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from anabranch._engine.actions import Action
 from anabranch._engine.add_messages import add_messages
 from anabranch._engine.commands import END, Command, Send
-from anabranch._engine.nodes import Node, Router
+from anabranch._engine.retry import RetryPolicy
 from anabranch._engine.schema import Reducer, Schema, fields_of
 from anabranch._protocol.errors import CheckpointError, InvalidGraphError, InvalidUpdateError
 from anabranch._protocol.messages import Message
 from anabranch._protocol.snapshot import detach
 
 type Breakpoints = Sequence[str] | None
+
+
+class Router(NamedTuple):
+    action: Action
+    paths: Mapping[Hashable, str] | None
+
+
+class Node(NamedTuple):
+    name: str
+    action: Action
+    retries: Sequence[RetryPolicy] = ()
+    subgraph: Blueprint | None = None
+    targets: Sequence[str] = ()
+    routers: Sequence[Router] = ()
+    finishes: bool = False
+    """Whether it has an edge to END, which `targets` leaves out."""
+    destinations: Mapping[str, str] | None = None
+    """Where its `Command`s may go, each with a label. Only drawing reads it."""
 
 
 class Join(NamedTuple):
@@ -54,6 +73,7 @@ class Blueprint:
         self.output_keys = output_schema.keys.keys()
         self.public_keys = None if self.output_keys == keys.keys() else self.output_keys
         """The output keys, or None if that is all of them."""
+        self.private_keys = frozenset(keys.keys() - self.output_keys)
         self.joins = joins
         self.joins_after: dict[str, list[Join]] = {}
         for join in joins:

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Self
 
-from anabranch._engine.blueprint import Blueprint, Join
+from anabranch._engine.actions import Action, annotated_schema, read_action
+from anabranch._engine.blueprint import Blueprint, Join, Node, Router
 from anabranch._engine.commands import END, START
 from anabranch._engine.execution import Graph
-from anabranch._engine.nodes import Action, Node, Router, annotated_schema, read_action
 from anabranch._engine.retry import RetryPolicy
 from anabranch._engine.schema import Reducer, Schema, read_schema
 from anabranch._protocol.errors import InvalidGraphError
@@ -50,7 +50,7 @@ class GraphBuilder:
         if isinstance(work, Graph):
             schema = self._add_schema(input_schema) if input_schema else self._schema
             self._schemas.update(dict.fromkeys(work._blueprint.schemas))
-            call = Action(work.ainvoke, True, (), schema)
+            call = Action(work._as_node, True, (), schema)
         elif callable(work):
             cls = input_schema or annotated_schema(work)
             call = read_action(work, self._add_schema(cls) if cls else self._schema, name)

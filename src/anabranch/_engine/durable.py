@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from datetime import UTC, datetime
 from time import time
 from typing import Any
@@ -9,11 +10,10 @@ from typing import Any
 from anyio import get_current_task
 
 from anabranch._emitting.context import GraphContext
-from anabranch._engine.blueprint import Blueprint, Join
+from anabranch._engine.blueprint import Blueprint, Join, Node
 from anabranch._engine.commands import START, RunConfig, Send
 from anabranch._engine.debug import emit_debug
 from anabranch._engine.drafts import Drafts
-from anabranch._engine.nodes import Node
 from anabranch._engine.snapshots import StateSnapshot, TaskSnapshot
 from anabranch._engine.state import State
 from anabranch._engine.supersteps import Supersteps
@@ -201,7 +201,9 @@ class DurableSupersteps(Supersteps):
         for task in tasks:
             if task.writes is None and (blueprint := task.spec.subgraph) is not None:
                 for journal in self._journal.ledger(task.id).stored_calls(()):
-                    below = DurableSupersteps(blueprint, self._context, journal, output_only=False)
+                    below = DurableSupersteps(
+                        blueprint, copy(self._context), journal, output_only=False
+                    )
                     below._load(self._thread.stored[journal.path])
                     below._check_subgraphs(below._stored_tasks())
 

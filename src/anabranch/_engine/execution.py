@@ -1,8 +1,11 @@
 """Calling a graph: on its own, or inside a node, where it is a subgraph."""
 
-from typing import TYPE_CHECKING, Any
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, cast
 
-from anyio import get_cancelled_exc_class, get_current_task
+from anyio import create_task_group, get_cancelled_exc_class, get_current_task
 
 from anabranch._emitting.context import GraphContext, TaskContext, current_task
 from anabranch._emitting.tool_call import cause_in, ledger_in
@@ -16,11 +19,12 @@ from anabranch._protocol.interrupts import Paused, as_output
 from anabranch._protocol.sink import Outcome, ScopeInfo, Sink
 from anabranch._protocol.snapshot import snapshot
 
-if TYPE_CHECKING:
-    from anabranch._engine.threads import Threads
+# A graph without a checkpointer never loads these.
+lazy from anabranch._engine.durable import DurableSupersteps
+lazy from anabranch._engine.store import Threads
 
 
-class Graph:
+class Graph(ABC):
     def __init__(
         self,
         blueprint: Blueprint,
@@ -34,18 +38,31 @@ class Graph:
         self._info = ScopeInfo((), name, None, blueprint.output_keys, transformers)
         self._threads: Threads | None = None
         if checkpointer is not None:
-            from anabranch._engine import threads  # graphs without a checkpointer never load it
-
-            self._threads = threads.Threads(blueprint, checkpointer)
+            self._threads = Threads(blueprint, checkpointer)
 
     async def ainvoke(self, input: Any, config: RunConfig | None = None) -> Any:
         """Run to the end or to a pause, and return the state."""
-        outcome = await self._execute(input, config, None)
+        return await self._invoke(input, config, own_task=True)
+
+    def _as_node(self, input: Any) -> Awaitable[Any]:
+        return self._invoke(input, None, own_task=False)
+
+    async def _invoke(self, input: Any, config: RunConfig | None, *, own_task: bool) -> Any:
+        caller = _caller()
+        if self._info.transformers and (caller is None or type(caller.graph.sink) is Unwatched):
+            outcome = await self._execute_watched(input, config)
+        elif own_task:
+            outcome = await _in_own_task(partial(self._execute, input, config, None))
+        else:
+            outcome = await self._execute(input, config, None)
         return as_output(outcome.output, self._blueprint.output_keys, outcome.interrupts)
 
+    @abstractmethod
+    async def _execute_watched(self, input: Any, config: RunConfig | None) -> Outcome:
+        """`_execute`, with a sink that runs the graph's own transformers."""
+
     async def _execute(self, input: Any, config: RunConfig | None, sink: Sink | None) -> Outcome:
-        caller = current_task.get()
-        if caller is not None and not caller.ended and caller.on_loop():
+        if (caller := _caller()) is not None:
             return await self._execute_below(caller, input, config, sink)
         context = GraphContext(sink or Unwatched(), (), merge_config(None, config), None)
         if self._threads is not None:
@@ -69,15 +86,11 @@ class Graph:
         # As on LangGraph, a subgraph shows its private keys only if its caller streams it.
         if ledger is None:
             return await self._unstored(context, output_only=not watched).run(input)
-        from anabranch._engine.durable import DurableSupersteps
-
-        blueprint, here = self._blueprint, get_current_task()
-        # A graph that is a node stays the same graph when its own nodes change.
-        is_node = isinstance(caller, Task) and caller.spec.subgraph is blueprint
+        blueprint, is_node = self._blueprint, self._is_node_of(caller)
         journal = ledger.subgraph(
-            () if is_node else blueprint.nodes,
+            () if is_node else blueprint.nodes,  # a node is the same graph when its nodes change
             blueprint.read_input(input),
-            here.parent_id if watched else here.id,  # a stream runs its graph in a child task
+            ledger.owner if is_node else get_current_task().parent_id,  # calls run in a child task
         )
         steps = DurableSupersteps(blueprint, context, journal, output_only=not watched)
         ledger.running += 1
@@ -85,6 +98,9 @@ class Graph:
             return await steps.run(input)
         finally:
             ledger.running -= 1
+
+    def _is_node_of(self, caller: TaskContext) -> bool:
+        return isinstance(caller, Task) and caller.spec.subgraph is self._blueprint
 
     def _own_threads(self, caller: TaskContext, config: RunConfig | None) -> Threads | None:
         """A call that names another thread runs on that thread, in its own graph's store."""
@@ -112,6 +128,8 @@ class Graph:
         sink = parent.sink.open(info)
         watched = sink if watcher is None else Both(watcher, sink, namespace)
         context = GraphContext(watched, namespace, config, caller)
+        if self._is_node_of(caller):  # it shares its parent's keys
+            context.private_keys = parent.private_keys
         try:
             if threads is not None:
                 outcome = await threads.run(context, input)
@@ -128,3 +146,35 @@ class Graph:
         if outcome.status == "interrupted" and threads is None:
             raise Paused(outcome.interrupts, outcome.output)
         return outcome
+
+
+def _caller() -> TaskContext | None:
+    """The node that is calling a graph, which is then its subgraph."""
+    caller = current_task.get()
+    return caller if caller is not None and not caller.ended and caller.on_loop() else None
+
+
+async def _in_own_task(run: Callable[[], Awaitable[Outcome]]) -> Outcome:
+    """So that what a node does to its task, such as set a context variable, stays in its run."""
+    ended: list[Outcome | BaseException] = []
+    cancelled = get_cancelled_exc_class()
+
+    async def record() -> None:
+        try:
+            ended.append(await run())
+        except cancelled:
+            raise
+        except BaseException as error:  # kept, so that the group does not wrap it
+            ended.append(error)
+
+    try:
+        async with create_task_group() as group:
+            group.create_task(record())
+    except cancelled:
+        if not (ended and isinstance(ended[0], Exception)):  # a real failure outranks it
+            raise
+    if not ended:
+        raise RuntimeError("A router raised a cancellation of its own.")
+    if isinstance(ended[0], Outcome):
+        return ended[0]
+    raise cast(BaseException, ended.pop())  # popped, so that its traceback makes no cycle

@@ -1,6 +1,7 @@
 """The state of one graph call, and how writes reach it."""
 
 from collections.abc import Callable, Iterable, Mapping, Set
+from threading import Lock
 from typing import Any
 
 from anabranch._engine.add_messages import MessageMerger, add_messages
@@ -12,6 +13,7 @@ from anabranch._protocol.snapshot import detach, snapshot
 class State:
     def __init__(self, reducers: Mapping[str, Reducer], visible: Set[str] | None) -> None:
         self._visible = visible
+        self._previewing = Lock()
         self.values: dict[str, Any] = {}
         self._combine: dict[str, Callable[[Any, Any], Any]] = {}
         for key, (combine, empty) in reducers.items():
@@ -36,7 +38,8 @@ class State:
                 combine = self._combine.get(key)
                 if combine is not None and key in values and type(combine) is not MessageMerger:
                     values[key] = detach(values[key])  # the reducer may work in place
-        self._write(values, node, writes)
+        with self._previewing:  # threads may, and a `MessageMerger` has state
+            self._write(values, node, writes)
         return values
 
     def apply(self, step: Iterable[tuple[str, Mapping[str, Any]]]) -> None:

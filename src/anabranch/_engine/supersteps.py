@@ -22,6 +22,7 @@ class Supersteps:
     def __init__(self, blueprint: Blueprint, context: GraphContext, *, output_only: bool) -> None:
         self._blueprint = blueprint
         self._context = context
+        context.private_keys |= blueprint.private_keys
         self._state = State(blueprint.reducers, blueprint.public_keys if output_only else None)
         self._arrived: dict[Join, set[str]] = {}
         self._step = 0
@@ -42,6 +43,7 @@ class Supersteps:
             if context.caller is not None:
                 context.check_wanted()
             if len(tasks) == 1 and tasks[0].writes is None:
+                tasks[0].alone = True
                 await self._run_task(tasks[0])
             else:
                 await self._run_together([task for task in tasks if task.writes is None])
@@ -68,6 +70,7 @@ class Supersteps:
         """The input, as the result of a task that has just finished."""
         blueprint = self._blueprint
         entry = Task(self._context, blueprint.entry, None, self._step, 0)
+        entry.alone = True
         writes = blueprint.read_input(given)
         if self._context.caller is None:  # a subgraph may share no key with its parent
             blueprint.check_input_used(given, writes)
@@ -92,7 +95,7 @@ class Supersteps:
                 raise as_one(failures)
         for task in tasks:
             if task.writes is None and task.interrupts is None:
-                raise RuntimeError(f"Node {task.node!r} raised a cancellation of its own.")
+                raise RuntimeError(f"A router of {task.node!r} raised a cancellation of its own.")
 
     async def _work(
         self, tasks: Iterator[Task], failures: list[BaseException], step: CancelScope

@@ -4,24 +4,29 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from inspect import isawaitable
 from typing import Any
+lazy from concurrent.futures import Future
 
 from anyio import sleep
-from anyio.lowlevel import checkpoint_if_cancelled
+from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
-from anabranch._emitting.context import GraphContext, TaskContext, current_task
+from anabranch._emitting.context import GraphContext, TaskContext, current_task, shared_loop_threads
 from anabranch._emitting.reply import emit_whole
 from anabranch._emitting.writer import StreamWriter
+from anabranch._engine.actions import Action
 from anabranch._engine.add_messages import read_messages
-from anabranch._engine.blueprint import Blueprint
+from anabranch._engine.blueprint import Blueprint, Node, Router
 from anabranch._engine.commands import START, Command, Send
 from anabranch._engine.debug import emit_debug
-from anabranch._engine.nodes import Action, Node
 from anabranch._engine.schema import Schema
 from anabranch._engine.state import State
 from anabranch._protocol.errors import ErrorText, RunAborted
 from anabranch._protocol.interrupts import Interrupt, failures_first, interrupts_in
 from anabranch._protocol.messages import Message
 from anabranch._protocol.snapshot import detach, snapshot
+lazy from anabranch._emitting.workers import settle
+
+type _Decision = tuple[Mapping[str, Any], Sequence[Any]]
+"""A task's writes, and the answer of each of its routers that is plain."""
 
 
 class Task(TaskContext):
@@ -36,6 +41,7 @@ class Task(TaskContext):
     """The state with this task's writes, if its routers needed that."""
     late_result: Sequence[Any] = ()
     """Holds what a plain node returned after it was cancelled, as nothing stops a thread."""
+    _decided: Future[_Decision] | None = None
 
     def __init__(
         self, graph: GraphContext, spec: Node, send: Send | None, step: int, position: int
@@ -54,8 +60,11 @@ class Task(TaskContext):
             attempt = 1
             while True:
                 try:
-                    result = await self._call(state)
+                    result = await self._call(blueprint, state)
                     break
+                except self.graph.token.backend_class.cancelled_exception_class() as stray:
+                    await self._back_off(await self._as_failure(stray), attempt)
+                    attempt += 1
                 except (Exception, BaseExceptionGroup) as error:
                     await self._back_off(failures_first(error), attempt)
                     attempt += 1
@@ -94,42 +103,77 @@ class Task(TaskContext):
         self, blueprint: Blueprint, state: State, writes: Mapping[str, Any], result: Any
     ) -> None:
         """Take the `writes` that were read from `result`, and find where to go next."""
+        if self._decided is not None:
+            writes, routes = self._decided.result()
+        elif self._routes_in_thread():
+            decide = partial(self._decide, blueprint, state, writes, result)
+            writes, routes = await self.run_blocking(decide)
+        else:
+            writes, routes = self._decide(blueprint, state, writes, result)
+        if writes and not self.ended and "messages" in self.graph.sink.modes:
+            self.show_messages(writes)
+        for router, route in zip(self.spec.routers, routes, strict=True):
+            if router.action.is_async:
+                route = self._ask(router, result)
+            if type(route) is not str and isawaitable(route):
+                route = await route
+            self.goto = [*self.goto, *blueprint.read_route(self.spec, route, router)]
+        self.writes = writes
+
+    def _decide(
+        self, blueprint: Blueprint, state: State, writes: Mapping[str, Any], result: Any
+    ) -> _Decision:
+        """The part of `accept` that any thread can do."""
         for key in blueprint.message_keys:
             if key in writes:
                 # Read here, once, so that a message has one id everywhere.
                 writes = {**writes, key: self._read_messages(key, writes[key])}
-        if writes and not self.ended and "messages" in self.graph.sink.modes:
-            self.show_messages(writes)
-        if self.spec.routers:
-            values = self.preview = state.preview(self.node, writes)
-            for router in self.spec.routers:
-                action = router.action
-                view = self._view(action, values)
-                if action.schema is None and type(view) is dict and isinstance(result, dict):
-                    view = {**result, **view}  # it also sees keys outside its node's schema
-                route = self._bind(action)(view)
-                if type(route) is not str and isawaitable(route):
-                    route = await route
-                self.goto = [*self.goto, *blueprint.read_route(self.spec, route, router)]
-        self.writes = writes
+        if not (routers := self.spec.routers):
+            return writes, ()
+        self.preview = state.preview(self.node, writes)
+        return writes, [None if r.action.is_async else self._ask(r, result) for r in routers]
 
-    def _call(self, state: State) -> Any:
+    def _ask(self, router: Router, result: Any) -> Any:
+        action = router.action
+        view = self._view(action, self.preview or {})
+        if action.schema is None and type(view) is dict and isinstance(result, dict):
+            view = {**result, **view}  # it also sees keys outside its node's schema
+        return self._bind(action)(view)
+
+    def _routes_in_thread(self) -> bool:
+        """A plain router may block, which on the shared loop would stop every sync caller."""
+        return self.graph.loop_thread in shared_loop_threads and not all(
+            router.action.is_async for router in self.spec.routers
+        )
+
+    def _call(self, blueprint: Blueprint, state: State) -> Any:
         action = self.spec.action
         argument = self._view(action, state.values) if self.send is None else self.send.arg
         if action.is_async:
             return self._bind(action)(argument)
-        return self._call_plain(partial(self._bind(action), argument))
+        return self._call_plain(blueprint, state, partial(self._bind(action), argument))
 
-    async def _call_plain(self, function: Any) -> Any:
+    async def _call_plain(self, blueprint: Blueprint, state: State, function: Any) -> Any:
         returned: list[Any] = []
+
+        def call() -> None:
+            returned.append(result := function())
+            if self._routes_in_thread() and not isawaitable(result):  # saves a second crossing
+                self._decided = Future()
+                settle(
+                    self._decided,
+                    lambda: self._decide(
+                        blueprint, state, self.read_result(blueprint, result), result
+                    ),
+                )
+
         try:
-            await self.run_blocking(lambda: returned.append(function()))
+            await self.run_blocking(call)
         except BaseException:
             self.late_result = returned
             raise
-        result = returned[0]
         # A lambda around an async function looks plain.
-        return await result if isawaitable(result) else result
+        return await returned[0] if isawaitable(returned[0]) else returned[0]
 
     def _view(self, action: Action, values: dict[str, Any]) -> Any:
         """The state as `action` takes it."""
@@ -147,6 +191,18 @@ class Task(TaskContext):
             return action.function
         extras = {"config": self.graph.config, "writer": StreamWriter(self)}
         return partial(action.function, **{name: extras[name] for name in action.extras})
+
+    async def _as_failure(self, cancelled: BaseException) -> Exception:
+        """Raise a cancellation that is the run's. On asyncio, code can also meet one of its own."""
+        try:
+            # When a loop cancels all its tasks, the run's own cancellation is a turn or two behind.
+            for _ in range(3):
+                await checkpoint()
+        except BaseException:
+            raise cancelled from cancelled.__cause__
+        failure = RuntimeError(f"Node {self.node!r} raised a cancellation of its own.")
+        failure.__cause__ = cancelled
+        return failure
 
     async def _back_off(self, error: BaseException, attempt: int) -> None:
         """Wait for the next attempt, or raise `error` if there is none."""
@@ -170,18 +226,16 @@ class Task(TaskContext):
             raise
 
     def show_messages(self, writes: Mapping[str, Any]) -> None:
-        for value in writes.values():
-            if isinstance(value, list) and value and isinstance(value[-1], Message):
-                messages = [item for item in value if isinstance(item, Message)]
-            elif isinstance(value, Message):
-                messages = [value]
-            else:
-                continue
-            for message in messages:
+        for key, value in writes.items():
+            for message in value if isinstance(value, list) else (value,):
+                if not isinstance(message, Message):
+                    continue
                 if self.node == START:  # history, not a reply of this run
                     self.graph.shown.setdefault(message.id, True)
-                else:
+                elif key not in self.graph.private_keys:
                     emit_whole(self, message)
+                elif message.usage is not None and message.id not in self.graph.shown:
+                    emit_whole(self, message, hidden=True)
 
     def _emit_start(self, state: State) -> None:
         if self.send is None:

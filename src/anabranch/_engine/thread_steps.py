@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import Any
 
 from anabranch._engine.add_messages import read_messages
+from anabranch._engine.blueprint import Node
 from anabranch._engine.commands import NO_ANSWER, START, Command, RunConfig
 from anabranch._engine.durable import DurableSupersteps
 from anabranch._engine.leftovers import Leftovers, Write, is_chat
-from anabranch._engine.nodes import Node
 from anabranch._engine.snapshots import StateSnapshot
 from anabranch._engine.task import Task
 from anabranch._protocol.errors import CheckpointError, InvalidResume, InvalidUpdateError

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any, Self, overload
 from anabranch._engine.blueprint import Breakpoints
 from anabranch._engine.builder import GraphBuilder
 from anabranch._engine.commands import RunConfig
+from anabranch._graph.session import open_run
 from anabranch._graph.streamable import Streamable
 from anabranch._graph.threads import ThreadMethods
-from anabranch._protocol.sink import Source
+from anabranch._protocol.sink import Outcome, Sink, Source
+from anabranch._stream.limits import Limits
 from anabranch._stream.transformer import TransformerFactory, check_factories
-from anabranch._sync.handles import run_sync
 lazy from anabranch._engine.drawing import draw_mermaid
+lazy from anabranch._sync.portal import find_loop
 
 if TYPE_CHECKING:
     from anabranch.checkpoint import Saver
@@ -27,8 +29,8 @@ class CompiledGraph[StateT](ThreadMethods, Streamable[StateT]):
         return state
 
     def invoke(self, input: Any, config: RunConfig | None = None) -> StateT:
-        """`ainvoke`, for sync code."""
-        return run_sync(self.ainvoke, input, config)
+        """`ainvoke`, for sync code. A plain node that is alone in its step runs on this thread."""
+        return find_loop().wait_helping(partial(self.ainvoke, input, config))
 
     @property
     def input_keys(self) -> tuple[str, ...]:
@@ -53,6 +55,17 @@ class CompiledGraph[StateT](ThreadMethods, Streamable[StateT]):
 
     def _source(self, input: Any, config: RunConfig | None) -> Source:
         return partial(self._execute, input, config)
+
+    async def _execute_watched(self, input: Any, config: RunConfig | None) -> Outcome:
+        outcomes: list[Outcome] = []
+
+        async def source(sink: Sink) -> Outcome:
+            outcomes.append(await self._execute(input, config, sink))
+            return outcomes[0]
+
+        async with open_run(source, self._info, None, Limits(keep=0), "") as run:
+            await run.output
+        return outcomes[0]  # as the graph left it, whatever a filter made of the output
 
 
 class StateGraph[StateT](GraphBuilder):

@@ -11,7 +11,7 @@ from anabranch._protocol.errors import CheckpointError
 from anabranch._sync.handles import run_sync
 
 if TYPE_CHECKING:
-    from anabranch._engine.threads import Threads
+    from anabranch._engine.store import Threads
 
 
 class _History(AsyncIterator[StateSnapshot]):

@@ -13,8 +13,14 @@ from typing import Any, NamedTuple
 from anyio import CancelScope, RunFinishedError, from_thread, get_cancelled_exc_class
 from anyio.lowlevel import EventLoopToken, current_token
 
-from anabranch._emitting.context import TaskContext, current_task
-from anabranch._emitting.threads import await_from_thread, is_worker
+from anabranch._emitting.calling_thread import CallingThread
+from anabranch._emitting.context import (
+    TaskContext,
+    current_task,
+    offered_thread,
+    shared_loop_threads,
+)
+from anabranch._emitting.workers import await_from_thread, is_worker
 from anabranch._protocol.errors import RunAborted
 
 Job = Callable[[], Coroutine[Any, Any, None]]
@@ -44,14 +50,32 @@ class Loop(NamedTuple):
         if not is_worker():
             # The quickest way, but anyio would tie a worker thread's call to that thread's scope.
             launch = partial(from_thread.run, token=self.token)
-        elif (node := _calling_node()) and node.graph.token == self.token:
+        elif (node := _calling_node()) and node.graph.token == self.token and not node.errand:
             return await_from_thread(self.token, function)
         with self.background(function, launch) as outcome:
             return outcome.result()
 
+    def wait_helping[T](self, function: Callable[[], Awaitable[T]]) -> T:
+        """As `wait`, while this thread runs the plain code of the graph that `function` starts."""
+        node = _calling_node()
+        if node is not None and node.errand is None:  # only `wait` is cancelled with a worker
+            return self.wait(function)
+        thread = CallingThread()
+
+        async def offer() -> T:
+            offered_thread.set(thread)
+            return await function()
+
+        with self.background(offer, cancelled=thread.abandon) as outcome:
+            thread.serve_until(outcome)
+            return outcome.result()
+
     @contextmanager
     def background[T](
-        self, function: Callable[[], Awaitable[T]], launch: Launch | None = None
+        self,
+        function: Callable[[], Awaitable[T]],
+        launch: Launch | None = None,
+        cancelled: Callable[[], None] | None = None,
     ) -> Iterator[Future[T]]:
         """Run `function()` as a task. Leaving the block cancels and joins it."""
         self._refuse_to_block()
@@ -62,6 +86,8 @@ class Loop(NamedTuple):
         async def job() -> None:
             with CancelScope() as scope:
                 scopes.append(scope)
+                if caller is not None and caller.errand is not None:
+                    caller.errand.tie(scope)
                 if outcome.set_running_or_notify_cancel():
                     await _settle(outcome, function)
 
@@ -71,6 +97,8 @@ class Loop(NamedTuple):
         finally:
             if not outcome.done() and not outcome.cancel():
                 self.call(scopes[0].cancel)
+                if cancelled is not None:
+                    self.call(cancelled)
                 # The garbage collector closes a dropped generator wherever it happens to run.
                 # On the loop or in some node's thread, to wait could be to wait for itself.
                 if get_ident() != self.thread and current_task.get() in (caller, None):
@@ -101,6 +129,7 @@ class _SharedLoop:
         self.forget()
 
     def forget(self) -> None:
+        shared_loop_threads.clear()
         self._lock = Lock()
         self._loop: Loop | None = None
 
@@ -112,6 +141,7 @@ class _SharedLoop:
                 self._loop = portal.call(
                     lambda: Loop(current_token(), get_ident(), portal.start_task_soon)
                 )
+                shared_loop_threads.add(self._loop.thread)
                 stack.callback(portal.call, portal.stop, True)
                 atexit.register(_close_in, os.getpid(), stack)
             return self._loop

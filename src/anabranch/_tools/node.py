@@ -46,6 +46,7 @@ class ToolNode:
         asked: dict[int, tuple[Interrupt, ...]] = {}
         escaped: list[BaseException] = []
         queue = enumerate(calls)
+        task.alone &= len(calls) == 1
         ledgers = [task.ledger and task.ledger.next_call(each.call) for each in calls]
         limit = task.graph.config.get("max_concurrency") or len(calls)
 

@@ -10,9 +10,9 @@ from time import monotonic
 from typing import Any, Self, cast
 
 import anyio
-from anyio.lowlevel import current_token
 
 from anabranch._protocol.errors import CheckpointError
+from anabranch._protocol.waking import wait_through_cancellation, waker
 from anabranch.checkpoint import _sql
 from anabranch.checkpoint._owners import Owner, in_use
 from anabranch.checkpoint._saver import Record, Saver, check_limit, claim_lost, thread_busy
@@ -87,10 +87,9 @@ class SqlSaver(Saver):
         self, access: _sql.Access, timeout: float, work: Callable[..., T], *args: Any
     ) -> T:
         done = anyio.Event()
-        wake = partial(_set_from_worker, current_token().native_token, done)
-        job = Job(access, work, args, monotonic() + timeout, wake)
+        job = Job(access, work, args, monotonic() + timeout, waker(done))
         self._worker.submit(job)
-        await (done.wait() if access == "read" else _wait_through_cancellation(done))
+        await (done.wait() if access == "read" else wait_through_cancellation(done))
         if (error := job.error) is None:
             return cast(T, job.result)
         if isinstance(error, CheckpointError):
@@ -133,23 +132,3 @@ def _renewal(held: dict[Owner, bytes], lease: float) -> list[Job]:
     """A forked child leaves its parent's claims alone."""
     mine = [(owner, key) for owner, key in held.copy().items() if owner.pid == os.getpid()]
     return [Job("write", _sql.renew, (mine, lease), monotonic() + lease / 3)] if mine else []
-
-
-def _set_from_worker(loop: Any, done: anyio.Event) -> None:
-    """`from_thread.run_sync` would make the worker, and so every other loop, wait for this one."""
-    soon = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
-    with suppress(RuntimeError):  # a cancelled read can outlast its loop
-        soon(done.set)
-
-
-async def _wait_through_cancellation(done: anyio.Event) -> None:
-    """A shield keeps out anyio's cancellation. A native one is held back until the end."""
-    cancelled = None
-    with anyio.CancelScope(shield=True):
-        while not done.is_set():
-            try:
-                await done.wait()
-            except anyio.get_cancelled_exc_class() as error:
-                cancelled = error
-    if cancelled is not None:
-        raise cancelled

@@ -1,17 +1,13 @@
-"""Nodes and routers: users' callables, with what the engine needs to know to call them."""
+"""Users' callables, with what the engine needs to know to call them."""
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from anabranch._engine.retry import RetryPolicy
 from anabranch._engine.schema import Schema, is_schema
 from anabranch._protocol.errors import InvalidGraphError
 from anabranch._protocol.hints import resolve, signature_of
-
-if TYPE_CHECKING:
-    from anabranch._engine.blueprint import Blueprint
 
 
 class Action(NamedTuple):
@@ -21,24 +17,6 @@ class Action(NamedTuple):
     """Which of `config` and `writer` it takes."""
     schema: Schema | None
     """The keys that it reads. None for a router that reads the same as its node."""
-
-
-class Router(NamedTuple):
-    action: Action
-    paths: Mapping[Hashable, str] | None
-
-
-class Node(NamedTuple):
-    name: str
-    action: Action
-    retries: Sequence[RetryPolicy] = ()
-    subgraph: Blueprint | None = None
-    targets: Sequence[str] = ()
-    routers: Sequence[Router] = ()
-    finishes: bool = False
-    """Whether it has an edge to END, which `targets` leaves out."""
-    destinations: Mapping[str, str] | None = None
-    """Where its `Command`s may go, each with a label. Only drawing reads it."""
 
 
 def read_action(function: Callable[..., Any], schema: Schema | None, node: str) -> Action:

@@ -22,20 +22,20 @@ class _OtherLoop(Exception):
     """The thread is a worker of some other event loop than the one asked for."""
 
 
+def settle[T](outcome: Future[T], function: Callable[[], T]) -> None:
+    try:
+        outcome.set_result(function())
+    except BaseException as error:
+        outcome.set_exception(error)
+
+
 async def run_in_thread[T](function: Callable[[], T], limiter: CapacityLimiter) -> T:
     """Cancelling this waits for the thread, which can see that it is cancelled."""
     outcome: Future[T] = Future()
-
-    def call() -> None:
-        try:
-            outcome.set_result(function())
-        except BaseException as error:
-            outcome.set_exception(error)
-
     try:
         # The group turns a native asyncio cancellation, which no thread can see, into anyio's.
         async with create_task_group() as group:
-            group.create_task(to_thread.run_sync(call, limiter=limiter))
+            group.create_task(to_thread.run_sync(settle, outcome, function, limiter=limiter))
     except BaseException:
         error = outcome.exception() if outcome.done() else None
         if not isinstance(error, Exception) or isinstance(error, RunAborted):
