@@ -7,6 +7,7 @@ from typing import Any
 
 from anabranch.recording._nesting import MAX_DEPTH, too_deep
 from anabranch.recording._objects import placeholder, simplify
+from anabranch.values import Walker
 
 _encode = JSONEncoder(
     ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=simplify
@@ -23,39 +24,35 @@ def to_json(value: Any) -> str:
     except Exception:
         text = ""
     if not text or too_deep(text):
-        text = _encode(_repair(value, set()))
+        text = _encode(_Repair().walk(value))
     if text.isascii() and "\x7f" not in text:
         return text
     return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
-def _repair(value: Any, path: set[int]) -> Any:
-    """The slow way: a copy without whatever the encoder refuses. `path` holds its containers."""
-    kind = type(value)
-    if value is None or issubclass(kind, str):
-        return value
-    if issubclass(kind, int):
-        return value if value.bit_length() <= _MAX_INT_BITS else hex(value)
-    if issubclass(kind, float):
-        return value if isfinite(value) else None
-    if id(value) in path:
-        return "<cycle>"
-    if len(path) >= MAX_DEPTH:
-        return "<too deep>"
-    path.add(id(value))
-    try:
-        plain = value if issubclass(kind, dict | list | tuple) else simplify(value)
-        if isinstance(plain, dict):
-            return {_key(key, path): _repair(item, path) for key, item in plain.items()}
-        if isinstance(plain, list | tuple):
-            return [_repair(item, path) for item in plain]
-        return _repair(plain, path)
-    except Exception:  # from the object's own code
-        return placeholder(value)
-    finally:
-        path.remove(id(value))
+class _Repair(Walker):
+    """The slow way: a copy without whatever the encoder refuses."""
 
+    max_depth = MAX_DEPTH
 
-def _key(key: Any, path: set[int]) -> str:
-    plain = _repair(key, path)
-    return plain if isinstance(plain, str) else _encode(plain)
+    def scalar(self, value: Any) -> Any:
+        if isinstance(value, int) and value.bit_length() > _MAX_INT_BITS:
+            return hex(value)
+        return None if isinstance(value, float) and not isfinite(value) else value
+
+    def visit(self, value: Any) -> Any:
+        try:
+            if isinstance(value, str | int | float):
+                return self.scalar(value)
+            plain = value if isinstance(value, dict | list | tuple) else simplify(value)
+            if isinstance(plain, dict):
+                return {self._key(key): self.walk(item) for key, item in plain.items()}
+            if isinstance(plain, list | tuple):
+                return [self.walk(item) for item in plain]
+            return self.walk(plain)
+        except Exception:  # from the object's own code
+            return placeholder(value)
+
+    def _key(self, key: Any) -> str:
+        plain = self.walk(key)
+        return plain if isinstance(plain, str) else _encode(plain)
