@@ -52,7 +52,7 @@ from anabranch._transformers.tool_calls import ToolCallStream
 # Loaded on first use: they would slow every import.
 lazy from anabranch._tools.node import ToolNode, tools_condition
 lazy from anabranch._tools.tool import Tool
-lazy from anabranch._transformers.flat_spans import FlatEvent, MessageChunk
+lazy from anabranch._transformers.flat_events import FlatEvent, MessageChunk
 lazy from anabranch._transformers.redact import redact
 lazy from anabranch._transformers.smooth import smooth
 

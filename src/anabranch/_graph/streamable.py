@@ -16,7 +16,7 @@ from anabranch._transformers.chunks import ChunkFormat
 from anabranch._transformers.run import Run
 
 if TYPE_CHECKING:
-    from anabranch._transformers.flat_spans import FlatEvent
+    from anabranch._transformers.flat_events import FlatEvent
 
 
 class Streamable[StateT](ABC):

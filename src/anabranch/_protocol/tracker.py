@@ -116,7 +116,7 @@ class Tracker:
             if data["event"] not in ("message-start", "message-finish", "error"):
                 span = self._open.get(key)
                 return () if span is None else (("progress", span, data),)
-        namespace, self._now = tuple(params["namespace"]), params["timestamp"]
+        namespace, self._now = tuple(params["namespace"]), params.get("timestamp", 0)
         if method == "messages":
             self._on_message(namespace, key, data, metadata)
         elif method == "tools":
