@@ -12,6 +12,17 @@ from anabranch._engine.snapshots import StateSnapshot, TaskSnapshot
 from anabranch._graph.external import ExternalGraph
 from anabranch._graph.graph import CompiledGraph, StateGraph
 from anabranch._graph.session import RunContext, project
+from anabranch._protocol.blocks import (
+    Block,
+    Citation,
+    FileBlock,
+    InvalidToolCall,
+    ReasoningBlock,
+    ServerToolCall,
+    ServerToolResult,
+    TextBlock,
+    ToolCall,
+)
 from anabranch._protocol.errors import (
     AnabranchError,
     CheckpointError,
@@ -28,7 +39,7 @@ from anabranch._protocol.errors import (
 )
 from anabranch._protocol.events import LifecyclePayload, ProtocolEvent, StreamMode, StreamPart
 from anabranch._protocol.interrupts import Interrupt
-from anabranch._protocol.messages import Message, RemoveMessage, ToolCall, Usage
+from anabranch._protocol.messages import Message, RemoveMessage, Usage
 from anabranch._protocol.tracker import Span, Tracker
 from anabranch._stream.channel import Projection, StreamChannel
 from anabranch._stream.limits import Limits
@@ -60,9 +71,11 @@ __all__ = [
     "END",
     "START",
     "AnabranchError",
+    "Block",
     "ChatModelStream",
     "CheckpointError",
     "CheckpointsTransformer",
+    "Citation",
     "Command",
     "CompiledGraph",
     "CustomTransformer",
@@ -70,11 +83,13 @@ __all__ = [
     "Emitter",
     "ErrorText",
     "ExternalGraph",
+    "FileBlock",
     "FlatEvent",
     "GraphRecursionError",
     "Interrupt",
     "InvalidGraphError",
     "InvalidResume",
+    "InvalidToolCall",
     "InvalidUpdateError",
     "LifecyclePayload",
     "Limits",
@@ -89,6 +104,7 @@ __all__ = [
     "ProtocolEvent",
     "Reader",
     "ReaderLagged",
+    "ReasoningBlock",
     "RemoveMessage",
     "ReplayChannel",
     "Reply",
@@ -98,6 +114,8 @@ __all__ = [
     "RunConfig",
     "RunContext",
     "Send",
+    "ServerToolCall",
+    "ServerToolResult",
     "SourceError",
     "Span",
     "StateGraph",
@@ -112,6 +130,7 @@ __all__ = [
     "SyncToolCallStream",
     "TaskSnapshot",
     "TasksTransformer",
+    "TextBlock",
     "ThreadBusy",
     "Token",
     "Tool",

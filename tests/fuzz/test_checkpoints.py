@@ -277,7 +277,7 @@ async def test_the_error_names_the_cause(records, having, fields, problem):
 
 async def test_a_message_that_could_not_be_loaded_is_not_stored():
     message = Message("ai", [])
-    message.content.append("no block")
+    message.blocks.append("no block")
     builder = StateGraph(State).add_node("spoil", returns(chat=message)).add_edge(START, "spoil")
     graph = builder.compile(checkpointer=InMemorySaver())
     with pytest.raises(CheckpointError, match="A content block is a dict"):

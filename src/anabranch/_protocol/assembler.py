@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from anabranch._protocol.blocks import new_call_id, parse_call
 from anabranch._protocol.errors import SourceError
-from anabranch._protocol.messages import Message, Role, new_call_id, parse_call
+from anabranch._protocol.messages import Message, Role
 
 DELTA_FIELDS = {
     "text-delta": "text",

@@ -1,10 +1,26 @@
 """Chat messages, as they stand in state."""
 
-import json
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import Any, Literal, NotRequired, TypedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from operator import is_
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, Self, TypedDict
 
+lazy from pydantic_core import core_schema
+
+from anabranch._protocol.blocks import (
+    VIEWS,
+    Block,
+    BlockView,
+    InvalidToolCall,
+    View,
+    checked_blocks,
+    in_view,
+    kind_of,
+    new_call_id,
+    parse_call,
+    with_view,
+)
+from anabranch._protocol.blocks import ToolCall as ToolCall
 from anabranch._protocol.ids import new_id
 
 Role = Literal["human", "ai", "system", "tool"]
@@ -28,71 +44,224 @@ class Usage(TypedDict):
     output_token_details: NotRequired[dict[str, int]]
 
 
-class ToolCall(TypedDict):
-    type: NotRequired[Literal["tool_call"]]
-    id: str
-    name: str
-    args: dict[str, Any]
+type _Blocks = Sequence[Mapping[str, Any]]
+
+OPTIONS = (
+    "id",
+    "name",
+    "reasoning_blocks",
+    "tool_calls",
+    "invalid_tool_calls",
+    "tool_call_id",
+    "status",
+    "usage",
+    "finish_reason",
+    "normalized_finish_reason",
+    "metadata",
+)
+"""What a message's dict may have beside `type`, `content` and `layout`."""
+
+_ALWAYS_IN_DICT = {"ai": ("tool_calls",), "tool": ("tool_call_id", "name", "status")}
+"""By role, the options that LangGraph's clients expect even when they are empty."""
+
+_PLAIN_TEXT = frozenset({"type", "text", "id", "index", "extras"})
+_INVALID = "invalid_tool_calls"
+_UNCHANGED: Any = sentinel("_UNCHANGED")
+_NEW_ID: Any = sentinel("_NEW_ID")
 
 
-class InvalidToolCall(TypedDict):
-    """A call whose arguments are not a JSON object."""
-
-    type: NotRequired[Literal["invalid_tool_call"]]
-    id: str
-    name: str
-    args: str
-    error: str
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, init=False, match_args=False)
 class Message:
-    """One turn of a chat. Messages that differ only in `id` are equal."""
+    """One turn of a chat: an ordered list of typed `blocks`, and what is known about it.
+
+    `content`, `reasoning_blocks`, `tool_calls` and `invalid_tool_calls` are views of the blocks.
+    Given beside `blocks`, a view takes the places of the blocks that it shows, so
+    `replace(message, tool_calls=[...])` keeps the order of the rest.
+    Messages that differ only in `id` are equal.
+    """
+
+    __match_args__ = ("role", "content")
 
     role: Role
-    content: str | list[dict[str, Any]] = ""
-    _: KW_ONLY
-    id: str = field(default_factory=new_id, compare=False)
-    name: str | None = None
-    reasoning_blocks: list[dict[str, Any]] = field(default_factory=list)
-    """Each has `reasoning`, and whatever its provider needs back, such as `signature`."""
-    tool_calls: list[ToolCall] = field(default_factory=list)
-    invalid_tool_calls: list[InvalidToolCall] = field(default_factory=list)
-    tool_call_id: str | None = None
-    status: Literal["success", "error"] | None = None
-    usage: Usage | None = None
-    finish_reason: str | None = None
-    normalized_finish_reason: str | None = None
+    blocks: list[Block]
+    id: str = field(compare=False)
+    name: str | None
+    tool_call_id: str | None
+    status: Literal["success", "error"] | None
+    usage: Usage | None
+    finish_reason: str | None
+    normalized_finish_reason: str | None
+    metadata: dict[str, Any]
+    """The `api` that a reply came from, its `model` and `response_id`, and keys of your own."""
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.role, str) or self.role not in _ROLES:
-            raise ValueError(f"Unknown message role {self.role!r}. Use: {', '.join(_ROLES)}.")
-        if not isinstance(self.content, str | list):
-            raise TypeError(
-                "A message's content is text or a list of content blocks, "
-                f"not {type(self.content).__name__}."
-            )
-        if type(self.content) is list and not all(isinstance(b, Mapping) for b in self.content):
-            raise TypeError("A content block is a dict, such as {'type': 'text', 'text': ...}.")
-        object.__setattr__(self, "role", _ROLES[self.role])
+    if TYPE_CHECKING:  # as fields, so that a type checker lets `replace` take them
+        content: str | list[Block]
+        """All but the reasoning and the calls: a str for plain text, or else a list of blocks."""
+        reasoning_blocks: list[Block]
+        tool_calls: list[ToolCall]
+        """The calls for the program to run. Those that the provider ran are `content`."""
+        invalid_tool_calls: list[InvalidToolCall]
+    else:
+        content = property(lambda self: _content_of(self.blocks))
+        reasoning_blocks = property(lambda self: BlockView.of(self.blocks, "reasoning_blocks"))
+        tool_calls = property(lambda self: BlockView.of(self.blocks, "tool_calls"))
+        invalid_tool_calls = property(lambda self: BlockView.of(self.blocks, "invalid_tool_calls"))
+
+    def __init__(
+        self,
+        role: Role,
+        content: str | _Blocks = _UNCHANGED,
+        *,
+        blocks: _Blocks | None = None,
+        id: str = _NEW_ID,
+        name: str | None = None,
+        reasoning_blocks: _Blocks | None = None,
+        tool_calls: Sequence[ToolCall] | None = None,
+        invalid_tool_calls: Sequence[InvalidToolCall] | None = None,
+        tool_call_id: str | None = None,
+        status: Literal["success", "error"] | None = None,
+        usage: Usage | None = None,
+        finish_reason: str | None = None,
+        normalized_finish_reason: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(role, str) or role not in _ROLES:
+            raise ValueError(f"Unknown message role {role!r}. Use: {', '.join(_ROLES)}.")
+        if metadata is not None and not isinstance(metadata, Mapping):
+            raise TypeError(f"A message's metadata is a dict, not {type(metadata).__name__}.")
+        made = [] if blocks is None else checked_blocks(blocks)
+        if content is not _UNCHANGED:
+            made = _with_content(made, content)
+        views: tuple[tuple[View, Any], ...] = (
+            ("reasoning_blocks", reasoning_blocks),
+            ("tool_calls", tool_calls),
+            ("invalid_tool_calls", invalid_tool_calls),
+        )
+        for view, given in views:
+            if given or (given is not None and blocks is not None):
+                made = with_view(made, view, checked_blocks(given, VIEWS[view]))
+        put = object.__setattr__
+        put(self, "role", _ROLES[role])
+        put(self, "blocks", made)
+        put(self, "id", new_id() if id is _NEW_ID else id)
+        put(self, "name", name)
+        put(self, "tool_call_id", tool_call_id)
+        put(self, "status", status)
+        put(self, "usage", usage)
+        put(self, "finish_reason", finish_reason)
+        put(self, "normalized_finish_reason", normalized_finish_reason)
+        put(self, "metadata", dict(metadata) if metadata else {})
 
     @property
     def text(self) -> str:
-        if isinstance(self.content, str):
-            return self.content
-        return "".join(block["text"] for block in self.content if block.get("type") == "text")
+        """The text of all the text blocks, joined."""
+        return "".join([block["text"] for block in self.blocks if block.get("type") == "text"])
 
     @property
     def reasoning(self) -> str:
-        return "".join(block["reasoning"] for block in self.reasoning_blocks)
+        """The readable part of all the reasoning blocks, joined."""
+        return "".join([block.get("reasoning", "") for block in self.reasoning_blocks])
+
+    def to_dict(self) -> dict[str, Any]:
+        """The message as clients and recordings have it: a key for each view that is not empty.
+
+        `layout` is there if the views leave something out. It lists the type of each block, in
+        order, with the `id` and `extras` of text that `content` shows as a str.
+        """
+        views: dict[str, Any] = {}
+        for block in self.blocks:
+            views.setdefault(kind_of(block).view, []).append(block)
+        content = self.content
+        is_text = isinstance(content, str)
+        flat = {"type": self.role, "id": self.id, "content": content if is_text else [*content]}
+        always = _ALWAYS_IN_DICT.get(self.role, ())
+        for name in OPTIONS:
+            value = views.get(name, []) if name in VIEWS else getattr(self, name)
+            if name in always or (
+                value if name in VIEWS or name == "metadata" else value is not None
+            ):
+                flat[name] = value
+        usual = [block for view in VIEWS for block in views.get(view, ())]
+        hides_fields = is_text and content and len(views["content"][0]) > 2
+        if hides_fields or not all(map(is_, usual, self.blocks, strict=True)):
+            flat["layout"] = [_outline(block, is_text) for block in self.blocks]
+        return flat
+
+    @classmethod
+    def from_dict(cls, flat: Mapping[str, Any]) -> Self:
+        """The message that `to_dict` gave this for. `role` may stand in for `type`."""
+        role: Any = flat.get("role", flat.get("type"))
+        options = {name: flat[name] for name in OPTIONS if name in flat}
+        if (layout := flat.get("layout")) is None:
+            return cls(role, flat.get("content", _UNCHANGED), blocks=flat.get("blocks"), **options)
+        views: dict[str, Any] = {view: [] for view in VIEWS if view != "content"}
+        return cls(role, flat.get("content", ""), blocks=layout, **views | options)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        """In a pydantic model, a message is read from and dumped as its dict, with `role`."""
+        return core_schema.no_info_plain_validator_function(
+            _for_pydantic,
+            json_schema_input_schema=core_schema.dict_schema(),
+            serialization=core_schema.plain_serializer_function_ser_schema(
+                lambda message: {"role": message.role, **message.to_dict()},
+                return_schema=core_schema.dict_schema(),
+            ),
+        )
 
     def __repr__(self) -> str:
-        extras = (f", {name}={value!r}" for name in _OPTIONS if (value := getattr(self, name)))
-        return f"Message({self.role!r}, {self.content!r}{''.join(extras)})"
+        flat = self.to_dict()
+        body = f"blocks={self.blocks!r}" if "layout" in flat else repr(flat["content"])
+        names = [name for name in OPTIONS if not ("layout" in flat and name in VIEWS)]
+        extras = (f", {name}={value!r}" for name in names if (value := flat.get(name)))
+        return f"Message({self.role!r}, {body}{''.join(extras)})"
 
 
-_OPTIONS = tuple(option.name for option in fields(Message) if option.kw_only)
-_INVALID = "invalid_tool_calls"
+def _content_of(blocks: list[Block]) -> str | list[Block]:
+    shown = in_view(blocks, "content")
+    if not shown:
+        return ""
+    if _is_plain_text(shown) and isinstance(text := shown[0].get("text"), str) and text:
+        return text
+    return BlockView.of(blocks, "content")
+
+
+def _is_plain_text(content: list[Block]) -> bool:
+    """Whether this is one text block, with nothing else in it for a reader."""
+    first = content[0] if len(content) == 1 else {}
+    return first.get("type") == "text" and first.keys() <= _PLAIN_TEXT
+
+
+def _with_content(blocks: list[Block], content: Any) -> list[Block]:
+    if isinstance(content, str):
+        old = in_view(blocks, "content") if blocks else blocks
+        kept = old[0] if old and _is_plain_text(old) else {"type": "text"}
+        new = [{**kept, "text": content}] if content else []
+    elif isinstance(content, list):
+        new = checked_blocks(content)
+        brought = {kind_of(block).view for block in new} - {"content"}
+        blocks = [block for block in blocks if kind_of(block).view not in brought]
+    else:
+        raise TypeError(
+            "A message's content is text or a list of content blocks, "
+            f"not {type(content).__name__}."
+        )
+    return with_view(blocks, "content", new) if blocks else new
+
+
+def _outline(block: Block, content_is_text: bool) -> Block:
+    if content_is_text and block.get("type") == "text":
+        return {key: value for key, value in block.items() if key != "text"}
+    return {"type": block["type"]} if "type" in block else {}
+
+
+def _for_pydantic(value: Any) -> Message:
+    try:
+        if isinstance(value, Message | Mapping):
+            return to_message(value if isinstance(value, Message) else {"content": None, **value})
+    except TypeError as error:  # pydantic reports only a ValueError as bad input
+        raise ValueError(str(error)) from None
+    raise ValueError(f"Give a Message or a dict, not {type(value).__name__}.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,13 +280,17 @@ def to_message(value: Any) -> Message:
             return Message("human", value)
         case (role, content):
             return _checked(Message(role, content))
-        case {"role": role} | {"type": role} if value.keys() & {"content", "tool_calls"}:
-            options = {name: value[name] for name in _OPTIONS if value.get(name) is not None}
+        case {"role": role} | {"type": role} if value.keys() & {"content", "tool_calls", "blocks"}:
+            names = (*OPTIONS, "layout", "blocks")
+            options = {name: value[name] for name in names if value.get(name) is not None}
             for key in ("id", "tool_call_id"):
                 if type(options.get(key)) is int:
                     options[key] = str(options[key])
-            _read_tool_calls(options)
-            return _checked(Message(role, value.get("content") or "", **options))
+            if options.keys() & {"tool_calls", _INVALID}:
+                _read_tool_calls(options)
+            if value.get("content") or "blocks" not in options:
+                options["content"] = value.get("content") or ""
+            return _checked(Message.from_dict({"role": role, **options}))
     raise TypeError(
         f"Cannot read {value!r:.80} as a message. Give a Message, a string, "
         "a (role, content) pair, or a dict with 'role' and 'content'."
@@ -154,30 +327,6 @@ def _read_tool_calls(options: dict[str, Any]) -> None:
             options[_INVALID].append({**call, "name": call.get("name") or ""})
         else:
             options["tool_calls"].append(call)
-
-
-def new_call_id() -> str:
-    """For a call that came with none, as its result must name it."""
-    return f"call_{new_id()}"
-
-
-def parse_call(chunk: dict[str, Any]) -> dict[str, Any]:
-    """A tool call, valid or not, from one whose `args` are still JSON text."""
-    text = chunk.get("args") or ""
-    try:
-        args = json.loads(text, parse_constant=_refuse_constant) if text.strip() else {}
-    except (ValueError, RecursionError) as error:
-        problem = f"The arguments are not valid JSON: {error}"
-    else:
-        if isinstance(args, dict):
-            return {**chunk, "type": "tool_call", "args": args}
-        problem = "The arguments are not a JSON object."
-    return {**chunk, "type": "invalid_tool_call", "args": text, "error": problem}
-
-
-def _refuse_constant(name: str) -> None:
-    # Python reads NaN and Infinity, but no request could carry them back to the model.
-    raise ValueError(f"{name} is not a JSON value.")
 
 
 def no_usage() -> Usage:

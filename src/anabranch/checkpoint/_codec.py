@@ -14,9 +14,10 @@ from json.encoder import encode_basestring_ascii as _quote
 from math import isfinite
 from typing import Any
 
+from anabranch._protocol.blocks import BlockView, checked_blocks
 from anabranch._protocol.errors import CheckpointError
 from anabranch._protocol.interrupts import Interrupt
-from anabranch._protocol.messages import Message, RemoveMessage
+from anabranch._protocol.messages import OPTIONS, Message, RemoveMessage
 from anabranch.checkpoint._codec_builtins import (
     PLAIN_FACTORIES,
     READERS,
@@ -40,7 +41,6 @@ def _own_classes() -> dict[str, Any]:
     """Stored by tag, so that they can move. The engine is a layer above, and is loaded by now."""
     commands = sys.modules["anabranch._engine.commands"]
     return {
-        "$message": Message,
         "$remove": RemoveMessage,
         "$interrupt": Interrupt,
         "$send": commands.Send,
@@ -63,11 +63,14 @@ def _own_layouts() -> dict[type, tuple[str, list[tuple[str, Any]]]]:
     }
 
 
-def _check_message(message: Message) -> None:
-    """Loading runs no constructor, and a node can edit content in place after one has run."""
+def _read_message(fields: dict[str, Any]) -> Message:
+    if "role" not in fields:
+        raise ValueError("a Message has no 'role'")
+    if unknown := fields.keys() - {"role", "content", "layout", *OPTIONS}:
+        raise ValueError(f"a Message has no field {min(unknown)!r:.80}")
     try:
-        hash(message.id)
-        message.__post_init__()
+        hash(fields.get("id"))
+        return Message.from_dict(fields)
     except (TypeError, ValueError) as error:
         raise ValueError(f"a Message has a bad role, content or id: {error}") from None
 
@@ -138,11 +141,11 @@ class Codec:
             raise _Refusal(value, f"it is nested more than {_MAX_DEPTH} deep")
         if kind is dict:
             return self._write_dict(value, value, depth + 1)
-        if kind is list:
+        if kind is list or kind is BlockView:
             return f"[{','.join(self._write_items(value, depth + 1))}]"
         try:
             if kind is Message:
-                _check_message(value)
+                return self._write_message(value, depth + 1)
             if layout := _own_layouts().get(kind):
                 return self._write_own(value, *layout, depth + 1)
             tag, text = self._write_tagged(value, depth + 1)
@@ -184,6 +187,18 @@ class Codec:
             return f"{{{','.join(map(':'.join, entries))}}}"
         check_hashes(items)
         return f'{{"$dict":[[{"],[".join(map(",".join, entries))}]]}}'
+
+    def _write_message(self, message: Message, depth: int) -> str:
+        checked_blocks(message.blocks)  # a node can edit them in place
+        hash(message.id)
+        flat = message.to_dict()
+        fields = {"role": flat.pop("type"), "content": flat.pop("content"), **flat}
+        kept = {
+            name: item for name, item in fields.items() if name == "id" or item not in (None, [])
+        }
+        if not kept["content"]:
+            del kept["content"]
+        return f'{{"$message":{self._write_dict(kept, message, depth)}}}'
 
     def _write_own(self, value: Any, tag: str, fields: list[tuple[str, Any]], depth: int) -> str:
         texts = []
@@ -240,13 +255,13 @@ class Codec:
         if reader := READERS.get(tag):
             stored_as, read = reader
             return read(expect(stored_as, content, tag))
+        if tag == "$message":
+            return _read_message(expect(dict, content, tag))
         if cls := _own_classes().get(tag):
             try:
                 value = shape_of(cls).build(True, expect(dict, content, tag))
             except Misfit as misfit:
                 raise ValueError(f"in a {cls.__name__}, {misfit}") from None
-            if cls is Message:
-                _check_message(value)
             return value
         if tag not in _CLASS_TAGS:
             raise ValueError(f"there is no tag {tag!r}")

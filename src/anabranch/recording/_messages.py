@@ -1,36 +1,29 @@
 """Messages as flat JSON objects, and back."""
 
-from dataclasses import fields
 from typing import Any
 
 from anabranch import Message, RemoveMessage
 
-_OPTIONS = tuple(f.name for f in fields(Message) if f.kw_only and f.name != "id")
-_BASE = ("type", "id", "content")
-_ALWAYS: dict[str, frozenset[str]] = {
-    "human": frozenset(_BASE),
-    "system": frozenset(_BASE),
-    "ai": frozenset({*_BASE, "tool_calls"}),
-    "tool": frozenset({*_BASE, "tool_call_id", "name", "status"}),
+_BASE = frozenset({"type", "id", "content"})
+_ALWAYS = {
+    role: Message.from_dict({"type": role}).to_dict().keys()
+    for role in ("human", "ai", "system", "tool")
 }
-_KNOWN = frozenset({*_BASE, *_OPTIONS})
-_BLOCK_LISTS = ("reasoning_blocks", "tool_calls", "invalid_tool_calls")
+_SHARED_WITH_LANGCHAIN = (
+    "id",
+    "name",
+    "tool_calls",
+    "invalid_tool_calls",
+    "tool_call_id",
+    "status",
+)
+_BLOCK_LISTS = ("reasoning_blocks", "tool_calls", "invalid_tool_calls", "layout")
 _LANGCHAIN_ROLES = {
     "HumanMessage": "human",
     "AIMessage": "ai",
     "SystemMessage": "system",
     "ToolMessage": "tool",
 }
-
-
-def flatten(message: Any, role: str) -> dict[str, Any]:
-    flat = {"type": role, "id": message.id, "content": message.content}
-    always = _ALWAYS.get(role, ())
-    for name in _OPTIONS:
-        value = getattr(message, name, None)
-        if name in always or value not in (None, []):
-            flat[name] = value
-    return flat
 
 
 def flatten_removal(removal: RemoveMessage) -> dict[str, Any]:
@@ -48,15 +41,14 @@ def flatten_langchain(value: Any) -> dict[str, Any] | None:
         return None
     # By class, as the `type` of a chunk is the name of its class.
     roles = (_LANGCHAIN_ROLES[name] for name in classes if name in _LANGCHAIN_ROLES)
-    flat = flatten(value, next(roles, None) or getattr(value, "role", value.type))
-    if isinstance(value.content, list):
-        flat["content"] = [
-            {"type": "text", "text": block} if isinstance(block, str) else block
-            for block in value.content
-        ]
-    if usage := getattr(value, "usage_metadata", None):
-        flat["usage"] = usage
-    return flat
+    role = next(roles, None)
+    flat = {name: getattr(value, name, None) for name in _SHARED_WITH_LANGCHAIN}
+    flat["usage"] = getattr(value, "usage_metadata", None) or None
+    content = value.content
+    if isinstance(content, list):
+        content = [{"type": "text", "text": b} if isinstance(b, str) else b for b in content]
+    flat = Message.from_dict({**flat, "type": role or "human", "content": content}).to_dict()
+    return {**flat, "type": role or getattr(value, "role", value.type)}
 
 
 def restore(flat: dict[str, Any]) -> Any:
@@ -65,12 +57,13 @@ def restore(flat: dict[str, Any]) -> Any:
         return flat
     if role == "remove" and len(flat) == len(_BASE) and flat["content"] == "":
         return RemoveMessage(flat["id"])
-    if role not in _ALWAYS or not _ALWAYS[role] <= flat.keys() <= _KNOWN:
+    if role not in _ALWAYS or not _ALWAYS[role] <= flat.keys() or not _has_sound_fields(flat):
         return flat
-    if not _has_sound_fields(flat):
+    try:
+        message = Message.from_dict(flat)
+    except TypeError, ValueError:
         return flat
-    options = dict(flat)
-    return Message(options.pop("type"), **options)
+    return message if flat.keys() <= message.to_dict().keys() else flat
 
 
 def _has_sound_fields(flat: dict[str, Any]) -> bool:
@@ -80,5 +73,5 @@ def _has_sound_fields(flat: dict[str, Any]) -> bool:
         isinstance(flat["id"], str | None)
         and all(type(items) is list and all(type(b) is dict for b in items) for items in lists)
         and all(type(b.get("text")) is str for b in blocks if b.get("type") == "text")
-        and all(type(b.get("reasoning")) is str for b in flat.get("reasoning_blocks", ()))
+        and all(type(b.get("reasoning", "")) is str for b in flat.get("reasoning_blocks", ()))
     )

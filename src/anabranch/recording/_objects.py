@@ -17,7 +17,7 @@ from typing import Any
 from uuid import UUID
 
 from anabranch import Message, RemoveMessage
-from anabranch.recording._messages import flatten, flatten_langchain, flatten_removal
+from anabranch.recording._messages import flatten_langchain, flatten_removal
 
 
 def _ordered(items: Set[Any]) -> list[Any]:
@@ -32,7 +32,7 @@ def _public(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 _FORMS: tuple[tuple[Any, Callable[[Any], Any]], ...] = (
-    (Message, lambda message: flatten(message, message.role)),
+    (Message, Message.to_dict),
     (RemoveMessage, flatten_removal),
     (Enum, lambda member: member.value),
     (Mapping, dict),

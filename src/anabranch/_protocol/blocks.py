@@ -1,0 +1,238 @@
+"""The blocks that a message is made of, and the views that pick out some of them.
+
+A block is a plain dict with a `type`. Names follow LangChain's standard content blocks. What only
+a block's provider needs back, such as a signature, goes in its `id` and `extras`. A block may have
+more fields than its class lists, and one of a kind that is not in `KINDS` is content, kept whole.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
+
+from anabranch._protocol.ids import new_id
+
+type Block = dict[str, Any]
+"""A block of any kind, known or not."""
+
+
+class _FromProvider(TypedDict, total=False):
+    extras: dict[str, Any]
+
+
+class Citation(_FromProvider):
+    """A source for a text block, or for the part of it between two indexes."""
+
+    type: Literal["citation"]
+    url: NotRequired[str]
+    title: NotRequired[str]
+    cited_text: NotRequired[str]
+    start_index: NotRequired[int]
+    end_index: NotRequired[int]
+
+
+class TextBlock(_FromProvider):
+    """Text for the reader, with the sources that it cites as `annotations`."""
+
+    type: Literal["text"]
+    text: str
+    id: NotRequired[str]
+    annotations: NotRequired[list[Citation | dict[str, Any]]]
+
+
+class ReasoningBlock(_FromProvider):
+    """A model's thinking. `reasoning` is empty if the provider gave it only in sealed form."""
+
+    type: Literal["reasoning"]
+    reasoning: str
+    id: NotRequired[str]
+
+
+class ToolCall(_FromProvider):
+    """A model's request that the program run a tool. A message fills in a missing `type`."""
+
+    type: NotRequired[Literal["tool_call"]]
+    id: str
+    name: str
+    args: dict[str, Any]
+
+
+class InvalidToolCall(_FromProvider):
+    """A call that must not run. `args` is the text that the model wrote, and `error` says why."""
+
+    type: NotRequired[Literal["invalid_tool_call"]]
+    id: str
+    name: str
+    args: str
+    error: str
+
+
+class ServerToolCall(_FromProvider):
+    """A call of a tool that the provider runs itself, such as its web search."""
+
+    type: Literal["server_tool_call"]
+    id: str
+    name: str
+    args: dict[str, Any]
+
+
+class ServerToolResult(_FromProvider):
+    """What came of the `ServerToolCall` whose id is `tool_call_id`."""
+
+    type: Literal["server_tool_result"]
+    tool_call_id: str
+    status: Literal["success", "error"]
+    id: NotRequired[str]
+    output: NotRequired[Any]
+
+
+class FileBlock(_FromProvider):
+    """An image or other file: at a `url`, as `base64` with its `mime_type`, or by `file_id`."""
+
+    type: Literal["image", "audio", "video", "file"]
+    url: NotRequired[str]
+    base64: NotRequired[str]
+    file_id: NotRequired[str]
+    mime_type: NotRequired[str]
+    filename: NotRequired[str]
+    id: NotRequired[str]
+
+
+type View = Literal["reasoning_blocks", "content", "tool_calls", "invalid_tool_calls"]
+
+VIEWS: dict[View, str | None] = {
+    "reasoning_blocks": "reasoning",
+    "content": None,
+    "tool_calls": "tool_call",
+    "invalid_tool_calls": "invalid_tool_call",
+}
+"""The views in their usual order, each with the one kind that it holds, if it holds only one."""
+
+
+class Kind(NamedTuple):
+    view: View = "content"
+    """The attribute of a message that shows blocks of this kind."""
+    streams: str | None = None
+    """The field that arrives piece by piece."""
+
+
+KINDS: dict[str | None, Kind] = {
+    "text": Kind("content", "text"),
+    "reasoning": Kind("reasoning_blocks", "reasoning"),
+    "tool_call": Kind("tool_calls", "args"),
+    "invalid_tool_call": Kind("invalid_tool_calls", "args"),
+    **dict.fromkeys(("server_tool_call", "server_tool_result"), Kind()),
+    **dict.fromkeys(("image", "audio", "video", "file"), Kind()),
+}
+_UNKNOWN = Kind()
+
+
+def kind_of(block: Mapping[str, Any]) -> Kind:
+    return KINDS.get(block.get("type"), _UNKNOWN)
+
+
+def in_view(blocks: Iterable[Block], view: View) -> list[Block]:
+    return [block for block in blocks if kind_of(block).view == view]
+
+
+def checked_blocks(given: Any, kind: str | None = None) -> list[Block]:
+    """A new list of these blocks, without empty text. With a `kind`, each is made that kind."""
+    if not isinstance(given, list | tuple):
+        raise TypeError(f"A message's blocks come in a list, not in a {type(given).__name__}.")
+    blocks = []
+    for block in given:
+        if not isinstance(block, Mapping) or not isinstance(block.get("type", ""), str):
+            raise TypeError("A content block is a dict, such as {'type': 'text', 'text': ...}.")
+        if kind and block.get("type") != kind:
+            blocks.append({**block, "type": kind})
+        elif block != {"type": "text", "text": ""}:
+            blocks.append(block if isinstance(block, dict) else dict(block))
+    return blocks
+
+
+def with_view(blocks: list[Block], view: View, new: list[Block]) -> list[Block]:
+    """`blocks` with `new` in the places of those that `view` shows. The others keep their order."""
+    places = [at for at, block in enumerate(blocks) if kind_of(block).view == view]
+    if not places:
+        later = [*VIEWS][[*VIEWS].index(view) + 1 :]
+        at = next((at for at, b in enumerate(blocks) if kind_of(b).view in later), len(blocks))
+        return [*blocks[:at], *new, *blocks[at:]]
+    filled = places
+    if len(new) < len(places):  # the places to give up are those of the blocks that are gone
+        staying = set(map(_identity, new))
+        by_claim = sorted(places, key=lambda at: _identity(blocks[at]) not in staying)
+        filled = sorted(by_claim[: len(new)])
+    result = [[block] for block in blocks]
+    for at in places:
+        result[at] = []
+    for at, block in zip(filled, new, strict=False):
+        result[at] = [block]
+    result[places[-1]] += new[len(places) :]
+    return [block for group in result for block in group]
+
+
+def _identity(block: Block) -> str | int:
+    return block["id"] if isinstance(block.get("id"), str) else id(block)
+
+
+class BlockView(list[Any]):
+    """The blocks of one view. An edit of this list is made to the message's blocks too."""
+
+    __slots__ = ("_blocks", "_view")
+    _blocks: list[Block]
+    _view: View
+
+    @classmethod
+    def of(cls, blocks: list[Block], view: View) -> list[Any]:
+        shown = cls(in_view(blocks, view))
+        shown._blocks, shown._view = blocks, view
+        return shown
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+    @staticmethod
+    def _writing_back(edit: Callable[..., Any]) -> Any:
+        def method(self: BlockView, /, *args: Any, **options: Any) -> Any:
+            result = edit(self, *args, **options)
+            if hasattr(self, "_view"):  # `dataclasses.asdict` makes copies that have no message
+                new = checked_blocks(self, VIEWS[self._view])
+                self._blocks[:] = with_view(self._blocks, self._view, new)
+            return result
+
+        return method
+
+    append = _writing_back(list.append)
+    extend = _writing_back(list.extend)
+    insert = _writing_back(list.insert)
+    remove = _writing_back(list.remove)
+    pop = _writing_back(list.pop)
+    clear = _writing_back(list.clear)
+    sort = _writing_back(list.sort)
+    reverse = _writing_back(list.reverse)
+    __setitem__ = _writing_back(list.__setitem__)
+    __delitem__ = _writing_back(list.__delitem__)
+    __iadd__ = _writing_back(list.__iadd__)
+
+
+def new_call_id() -> str:
+    """For a call that came with none, as its result must name it."""
+    return f"call_{new_id()}"
+
+
+def parse_call(chunk: dict[str, Any]) -> dict[str, Any]:
+    """A tool call, valid or not, from one whose `args` are still JSON text."""
+    text = chunk.get("args") or ""
+    try:
+        args = json.loads(text, parse_constant=_refuse_constant) if text.strip() else {}
+    except (ValueError, RecursionError) as error:
+        problem = f"The arguments are not valid JSON: {error}"
+    else:
+        if isinstance(args, dict):
+            return {**chunk, "type": "tool_call", "args": args}
+        problem = "The arguments are not a JSON object."
+    return {**chunk, "type": "invalid_tool_call", "args": text, "error": problem}
+
+
+def _refuse_constant(name: str) -> None:
+    # Python reads NaN and Infinity, but no request could carry them back to the model.
+    raise ValueError(f"{name} is not a JSON value.")
