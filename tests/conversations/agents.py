@@ -26,7 +26,7 @@ def tools_of(world, ask):
 
 
 class Agent:
-    native = True
+    native = joins_calls = True
     nested = False
     server_options = frozendict()
 

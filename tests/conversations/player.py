@@ -215,11 +215,13 @@ class Player:
 
     async def _intrude(self):
         """A second client sends while the run has the thread, and is turned away."""
-        if self.agent.native or not isinstance(self.client, InProcess):  # LangGraph has no claims
+        # LangGraph's savers take no claims, so only the server keeps its runs apart.
+        guarded = self.agent.native or not isinstance(self.client, InProcess)
+        if guarded and (self.agent.joins_calls or self.world.cut.moment == "chunk"):
             self.steps.append("intrude")
             with suppress(Busy):
-                await self.other.run(Request(self._message()), bool)
-                self.ledger.expect(False, "forbidden", "two runs had the thread at once")
+                error = await self.other.run(Request(self._message()), bool)
+                self.ledger.expect(False, "forbidden", f"a second run got in, with error {error}")
 
     # Judging
 
