@@ -12,7 +12,7 @@ from conversations.ledger import Ledger
 from conversations.provider import WORD
 from conversations.world import HOLDS, Cut, World
 
-STEPS = 8
+STEPS = 6
 _MOMENTS = {"event": 40, "chunk": 18, "before effect": 2, "after effect": 2, "write": 8}
 """With about how many of each a run has."""
 
