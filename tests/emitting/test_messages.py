@@ -1,7 +1,5 @@
 """`stream_message()`, and what `run.messages`, `run.tokens` and `run.usage` make of it."""
 
-from dataclasses import replace
-
 import anyio
 import pytest
 from support import chain, collect, parallel
@@ -158,7 +156,7 @@ async def test_a_returned_reply_appears_and_counts_once(node):
     async with graph.stream_events({"messages": [("ai", "history")]}) as run:
         (message,) = await collect(run.messages)
         shown, kept = await message, (await run.output)["messages"][-1]
-        assert replace(shown, usage=None) == replace(kept, usage=None)
+        assert shown == kept
         assert "".join(token.text for token in await collect(run.tokens)) == "Hello"
         assert (await run.usage)["total_tokens"] == 3
 

@@ -3,15 +3,17 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Hashable, Iterator, Mapping
-from copy import deepcopy
 from typing import Any, cast
 
-from anabranch._protocol.assembler import MessageAssembler
+from anabranch._protocol.assembler import DELTA_FIELDS, MessageAssembler
+from anabranch._protocol.blocks import checked_blocks, kind_of
 from anabranch._protocol.errors import ErrorText
 from anabranch._protocol.ids import new_id
 from anabranch._protocol.messages import Message
 
 type MessageData = tuple[dict[str, Any], dict[str, Any]]
+
+_DELTA_TYPES = {field: kind for kind, field in DELTA_FIELDS.items()}
 
 
 class _GoOn:
@@ -22,14 +24,19 @@ GO_ON = cast("Awaitable[None]", _GoOn())
 
 
 class BlockWriter(ABC):
-    """Sorts pieces into content blocks. A subclass says where the events go."""
+    """Sorts pieces into content blocks. A subclass says where the events go.
+
+    Blocks stand in the order in which they began. Each method's `index` is any key of yours that
+    tells its blocks apart, and its `fields` are set on the block, over any of the same name.
+    """
 
     def __init__(self, message_id: str | None, metadata: dict[str, Any]) -> None:
         run_id = metadata["run_id"] = new_id()
         self._metadata = metadata
         self._assembler = MessageAssembler(message_id or run_id)
         self._indexes: dict[Hashable, int] = {}
-        self._text_index: int | None = None
+        self._texts: dict[Hashable, int] = {}
+        """The text blocks that have had a piece, by the caller's index."""
         self._finish: dict[str, Any] = {"event": "message-finish"}
         self._assembler.finish = self._finish
 
@@ -42,36 +49,35 @@ class BlockWriter(ABC):
         """Why the calls of this reply must not run, if they must not."""
         return None
 
-    def text(self, delta: str) -> Awaitable[None]:
-        if not isinstance(delta, str):
-            raise TypeError(f"reply.text() takes a str, not {type(delta).__name__}.")
-        if not delta:
-            return GO_ON
-        index, piece = self._text_index, {"type": "text-delta", "text": delta}
-        if index is None:
-            index = self._text_index = self._start({"type": "text", "text": ""})
-            return self._delta(index, piece)
-        self._assembler.blocks[index].pieces.append(delta)  # two calls fewer for each token
-        return self._send({"event": "content-block-delta", "index": index, "delta": piece})
+    def text(self, delta: str = "", *, index: Hashable = 0, **fields: Any) -> Awaitable[None]:
+        """The next piece of a text block, or `fields` for it, such as its `annotations`."""
+        at = self._texts.get(index)
+        if at is None or fields or not delta or not isinstance(delta, str):
+            pace = self._prose("text", delta, index, fields)
+            if delta:
+                self._texts[index] = self._indexes["text", index]
+            return pace
+        self._assembler.blocks[at].pieces.append(delta)  # three calls fewer for each token
+        piece = {"type": "text-delta", "text": delta}
+        return self._send({"event": "content-block-delta", "index": at, "delta": piece})
 
     def reasoning(self, delta: str = "", *, index: Hashable = 0, **fields: Any) -> Awaitable[None]:
-        """`index` tells blocks apart. `fields`, such as `signature`, are kept with the block."""
-        if not isinstance(delta, str):
-            raise TypeError(f"reply.reasoning() takes a str, not {type(delta).__name__}.")
-        return self._reason(index, delta, fields)
+        """The next piece of a reasoning block, or `fields` for it, such as its signature."""
+        return self._prose("reasoning", delta, index, fields)
 
-    def _reason(self, index: Hashable, delta: str, fields: dict[str, Any]) -> Awaitable[None]:
+    def _prose(
+        self, kind: str, delta: str, index: Hashable, fields: dict[str, Any]
+    ) -> Awaitable[None]:
+        if not isinstance(delta, str):
+            raise TypeError(f"reply.{kind}() takes a str, not {type(delta).__name__}.")
+        if kind in fields:
+            raise TypeError(f"reply.{kind}() takes its text as the first argument.")
         if not delta and not fields:
             return GO_ON
-        key = ("reasoning", index)
-        if key not in self._indexes:
-            self._indexes[key] = self._start({"type": "reasoning", "reasoning": ""})
-        pace: Awaitable[None] = GO_ON
-        if delta:
-            pace = self._delta(self._indexes[key], {"type": "reasoning-delta", "reasoning": delta})
-        if fields:
-            pace = self._delta(self._indexes[key], {"type": "block-delta", "fields": fields})
-        return pace
+        if (at := self._indexes.get((kind, index))) is None:
+            at = self._indexes[kind, index] = self._start({"type": kind, kind: ""})
+        pace = self._delta(at, {"type": _DELTA_TYPES[kind], kind: delta}) if delta else GO_ON
+        return self._set(at, fields) if fields else pace
 
     def tool_call(
         self,
@@ -80,19 +86,20 @@ class BlockWriter(ABC):
         id: str | None = None,
         name: str | None = None,
         index: Hashable = None,
+        **fields: Any,
     ) -> Awaitable[None]:
         """The next piece of a call's JSON arguments. Later pieces need only `index` or `id`."""
         block = self._find_call(id, name, index)
         if block is None:
             block = self._start({"type": "tool_call_chunk", "id": id, "name": name, "args": ""})
         known = self._assembler.blocks[block].fields
-        if late := {k: v for k, v in (("id", id), ("name", name)) if v and not known[k]}:
-            self._delta(block, {"type": "block-delta", "fields": late})
+        late = {k: v for k, v in (("id", id), ("name", name)) if v and not known[k]}
+        pace = self._set(block, late | fields)
         self._indexes["call", index] = self._indexes["call", None] = block
         if id:
             self._indexes["call id", id, index] = self._indexes["call id", id, None] = block
         text = args if isinstance(args, str) else json.dumps(args, default=str)
-        return self._delta(block, {"type": "tool-call-delta", "args": text}) if text else GO_ON
+        return self._delta(block, {"type": "tool-call-delta", "args": text}) if text else pace
 
     def _find_call(self, id: str | None, name: str | None, index: Hashable) -> int | None:
         if id and ("call id", id, index) in self._indexes:
@@ -104,6 +111,47 @@ class BlockWriter(ABC):
         known = self._assembler.blocks[block].fields
         is_new = known["id"] if id else index is None and name and known["name"]
         return None if is_new else block
+
+    def block(self, block: Mapping[str, Any], *, index: Hashable = None) -> Awaitable[None]:
+        """A whole block of any kind. Given an `index` again, it sets these fields on that block."""
+        if not (given := checked_blocks([block])):
+            return GO_ON
+        (fields,) = given
+        if (at := self._indexes.get(("block", index))) is not None:
+            known = self._assembler.blocks[at].fields
+            if kind_of(known).streams in fields:
+                raise ValueError(f"A whole {known['type']} block cannot be written again.")
+            return self._set(at, fields)
+        at = len(self._assembler.blocks)
+        if index is not None:
+            self._indexes["block", index] = at
+        # Readers of tokens and of calls get these as one piece each, as if they had streamed.
+        field = kind_of(fields).streams
+        if field == "args":
+            opening, piece = {**fields, "type": "tool_call_chunk"}, _as_text(fields.get("args"))
+            opening.pop("error", None)
+        elif field and isinstance(fields.get(field), str):
+            opening, piece = fields, fields[field]
+        else:
+            return self._begin(fields)
+        pace = self._begin({**opening, field: ""})
+        if piece:
+            pace = self._delta(at, {"type": _DELTA_TYPES[field], field: piece})
+        self._assembler.blocks[at].fields = dict(fields)
+        return pace
+
+    def name(self, name: str) -> Awaitable[None]:
+        """Who wrote the reply, such as one agent of several."""
+        if not isinstance(name, str):
+            raise TypeError(f"reply.name() takes a str, not {type(name).__name__}.")
+        self._finish["name"] = name
+        return GO_ON
+
+    def metadata(self, /, **fields: Any) -> Awaitable[None]:
+        """Add to the message's `metadata`: its `api`, `model`, `response_id`, or your own keys."""
+        if fields:
+            self._finish["metadata"] = self._finish.get("metadata", {}) | fields
+        return GO_ON
 
     def usage(
         self,
@@ -129,11 +177,24 @@ class BlockWriter(ABC):
         return GO_ON
 
     def _start(self, content: dict[str, Any]) -> int:
+        self._begin(content)
+        return len(self._assembler.blocks) - 1
+
+    def _begin(self, content: dict[str, Any]) -> Awaitable[None]:
         index = len(self._assembler.blocks)
         payload = {"event": "content-block-start", "index": index, "content": content}
         self._assembler.mark(payload)
-        self._send(payload)
-        return index
+        return self._send(_copied(payload))
+
+    def _set(self, index: int, fields: dict[str, Any]) -> Awaitable[None]:
+        if not fields:
+            return GO_ON
+        known = self._assembler.blocks[index].fields
+        if fields.get("type", known.get("type")) != known.get("type"):
+            raise ValueError(f"A {known.get('type')} block cannot become a {fields['type']} block.")
+        known.update(fields)
+        delta = {"type": "block-delta", "fields": _copied(fields)}
+        return self._send({"event": "content-block-delta", "index": index, "delta": delta})
 
     def _delta(self, index: int, delta: dict[str, Any]) -> Awaitable[None]:
         self._assembler.add(index, delta)
@@ -147,15 +208,38 @@ class BlockWriter(ABC):
 
     def _block_endings(self) -> Iterator[dict[str, Any]]:
         for index, block in self._assembler.blocks.items():
-            content = block.whole(self._objection())
+            content = _copied(block.whole(self._objection()))
             yield {"event": "content-block-finish", "index": index, "content": content}
 
     def _ending(self, failure: dict[str, Any] | None = None) -> dict[str, Any]:
-        payload = failure or dict(self._finish)
-        # Usage is copied, so that no transformer can edit the writer's own message.
+        if failure is None:
+            return _copied(self._finish)
         if "usage" in self._finish:
-            payload["usage"] = deepcopy(self._finish["usage"])
-        return payload
+            failure["usage"] = _copied(self._finish["usage"])
+        return failure
+
+
+def _copied(value: dict[str, Any]) -> dict[str, Any]:
+    """New dicts and lists for an event, so that no transformer can edit the writer's message."""
+    copies: dict[int, Any] = {id(value): dict(value)}
+    waiting = [copies[id(value)]]
+    while waiting:  # with no recursion, as arguments may be deep or hold themselves
+        holder = waiting.pop()
+        for key, part in list(holder.items() if type(holder) is dict else enumerate(holder)):
+            if type(part) in (dict, list):
+                if id(part) not in copies:
+                    copies[id(part)] = part.copy()
+                    waiting.append(copies[id(part)])
+                holder[key] = copies[id(part)]
+    return cast("dict[str, Any]", copies[id(value)])
+
+
+def _as_text(args: Any) -> str:
+    """A whole call's arguments as a piece. The block's finish has them as they really are."""
+    try:
+        return args if isinstance(args, str) else json.dumps(args or {}, default=str, skipkeys=True)
+    except Exception:  # a run must not fail only because someone watches it
+        return ""
 
 
 def failed(error: BaseException) -> dict[str, Any]:
@@ -171,6 +255,7 @@ class MessageWriter(BlockWriter):
     """Writes one reply outside any node, for a source of stream parts.
 
     It takes the same pieces as a `Reply`. Every event carries `metadata`, with a new `run_id`.
+    The message's own is set with the method `metadata()`.
     """
 
     def __init__(self, *, id: str | None = None, metadata: Mapping[str, Any] | None = None) -> None:

@@ -83,6 +83,9 @@ class Reply(BlockWriter):
             for payload in self._block_endings():
                 self._task.emit_ending("messages", (payload, self._metadata))
         ending = self._ending(None if error is None else self._failing(error))
+        if self._hidden:
+            ending.pop("name", None)
+            ending.pop("metadata", None)
         self._task.emit_ending("messages", (ending, self._metadata))
 
     def _failing(self, error: BaseException) -> dict[str, Any]:
@@ -125,15 +128,22 @@ def emit_whole(task: TaskContext, message: Message, *, hidden: bool = False) -> 
     shown = task.graph.shown.get(message.id)
     if shown or message.role != "ai":
         return
-    with Reply(task, message.id, hidden) as reply:
-        for index, block in enumerate(message.reasoning_blocks):
-            fields = {k: v for k, v in block.items() if k not in ("type", "reasoning")}
-            reply._reason(index, block.get("reasoning", ""), fields)
-        reply.text(message.text)
-        calls: list[Any] = [*message.tool_calls, *message.invalid_tool_calls]
-        for index, call in enumerate(calls):
-            reply.tool_call(call["args"], id=call.get("id"), name=call.get("name"), index=index)
-        if message.usage is not None and shown is None:  # a hidden reply's has been counted
-            reply._finish["usage"] = message.usage
-        if message.finish_reason is not None:
-            reply.finish_reason(message.finish_reason, message.normalized_finish_reason)
+    with _Returned(task, message.id, hidden) as reply:
+        for block in () if hidden else message.blocks:
+            reply.block(block)
+        details = {
+            # The usage of a reply that streamed hidden is in the run's total already.
+            "usage" if shown is None else "counted_usage": message.usage,
+            "finish_reason": message.finish_reason,
+            "normalized_finish_reason": message.normalized_finish_reason,
+            "name": message.name,
+            "metadata": message.metadata or None,
+        }
+        reply._finish.update({key: value for key, value in details.items() if value is not None})
+
+
+class _Returned(Reply):
+    """A message that is in the state already, so readers get its calls as they stand there."""
+
+    def _objection(self) -> None:
+        return None

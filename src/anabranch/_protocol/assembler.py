@@ -24,7 +24,7 @@ BLOCK_TYPES = {
 """By that field: the type of a block that begins with such a delta."""
 
 
-class Block:
+class GrowingBlock:
     """One content block, as far as it has come."""
 
     __slots__ = ("fields", "growing", "pieces", "spare_id")
@@ -42,8 +42,11 @@ class Block:
         # A call that its source has already parsed keeps those arguments.
         if self.growing and content["type"] not in ("tool_call", "invalid_tool_call"):
             content[self.growing] = "".join(self.pieces)
-        if (kind := content.get("type")) in ("text", "reasoning"):
+        kind = content.get("type")
+        if kind == "text" or (kind == "reasoning" and kind in content):
             content[kind] = content.get(kind) or ""
+        if kind == "tool_call" and objection:
+            kind, content["args"] = "tool_call_chunk", "".join(self.pieces)
         if kind != "tool_call_chunk":
             return content
         if not content.get("id"):
@@ -55,10 +58,12 @@ class Block:
 
 
 class MessageAssembler:
+    """Give it the deltas with `add` and the other events with `mark`, and ask for `message`."""
+
     def __init__(self, message_id: str, role: Role = "ai") -> None:
         self.message_id = message_id
         self.role = role
-        self.blocks: dict[int, Block] = {}
+        self.blocks: dict[int, GrowingBlock] = {}
         self.finish: Mapping[str, Any] = {}
 
     def add(self, index: int, delta: Mapping[str, Any]) -> str | None:
@@ -86,22 +91,19 @@ class MessageAssembler:
         elif kind == "message-finish":
             self.finish = payload
 
-    def _block(self, index: int) -> Block:
-        return self.blocks.setdefault(index, Block({}))
+    def _block(self, index: int) -> GrowingBlock:
+        return self.blocks.setdefault(index, GrowingBlock({}))
 
     def message(self, objection: str | None = None) -> Message:
-        by_type: dict[str | None, list[Any]] = {}
-        for block in self.blocks.values():
-            content = block.whole(objection)
-            by_type.setdefault(content.get("type"), []).append(content)
+        """The message so far, with its blocks in the order of their indexes."""
+        finish = self.finish
         return Message(
             self.role,
-            "".join(block["text"] for block in by_type.get("text", ())),
+            blocks=[self.blocks[index].whole(objection) for index in sorted(self.blocks)],
             id=self.message_id,
-            reasoning_blocks=by_type.get("reasoning", []),
-            tool_calls=by_type.get("tool_call", []),
-            invalid_tool_calls=by_type.get("invalid_tool_call", []),
-            usage=self.finish.get("usage"),
-            finish_reason=self.finish.get("finish_reason"),
-            normalized_finish_reason=self.finish.get("normalized_finish_reason"),
+            name=finish.get("name"),
+            usage=finish.get("usage") or finish.get("counted_usage"),
+            finish_reason=finish.get("finish_reason"),
+            normalized_finish_reason=finish.get("normalized_finish_reason"),
+            metadata=finish.get("metadata"),
         )

@@ -21,6 +21,10 @@ class ScriptedReply:
     reasoning: str | Sequence[str] = ""
     tool_calls: Sequence[Mapping[str, Any]] = ()
     """Each has a `name`, and may have an `id` and `args`: a dict, or JSON text."""
+    blocks: Sequence[Mapping[str, Any]] = ()
+    """Whole blocks of any kind, such as images, which come after the text."""
+    name: str | None = None
+    metadata: Mapping[str, Any] | None = None
     usage: Mapping[str, Any] | None = None
     error: BaseException | None = None
     """Raised once the rest has streamed, in place of the reply's finish."""
@@ -57,6 +61,11 @@ async def _write(scripted: ScriptedReply, reply: Reply) -> None:
         for piece in _pieces(text):
             await write(piece)
             await checkpoint()  # readers get a turn between pieces, as with a real model
+    for block in scripted.blocks:
+        await reply.block(block)
+    if scripted.name is not None:
+        await reply.name(scripted.name)
+    await reply.metadata(**scripted.metadata or {})
     for index, call in enumerate(scripted.tool_calls):
         args = call.get("args", {})
         await reply.tool_call(id=call.get("id"), name=call["name"], index=index)
@@ -67,7 +76,7 @@ async def _write(scripted: ScriptedReply, reply: Reply) -> None:
         await reply.usage(**scripted.usage)
     if scripted.error is not None:
         raise scripted.error
-    reason = "tool_call" if scripted.tool_calls else "stop"
+    reason = "tool_call" if reply.message.tool_calls or scripted.tool_calls else "stop"
     await reply.finish_reason(reason, reason)
 
 
