@@ -11,8 +11,8 @@ from anabranch.server._formats.chat_calls import Call
 from anabranch.server._formats.chat_steps import (
     BREAKPOINT,
     Block,
+    ChatMessage,
     Question,
-    Reply,
     Subagent,
     given,
     token_counts,
@@ -27,7 +27,6 @@ class AgUiEncoder(ChatEncoder):
     def __init__(self, thread_id: str, run_id: str, history: Sequence[Message] = ()) -> None:
         super().__init__(history)
         self._run = {"threadId": thread_id, "runId": run_id}
-        self._speaking: set[str] = set()
 
     def start(self) -> Iterable[str]:
         return [_event("RUN_STARTED", None, **self._run, protocolVersion="1.0")]
@@ -41,17 +40,17 @@ class AgUiEncoder(ChatEncoder):
             yield _event(
                 "REASONING_MESSAGE_START", reply.subagent, messageId=block.id, role="reasoning"
             )
-        elif reply.id not in self._speaking:  # all of a reply's text blocks are one message
-            self._speaking.add(reply.id)
+        elif not reply.has_text:  # all of a reply's text blocks are one message
+            reply.has_text = True
             yield _event("TEXT_MESSAGE_START", reply.subagent, messageId=reply.id, role="assistant")
 
-    def delta(self, block: Block, piece: str) -> str:
+    def empty_delta(self, block: Block) -> str:
         subagent = block.reply.subagent
         if block.kind == "text":
-            return _event("TEXT_MESSAGE_CONTENT", subagent, messageId=block.reply.id, delta=piece)
+            return _event("TEXT_MESSAGE_CONTENT", subagent, messageId=block.reply.id, delta="")
         if block.call:
-            return _event("TOOL_CALL_ARGS", subagent, toolCallId=block.id, delta=piece)
-        return _event("REASONING_MESSAGE_CONTENT", subagent, messageId=block.id, delta=piece)
+            return _event("TOOL_CALL_ARGS", subagent, toolCallId=block.id, delta="")
+        return _event("REASONING_MESSAGE_CONTENT", subagent, messageId=block.id, delta="")
 
     def block_ended(self, block: Block) -> Iterator[str]:
         if block.call:
@@ -60,9 +59,8 @@ class AgUiEncoder(ChatEncoder):
             yield _event("REASONING_MESSAGE_END", block.reply.subagent, messageId=block.id)
             yield _event("REASONING_END", block.reply.subagent, messageId=block.id)
 
-    def reply_ended(self, reply: Reply) -> Iterator[str]:
-        if reply.id in self._speaking:
-            self._speaking.remove(reply.id)
+    def reply_ended(self, reply: ChatMessage) -> Iterator[str]:
+        if reply.has_text:
             yield _event("TEXT_MESSAGE_END", reply.subagent, messageId=reply.id)
 
     def call_appeared(self, call: Call) -> Iterator[str]:
@@ -111,9 +109,7 @@ class AgUiEncoder(ChatEncoder):
 
 
 def _event(kind: str, subagent: str | None, /, **fields: Any) -> str:
-    if subagent is not None:
-        fields["subagentRunId"] = subagent
-    return frame({"type": kind, **fields})
+    return frame({"type": kind, **given(subagentRunId=subagent), **fields})
 
 
 def _call_start(call: Call) -> str:

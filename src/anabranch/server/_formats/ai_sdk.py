@@ -48,10 +48,10 @@ class AiSdkEncoder(ChatEncoder):
         origin = _origin(messageId=block.reply.id, subagent=block.reply.subagent)
         return [_chunk(f"{block.kind}-start", id=block.id, **origin)]
 
-    def delta(self, block: Block, piece: str) -> str:
+    def empty_delta(self, block: Block) -> str:
         if block.call:
-            return _chunk("tool-input-delta", toolCallId=block.id, inputTextDelta=piece)
-        return frame({"type": f"{block.kind}-delta", "id": block.id, "delta": piece})
+            return _chunk("tool-input-delta", toolCallId=block.id, inputTextDelta="")
+        return _chunk(f"{block.kind}-delta", id=block.id, delta="")
 
     def block_ended(self, block: Block) -> Iterable[str]:
         if block.call:

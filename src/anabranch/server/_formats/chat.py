@@ -1,21 +1,22 @@
 """What the chat formats share: following a run's replies, tool calls and subagents.
 
 Their clients reject a stream in which something is used before its start or left open,
-so this class keeps the books, and a format only says how each step is written.
+so this class turns a tracker's changes into steps that they accept, and a format only says how
+each step is written. A span is attached to its `ChatMessage`, `Call` or `Subagent`.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, get_args
 
-from anabranch import Message, ProtocolEvent, StreamMode
+from anabranch import Message, ProtocolEvent, Span, StreamMode, Tracker
 from anabranch.recording import to_json
 from anabranch.server._formats.chat_calls import Call, Calls, Ids
 from anabranch.server._formats.chat_steps import (
     BREAKPOINT,
     Block,
+    ChatMessage,
     ChatSteps,
     Question,
-    Reply,
     Scope,
     Subagent,
 )
@@ -24,6 +25,7 @@ from anabranch.server._formats.stored_messages import answered_call, call_ids, f
 from anabranch.server._privacy.tool_errors import FAILURE, is_fixed
 
 _MODES = frozenset(get_args(StreamMode))
+_TRACKED = frozenset({"messages", "tools", "lifecycle"})
 _DELTAS = {"text-delta": "text", "reasoning-delta": "reasoning", "tool-call-delta": "args"}
 _UNFINISHED = "The call did not finish."
 
@@ -32,37 +34,48 @@ class ChatEncoder(Encoder, ChatSteps):
     def __init__(self, history: Sequence[Message] = ()) -> None:
         self._ids = Ids(message.id for message in history)
         self._calls = Calls(history)
-        self._running: dict[tuple[Any, ...], Call] = {}
-        self._replies: dict[tuple[Any, ...], Reply] = {}
-        self._subagents: dict[Scope, Subagent] = {}
+        self._tracker = Tracker()
+        self._open_replies = 0
         self._state = "{}"
 
-    def encode(self, event: ProtocolEvent) -> Iterable[str]:
-        method, params = event["method"], event["params"]
-        scope, data = tuple(params["namespace"]), params["data"]
-        if method == "messages":
-            return self._on_message(scope, *data)
-        if method == "tools":
-            return self._on_tool(scope, data)
-        if method == "updates":
-            return self._on_updates(scope, data) if self._calls else ()
-        if method == "values":
-            return () if scope else self._on_values(data)
-        if method == "lifecycle":
-            return self._on_lifecycle(tuple(data["namespace"]), data)
-        if method == "custom" or method not in _MODES:
-            return self.custom(method.removeprefix("custom:"), data, self._subagent(scope))
-        return ()
+    def encode(self, event: ProtocolEvent) -> Iterator[str]:
+        method = event["method"]
+        if method not in _TRACKED:
+            yield from self._on_data(method, event["params"])
+            return
+        for phase, span, payload in self._tracker.feed(event):
+            if span.kind == "tool":
+                yield from self._on_tool(phase, span, payload)
+            elif span.kind == "graph":
+                yield from self._on_graph(phase, span)
+            elif phase == "start":
+                yield from self._open_reply(span, payload)
+            elif (reply := span.attached) is None:
+                continue
+            elif phase == "end":
+                yield from self._close_reply(reply, whole=span.status == "completed")
+            elif payload["event"] == "content-block-delta":
+                delta = payload["delta"]
+                block, name = reply.blocks.get(payload["index"]), _DELTAS.get(delta["type"])
+                if block and name and (piece := delta[name]):
+                    yield block.delta(piece)
+            elif payload["event"] == "content-block-start":
+                yield from self._open_block(reply, payload["index"], payload["content"])
+            elif payload["event"] == "content-block-finish":
+                yield from self._finish_block(reply, payload["index"], payload["content"])
 
     def end(self, ending: Ending) -> Iterator[str]:
-        while self._replies:
-            yield from self._close_reply(self._replies.popitem()[1], whole=False)
+        left = [span for _, span, _ in self._tracker.close(ending.status) if span.attached]
+        for span in left:
+            if span.kind == "message":
+                yield from self._close_reply(span.attached, whole=False)
         if ending.status in ("failed", "cancelled"):
             for call in self._calls.all():
                 if not call.earlier:
                     yield from self._answer(call, _UNFINISHED, failed=True)
-        while self._subagents:
-            yield from self.subagent_ended(self._subagents.popitem()[1], ending.status)
+        for span in left:
+            if span.kind == "graph":
+                yield from self.subagent_ended(span.attached, ending.status)
         asking = self._calls.asking(ending.interrupts)
         questions = [
             Question(item.id, item.value, asking.get(item.id)) for item in ending.interrupts
@@ -71,31 +84,28 @@ class ChatEncoder(Encoder, ChatSteps):
             questions = [Question(BREAKPOINT, None, None)]
         yield from self.run_ended(ending, questions)
 
+    def _on_data(self, method: str, params: Mapping[str, Any]) -> Iterable[str]:
+        scope, data = tuple(params["namespace"]), params["data"]
+        if method == "updates":
+            return self._on_updates(scope, data) if self._calls else ()
+        if method == "values":
+            return () if scope else self._on_values(data)
+        if method == "custom" or method not in _MODES:
+            return self.custom(method.removeprefix("custom:"), data, self._subagent(scope))
+        return ()
+
     def _subagent(self, scope: Scope) -> str | None:
-        subagent = self._subagents.get(scope)
+        subagent: Subagent | None = self._tracker.graph_at(scope).attached
         return subagent.id if subagent else None
 
-    def _on_message(self, scope: Scope, payload: Any, metadata: Any) -> Iterator[str]:
-        event, key = payload["event"], (scope, metadata.get("run_id"))
-        reply = self._replies.get(key)
-        if reply is None:
-            if event == "message-start" and payload.get("role", "ai") in ("ai", "assistant"):
-                reply_id = self._ids.unique(payload.get("id") or str(key[1]))
-                yield from self.reply_started(alone=not self._replies and not self._calls)
-                self._replies[key] = Reply(reply_id, scope, self._subagent(scope))
-        elif event == "content-block-delta":
-            block, name = reply.blocks.get(payload["index"]), _DELTAS.get(payload["delta"]["type"])
-            if block and name and (piece := payload["delta"][name]):
-                block.empty = False
-                yield self.delta(block, piece)
-        elif event == "content-block-start":
-            yield from self._open_block(reply, payload["index"], payload["content"])
-        elif event == "content-block-finish":
-            yield from self._finish_block(reply, payload["index"], payload["content"])
-        elif event in ("message-finish", "error"):
-            yield from self._close_reply(self._replies.pop(key), whole=event != "error")
+    def _open_reply(self, span: Span, payload: Any) -> Iterator[str]:
+        if payload.get("role", "ai") in ("ai", "assistant"):
+            yield from self.reply_started(alone=not self._open_replies and not self._calls)
+            self._open_replies += 1
+            reply_id = self._ids.unique(str(span.id))
+            span.attached = ChatMessage(reply_id, span.namespace, self._subagent(span.namespace))
 
-    def _open_block(self, reply: Reply, index: Any, content: Any) -> Iterable[str]:
+    def _open_block(self, reply: ChatMessage, index: Any, content: Any) -> Iterable[str]:
         kind, named = content["type"], content.get("id") and content.get("name")
         if kind in ("text", "reasoning"):
             block = Block(f"{reply.id}:{index}", kind, reply)
@@ -107,9 +117,10 @@ class ChatEncoder(Encoder, ChatSteps):
         else:
             return ()  # a call that has no id or name yet is sent whole, at its finish
         reply.blocks[index] = block
+        block.delta_head = self.empty_delta(block).removesuffix('""}')
         return self.block_started(block)
 
-    def _finish_block(self, reply: Reply, index: Any, content: Any) -> Iterator[str]:
+    def _finish_block(self, reply: ChatMessage, index: Any, content: Any) -> Iterator[str]:
         if index not in reply.blocks:
             yield from self._open_block(reply, index, content)
         if (block := reply.blocks.pop(index, None)) is None:
@@ -118,10 +129,11 @@ class ChatEncoder(Encoder, ChatSteps):
         if block.call:
             block.call.args = whole
         if block.empty and whole not in (None, ""):
-            yield self.delta(block, whole if isinstance(whole, str) else to_json(whole))
+            yield block.delta(whole if isinstance(whole, str) else to_json(whole))
         yield from self.block_ended(block)
 
-    def _close_reply(self, reply: Reply, *, whole: bool) -> Iterator[str]:
+    def _close_reply(self, reply: ChatMessage, *, whole: bool) -> Iterator[str]:
+        self._open_replies -= 1
         for block in reply.blocks.values():
             yield from self.block_ended(block)
         yield from self.reply_ended(reply)
@@ -135,30 +147,26 @@ class ChatEncoder(Encoder, ChatSteps):
         self._calls.add(call)
         return call
 
-    def _on_tool(self, scope: Scope, data: Any) -> Iterator[str]:
-        event, key = data["event"], (scope, data["tool_call_id"], data.get("run_id"))
-        if event == "tool-started":
-            call = self._calls.find(data["tool_call_id"], scope, running=False)
+    def _on_tool(self, phase: str, span: Span, data: Any) -> Iterator[str]:
+        scope, call = span.namespace, span.attached
+        if phase == "start":
+            call = self._calls.waiting(data["tool_call_id"], scope)
             told = call is not None and not call.earlier
-            call = call or self._new_call(data["tool_call_id"], data.get("tool_name"), scope)
+            call = span.attached = call or self._new_call(data["tool_call_id"], span.name, scope)
             call.scope, call.subagent, call.running = scope, self._subagent(scope), True
-            call.parent, call.task = self._caller(scope), data.get("task_id")
-            self._running[key] = call
+            call.parent, call.task = _caller(span), data.get("task_id")
             if not told:
                 call.args = data.get("input")
                 yield from self.call_appeared(call)
                 call.earlier = False
-        elif (call := self._running.get(key)) is None:
-            return
-        elif event == "tool-output-delta":
+        elif phase == "progress":
             delta = {"toolCallId": call.id, "delta": data["delta"]}
             yield from self.custom("tool-output-delta", delta, call.subagent)
-        elif event == "tool-error":
-            if data.get("code") != "interrupted":
-                yield from self._answer(self._running.pop(key), data["message"], failed=True)
-        else:
-            self._running.pop(key).running = False
+        elif span.status == "completed":
+            call.running = False
             yield from self._on_output(call, data.get("output"))
+        elif data is not None and span.status != "interrupted":  # or the run's end speaks for it
+            yield from self._answer(call, span.error, failed=True)
 
     def _on_output(self, call: Call, output: Any) -> Iterable[str]:
         if hasattr(output, "goto"):
@@ -177,7 +185,7 @@ class ChatEncoder(Encoder, ChatSteps):
             for message in messages:
                 if (call_id := answered_call(message)) is None:
                     continue
-                call = self._calls.find(call_id, scope, running=False)
+                call = self._calls.waiting(call_id, scope)
                 if call and call.scope == scope and _is_last(message, call_id, messages):
                     if call.earlier:
                         yield from self.call_appeared(call)
@@ -187,24 +195,18 @@ class ChatEncoder(Encoder, ChatSteps):
         self._calls.remove(call)
         return self.call_answered(call, output, failed=failed)
 
-    def _caller(self, scope: Scope) -> Call | None:
-        enclosing = (self._subagents.get(scope[:depth]) for depth in range(len(scope), 0, -1))
-        return next((agent.call for agent in enclosing if agent and agent.call), None)
-
-    def _on_lifecycle(self, scope: Scope, data: Any) -> Iterable[str]:
-        if data["event"] != "started":
-            ended = self._subagents.pop(scope, None)
-            return self.subagent_ended(ended, data["event"]) if ended else ()
-        if not scope or scope in self._subagents:
+    def _on_graph(self, phase: str, span: Span) -> Iterable[str]:
+        if span.graph is None or span.parent is None:
             return ()
-        cause = data.get("cause")
-        self._subagents[scope] = subagent = Subagent(
-            self._ids.unique("|".join(scope)),
-            data.get("graph_name") or scope[-1].partition(":")[0],
-            self._subagent(scope[:-1]),
-            self._calls.find(cause["tool_call_id"], scope[:-1], running=True) if cause else None,
+        if phase == "end":
+            return self.subagent_ended(span.attached, span.status)
+        span.attached = Subagent(
+            self._ids.unique("|".join(span.namespace)),
+            span.name,
+            self._subagent(span.graph.namespace),
+            span.parent.attached if span.parent.kind == "tool" else None,
         )
-        return self.subagent_started(subagent)
+        return self.subagent_started(span.attached)
 
     def _on_values(self, values: Any) -> Iterable[str]:
         if not isinstance(values, Mapping):
@@ -212,6 +214,14 @@ class ChatEncoder(Encoder, ChatSteps):
         state = {k: v for k, v in values.items() if k not in ("messages", "__interrupt__")}
         before, self._state = self._state, to_json(state)
         return () if before == self._state else self.state_changed(state)
+
+
+def _caller(span: Span) -> Call | None:
+    """The nearest call above a span."""
+    above = span.parent
+    while above and above.kind != "tool":
+        above = above.parent
+    return above.attached if above else None
 
 
 def _is_last(result: Any, call_id: str, messages: list[Any]) -> bool:

@@ -79,8 +79,9 @@ class Calls:
         self._open[original(call.id)].remove(call)
         del self._order[call]
 
-    def find(self, call_id: str, scope: tuple[str, ...], *, running: bool) -> Call | None:
-        found = [call for call in self._open.get(original(call_id), ()) if call.running == running]
+    def waiting(self, call_id: str, scope: tuple[str, ...]) -> Call | None:
+        """A call with that id that no tool is running, from the same scope if there is one."""
+        found = [call for call in self._open.get(original(call_id), ()) if not call.running]
         return min(found, key=lambda call: call.scope != scope, default=None)
 
     def asking(self, interrupts: Sequence[Any]) -> dict[str, Call]:

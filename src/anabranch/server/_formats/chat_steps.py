@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from anabranch.recording import to_json
 from anabranch.server._formats.chat_calls import Call
 from anabranch.server._formats.encoder import Ending
 
@@ -28,12 +29,15 @@ class Question(NamedTuple):
 
 
 @dataclass(slots=True)
-class Reply:
+class ChatMessage:
+    """A model's reply, as the client knows it."""
+
     id: str
     scope: Scope
     subagent: str | None
     blocks: dict[Any, Block] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
+    has_text: bool = False
 
 
 @dataclass(slots=True)
@@ -41,9 +45,15 @@ class Block:
     id: str
     kind: str
     """`text`, `reasoning` or `call`."""
-    reply: Reply
+    reply: ChatMessage
     call: Call | None = None
     empty: bool = True
+    delta_head: str = ""
+    """What precedes the piece in each of its delta frames, encoded once."""
+
+    def delta(self, piece: str) -> str:
+        self.empty = False
+        return f"{self.delta_head}{to_json(piece)}}}"
 
 
 def given(**fields: Any) -> dict[str, Any]:
@@ -63,14 +73,15 @@ class ChatSteps(ABC):
         """`alone`: no other reply is open, and no call waits for its result."""
         return ()
 
-    def reply_ended(self, reply: Reply) -> Iterable[str]:
+    def reply_ended(self, reply: ChatMessage) -> Iterable[str]:
         return ()
 
     @abstractmethod
     def block_started(self, block: Block) -> Iterable[str]: ...
 
     @abstractmethod
-    def delta(self, block: Block, piece: str) -> str: ...
+    def empty_delta(self, block: Block) -> str:
+        """The frame for a piece of the block, whose last field is that piece, here `""`."""
 
     @abstractmethod
     def block_ended(self, block: Block) -> Iterable[str]: ...

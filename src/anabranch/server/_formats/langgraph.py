@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 from uuid import uuid4
 
-from anabranch import ProtocolEvent
+from anabranch import ProtocolEvent, Tracker
 from anabranch.server._formats.encoder import Encoder, Ending, frame
-from anabranch.server._formats.langgraph_messages import MessageFrames, event_name
+from anabranch.server._formats.langgraph_messages import ChunkFrames, ResultFrames, event_name
 from anabranch.server._log.interface import RUN_STATUSES
 
 MODES = (
@@ -47,14 +47,14 @@ class LangGraphEncoder(Encoder):
         self._subgraphs = subgraphs
         self._run_id = run_id or str(uuid4())
         self._thread_id = thread_id
-        self._messages = MessageFrames() if "messages-tuple" in modes else None
-        self._tool_names: dict[tuple[Any, ...], str] = {}
-        self._forms: dict[str, Callable[[Any], Any]] = {
-            "values": _values,
+        self._results = ResultFrames() if "messages-tuple" in modes else None
+        self._tracker = Tracker()
+        self._forms: dict[str, Callable[[ProtocolEvent], Any]] = {
+            "values": lambda event: _values(event["params"]),
             "tools": self._tool,
-            "lifecycle": _lifecycle,
-            "checkpoints": lambda params: self._checkpoint(params["data"]),
-            "debug": self._debug,
+            "lifecycle": lambda event: _lifecycle(event["params"]),
+            "checkpoints": lambda event: self._checkpoint(event["params"]["data"]),
+            "debug": lambda event: self._debug(event["params"]),
         }
 
     def start(self) -> Iterable[str]:
@@ -66,13 +66,21 @@ class LangGraphEncoder(Encoder):
         if namespace and not self._subgraphs and method != "lifecycle":
             return ()
         if method == "messages":
-            return self._messages.reply(namespace, *data) if self._messages else ()
-        frames = self._messages.results(method, namespace, data) if self._messages else []
+            chunks: Iterable[str] = ()
+            for phase, message, payload in self._tracker.feed(event) if self._results else ():
+                if phase == "progress":
+                    chunks = message.attached.progress(payload)
+                elif phase == "start":
+                    message.attached = ChunkFrames(message)
+                elif payload is not None:
+                    chunks = message.attached.last(payload)
+            return chunks
+        frames = self._results.results(method, namespace, data) if self._results else []
         if method not in _METHODS:  # a named channel, which this format has no event for
             method, data = "custom", {"name": method.removeprefix("custom:"), "payload": data}
         if method in self._modes:
             form = self._forms.get(method)
-            frames.append(frame(form(params) if form else data, event_name(method, namespace)))
+            frames.append(frame(form(event) if form else data, event_name(method, namespace)))
         return frames
 
     def end(self, ending: Ending) -> Iterable[str]:
@@ -83,14 +91,11 @@ class LangGraphEncoder(Encoder):
     def broken(self, error: str, message: str) -> Iterable[str]:
         return self.end(Ending("failed", error=error, message=message))
 
-    def _tool(self, params: Mapping[str, Any]) -> dict[str, Any]:
-        data = params["data"]
-        event, ours, theirs = _TOOL_EVENTS[data["event"]]
-        key = (data["tool_call_id"], data.get("run_id"), *params["namespace"])
-        name = self._tool_names.setdefault(key, data.get("tool_name", ""))
-        if event in ("on_tool_end", "on_tool_error"):
-            del self._tool_names[key]
-        return {"event": event, "toolCallId": key[0], "name": name, theirs: data.get(ours)}
+    def _tool(self, event: ProtocolEvent) -> dict[str, Any]:
+        data, changes = event["params"]["data"], self._tracker.feed(event)
+        kind, ours, theirs = _TOOL_EVENTS[data["event"]]
+        call = {"toolCallId": data["tool_call_id"], "name": changes[-1][1].name if changes else ""}
+        return {"event": kind, **call, theirs: data.get(ours)}
 
     def _checkpoint(self, data: Mapping[str, Any]) -> dict[str, Any]:
         shown = {**data, "metadata": checkpoint_metadata(data.get("metadata"))}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from anabranch import Span
 from anabranch.recording import to_json
 from anabranch.server._formats.encoder import frame
 from anabranch.server._formats.stored_messages import answered_call, id_of, messages_in
@@ -15,12 +16,13 @@ def event_name(mode: str, namespace: Sequence[str]) -> str:
     return "|".join((mode, *namespace))
 
 
-class _Reply:
+class ChunkFrames:
     """The text around each chunk of one reply, encoded once."""
 
-    def __init__(self, namespace: Sequence[str], id: Any, metadata: Mapping[str, Any]) -> None:
-        opening = frame([{"type": "AIMessageChunk", "id": id}], event_name("messages", namespace))
-        shown = {key: value for key, value in metadata.items() if key.startswith(_SHOWN_METADATA)}
+    def __init__(self, message: Span) -> None:
+        name = event_name("messages", message.namespace)
+        opening = frame([{"type": "AIMessageChunk", "id": message.id}], name)
+        shown = {k: v for k, v in message.metadata.items() if k.startswith(_SHOWN_METADATA)}
         self.head = opening.removesuffix("}]") + ',"content":'
         self.tail = f"}},{to_json(shown)}]"
         self.calls: dict[int, dict[str, Any]] = {}
@@ -29,8 +31,12 @@ class _Reply:
     def chunk(self, **fields: Any) -> tuple[str]:
         return (f'{self.head}"",{to_json(fields)[1:-1]}{self.tail}',)
 
-    def content(self, index: int, block: Mapping[str, Any]) -> Sequence[str]:
-        """For a block's start or for a delta, which name their fields alike."""
+    def progress(self, payload: Mapping[str, Any]) -> Sequence[str]:
+        event, index = payload["event"], payload["index"]
+        if event == "content-block-finish":
+            return self.call(index, payload["content"], "") if index in self.calls else ()
+        # A block's start and a delta name their fields alike.
+        block = payload["delta" if event == "content-block-delta" else "content"]
         if text := block.get("text"):
             return (f"{self.head}{to_json(text)}{self.tail}",)
         if reasoning := block.get("reasoning"):
@@ -59,28 +65,9 @@ class _Reply:
         return self.chunk(**fields, chunk_position="last")
 
 
-class MessageFrames:
+class ResultFrames:
     def __init__(self) -> None:
-        self._replies: dict[Any, _Reply] = {}
         self._known_results: set[str] = set()
-
-    def reply(
-        self, namespace: Sequence[str], payload: Mapping[str, Any], metadata: Mapping[str, Any]
-    ) -> Sequence[str]:
-        event, key = payload["event"], metadata.get("run_id")
-        reply = self._replies.get(key)
-        if reply is None:
-            if event == "message-start":
-                self._replies[key] = _Reply(namespace, payload.get("id") or key, metadata)
-            return ()
-        if event == "content-block-delta":
-            return reply.content(payload["index"], payload["delta"])
-        if event == "content-block-start":
-            return reply.content(payload["index"], payload["content"])
-        if event == "content-block-finish":
-            index = payload["index"]
-            return reply.call(index, payload["content"], "") if index in reply.calls else ()
-        return self._replies.pop(key).last(payload) if event in ("message-finish", "error") else ()
 
     def results(self, method: str, namespace: Sequence[str], data: Any) -> list[str]:
         """The tool messages that are new in an update. A subgraph's repeats the old ones."""
