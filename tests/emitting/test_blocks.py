@@ -233,3 +233,8 @@ async def test_a_scripted_reply_has_blocks_and_metadata():
     shown, kept = await shown_and_kept(chain(MessagesState, model=model).compile())
     assert shown == kept
     assert (kept.blocks, kept.name, kept.metadata) == ([text("See"), IMAGE], "n", {"model": "m"})
+
+
+def test_a_tool_result_may_hold_dicts_with_any_type():
+    rows = [{"type": 3}, {"type": ["a"]}]
+    assert Message.from_dict(Message("tool", rows, tool_call_id="a").to_dict()).content == rows

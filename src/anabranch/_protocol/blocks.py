@@ -115,7 +115,7 @@ class Kind(NamedTuple):
     """The field that arrives piece by piece."""
 
 
-KINDS: dict[str | None, Kind] = {
+KINDS: dict[str, Kind] = {
     "text": Kind("content", "text"),
     "reasoning": Kind("reasoning_blocks", "reasoning"),
     "tool_call": Kind("tool_calls", "args"),
@@ -127,7 +127,8 @@ _UNKNOWN = Kind()
 
 
 def kind_of(block: Mapping[str, Any]) -> Kind:
-    return KINDS.get(block.get("type"), _UNKNOWN)
+    kind = block.get("type")  # a tool's result may hold dicts with any value here
+    return KINDS.get(kind, _UNKNOWN) if isinstance(kind, str) else _UNKNOWN
 
 
 def in_view(blocks: Iterable[Block], view: View) -> list[Block]:
@@ -140,7 +141,7 @@ def checked_blocks(given: Any, kind: str | None = None) -> list[Block]:
         raise TypeError(f"A message's blocks come in a list, not in a {type(given).__name__}.")
     blocks = []
     for block in given:
-        if not isinstance(block, Mapping) or not isinstance(block.get("type", ""), str):
+        if not isinstance(block, Mapping):
             raise TypeError("A content block is a dict, such as {'type': 'text', 'text': ...}.")
         if kind and block.get("type") != kind:
             blocks.append({**block, "type": kind})

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from operator import is_
 from typing import TYPE_CHECKING, Any, Literal, NotRequired, Self, TypedDict
 
 lazy from pydantic_core import core_schema
@@ -171,20 +170,20 @@ class Message:
         views: dict[str, Any] = {}
         for block in self.blocks:
             views.setdefault(kind_of(block).view, []).append(block)
-        content = self.content
-        is_text = isinstance(content, str)
-        flat = {"type": self.role, "id": self.id, "content": content if is_text else [*content]}
+        shown = views.get("content", [])
+        text = _plain_text(shown)
+        flat = {"type": self.role, "id": self.id, "content": shown if text is None else text}
         always = _ALWAYS_IN_DICT.get(self.role, ())
         for name in OPTIONS:
-            value = views.get(name, []) if name in VIEWS else getattr(self, name)
-            if name in always or (
-                value if name in VIEWS or name == "metadata" else value is not None
-            ):
+            value = views.get(name) if name in VIEWS else getattr(self, name)
+            if value is not None:
                 flat[name] = value
-        usual = [block for view in VIEWS for block in views.get(view, ())]
-        hides_fields = is_text and content and len(views["content"][0]) > 2
-        if hides_fields or not all(map(is_, usual, self.blocks, strict=True)):
-            flat["layout"] = [_outline(block, is_text) for block in self.blocks]
+            elif name in always:
+                flat[name] = [] if name in VIEWS else None
+        if not self.metadata:
+            del flat["metadata"]
+        if (text and len(shown[0]) > 2) or (len(views) > 1 and not _in_usual_order(self.blocks)):
+            flat["layout"] = [_outline(block, text is not None) for block in self.blocks]
         return flat
 
     @classmethod
@@ -218,12 +217,21 @@ class Message:
 
 
 def _content_of(blocks: list[Block]) -> str | list[Block]:
-    shown = in_view(blocks, "content")
-    if not shown:
+    text = _plain_text(in_view(blocks, "content"))
+    return BlockView.of(blocks, "content") if text is None else text
+
+
+def _plain_text(content: list[Block]) -> str | None:
+    """The str that stands for these blocks, if one can."""
+    if not content:
         return ""
-    if _is_plain_text(shown) and isinstance(text := shown[0].get("text"), str) and text:
-        return text
-    return BlockView.of(blocks, "content")
+    text = content[0].get("text")
+    return text if text and isinstance(text, str) and _is_plain_text(content) else None
+
+
+def _in_usual_order(blocks: list[Block]) -> bool:
+    ranks = [[*VIEWS].index(kind_of(block).view) for block in blocks]
+    return ranks == sorted(ranks)
 
 
 def _is_plain_text(content: list[Block]) -> bool:

@@ -13,7 +13,10 @@ _EVENTS: dict[str, Fields] = {
     "content-block-start": {"index": int, "content": Mapping},
     "content-block-delta": {"index": int, "delta": Mapping},
     "content-block-finish": {"index": int, "content": Mapping},
-    "message-finish": {"finish_reason": TEXT, "normalized_finish_reason": TEXT},
+    "message-finish": {
+        **dict.fromkeys(("finish_reason", "normalized_finish_reason", "name"), TEXT),
+        **dict.fromkeys(("metadata", "counted_usage"), Mapping | None),
+    },
     "error": {"code": TEXT},
 }
 _CALL: Fields = {"id": TEXT, "name": TEXT}

@@ -72,7 +72,7 @@ class ChatModelStream:
         self.namespace = [*event["params"]["namespace"]]
         self.status: Status = "started"
         self._assembler = MessageAssembler(self.message_id, payload.get("role", "ai"))
-        self._reply = reply = _Reply(self._assembler)
+        self._reply = reply = _Assembled(self._assembler)
         self._ended: StreamChannel[None] = emitter.adopt(StreamChannel())
         self.text = emitter.adopt(TextDeltas(self._then(lambda: reply.message().text)))
         self.reasoning = emitter.adopt(TextDeltas(self._then(lambda: reply.message().reasoning)))
@@ -119,7 +119,7 @@ class ChatModelStream:
             channel.close() if error is None else channel.fail(error)
 
 
-class _Reply:
+class _Assembled:
     """The finished message, assembled when it is first asked for."""
 
     def __init__(self, assembler: MessageAssembler) -> None:

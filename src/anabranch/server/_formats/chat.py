@@ -106,7 +106,7 @@ class ChatEncoder(Encoder, ChatSteps):
             span.attached = ChatMessage(reply_id, span.namespace, self._subagent(span.namespace))
 
     def _open_block(self, reply: ChatMessage, index: Any, content: Any) -> Iterable[str]:
-        kind, named = content["type"], content.get("id") and content.get("name")
+        kind, named = content.get("type"), content.get("id") and content.get("name")
         if kind in ("text", "reasoning"):
             block = Block(f"{reply.id}:{index}", kind, reply)
         elif kind in ("tool_call", "invalid_tool_call") or (kind == "tool_call_chunk" and named):

@@ -37,13 +37,14 @@ class ChunkFrames:
             return self.call(index, payload["content"], "") if index in self.calls else ()
         # A block's start and a delta name their fields alike.
         block = payload["delta" if event == "content-block-delta" else "content"]
-        if text := block.get("text"):
+        kind = block.get("type")
+        if kind in ("text", "text-delta") and (text := block.get("text")):
             return (f"{self.head}{to_json(text)}{self.tail}",)
-        if reasoning := block.get("reasoning"):
+        if kind in ("reasoning", "reasoning-delta") and (reasoning := block.get("reasoning")):
             return self.chunk(additional_kwargs={"reasoning_content": reasoning})
-        if block["type"] in ("tool_call_chunk", "tool-call-delta"):
+        if kind in ("tool_call_chunk", "tool-call-delta"):
             return self.call(index, block, block.get("args") or "")
-        if block["type"] == "block-delta" and index in self.calls:
+        if kind == "block-delta" and index in self.calls:
             return self.call(index, block["fields"], "")
         return ()
 
