@@ -23,6 +23,8 @@ class Call:
     """Why it must not run."""
     verdict: bool | None = None
     approved_amounts: set = field(default_factory=set)
+    may_ask_again: bool = False
+    """A kill may have kept its edit and lost the answer, and an edit alone makes a new call."""
     effects: int = 0
     receipts: list = field(default_factory=list)
     finished: str | None = None

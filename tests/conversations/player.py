@@ -69,6 +69,8 @@ class Player:
             self.steps.append("the provider's stream broke")
         if self.world.dead:
             self.client.restart()
+            for ref in before.questions if move == self.edit_arguments else ():
+                self.ledger.calls[ref].may_ask_again = True
         # LangGraph can cancel a task between a tool's return and its report.
         if self.world.dead or (self.world.was_cut and not self.agent.native):
             self.ledger.doubt_all_but(self.ledger.stored)
@@ -253,9 +255,10 @@ class Player:
         unanswered = made - after.results.keys()
         expect(after.questions or not unanswered, "stuck", f"the thread has open {unanswered}")
         for ref, question in before.questions.items():
-            if question in (request.answers or {}) and ref in made:
+            call = self.ledger.calls[ref]
+            if question in (request.answers or {}) and ref in made and not call.may_ask_again:
                 expect(ref not in after.questions, "stuck", f"{ref} asks again")
-                done = self.ledger.calls[ref].receipts or not request.answers[question]
+                done = call.receipts or not request.answers[question]
                 expect(done, "stuck", f"{ref} was approved, and did not run")
 
 
