@@ -3,11 +3,15 @@ import sys
 from typing import TypedDict
 
 import anyio
+import langgraph.graph
 import pytest
+from langgraph.cache.memory import InMemoryCache
+from langgraph.types import CachePolicy
 from support import State, chain, collect, parallel
 
 import anabranch
 from anabranch import START, MessagesState, StateGraph, StreamTransformer, ToolNode, stream_message
+from anabranch.integrations.langgraph import from_langgraph
 from anabranch.testing import ScriptedModel, ScriptedReply
 
 HI = {"messages": ["hi"]}
@@ -171,3 +175,13 @@ async def test_calls_that_share_an_id_stay_apart():
     events = await flat(chain(MessagesState, t=ToolNode([wait, wake])).compile(), ask)
     ends = {event["name"]: event["data"]["output"].text for event in of(events, "on_tool_end")}
     assert ends == {"wait": "wait", "wake": "wake"}
+
+
+async def test_a_cached_langgraph_node_ends_without_an_error():
+    builder = langgraph.graph.StateGraph(State)
+    builder.add_node("a", lambda state: {"n": 1}, cache_policy=CachePolicy()).add_edge(START, "a")
+    graph = from_langgraph(builder.compile(cache=InMemoryCache()))
+    for _ in ("fresh", "cached"):
+        async with graph.stream_events({"n": 0}, version="v2") as events:
+            kinds = [event["event"] async for event in events if event["name"] == "a"]
+        assert (kinds[0], kinds[-1]) == ("on_chain_start", "on_chain_end")

@@ -239,6 +239,12 @@ async def test_a_pause_shows_its_question(terminal):
     assert re.search(r"ask.* Go on\?\n+interrupted in ", text)
 
 
+async def test_a_node_whose_subgraph_stops_at_a_breakpoint_is_not_shown_as_completed():
+    inner = chain(write=saying("x")).compile(interrupt_before=["write"])
+    text = await Screen().watch(chain(agent=inner).compile(checkpointer=InMemorySaver()))
+    assert "[agent] interrupted in " in text
+
+
 async def test_a_langgraph_graph():
     model = GenericFakeChatModel(messages=iter(["Otters eat fish."]))
 

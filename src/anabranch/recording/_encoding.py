@@ -2,6 +2,7 @@
 
 import re
 from json import JSONEncoder
+from json.encoder import encode_basestring
 from math import isfinite
 from typing import Any
 
@@ -19,12 +20,15 @@ _MAX_INT_BITS = 14_000  # Python neither writes nor reads more than 4,300 decima
 
 def to_json(value: Any) -> str:
     """Compact JSON on one line, safe as UTF-8 and in a terminal. No value makes it raise."""
-    try:
-        text = _encode(value)
-    except Exception:
-        text = ""
-    if not text or too_deep(text):
-        text = _encode(_Repair().walk(value))
+    if type(value) is str:  # each token that a server sends
+        text = encode_basestring(value)
+    else:
+        try:
+            text = _encode(value)
+        except Exception:
+            text = ""
+        if not text or too_deep(text):
+            text = _encode(_Repair().walk(value))
     if text.isascii() and "\x7f" not in text:
         return text
     return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
