@@ -1,5 +1,7 @@
 import json
 import re
+import subprocess
+import sys
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import PurePosixPath
@@ -17,6 +19,7 @@ from anabranch import (
     DebugTransformer,
     Message,
     MessagesState,
+    MessageWriter,
     ToolNode,
     get_tool_writer,
     interrupt,
@@ -33,6 +36,7 @@ PATTERNS = [
     "(?<=ab)a+", "(?<!a)b", "a(?=b1)", "a(?!b+1)", "(a|ab)(1|b1)", "(?s)a.*?1", r"(\w)\1",
     r"(a+)b\1", "(?:ab){2,3}", "(a)?(?(1)b|1)", "(?>a|ab)1", "a++b", "(?<=a(?=b1))b", "[^a]{3}",
     r"(?:a\s?)+1", "a(?=b$)", re.compile("A B", re.IGNORECASE),
+    "ab1|b", "a(b1)?", "([ab])++(?<!b)", r"\w+ 1|b+1", "(a+1)?b", "ab|a+1",
 ]  # fmt: skip
 
 
@@ -45,9 +49,9 @@ async def source(parts):
         yield item
 
 
-def delta(text, kind="text", field="text", run_id="m"):
+def delta(text, kind="text", field="text", run_id="m", index=0):
     payload = {"type": f"{kind}-delta", field: text}
-    event = {"event": "content-block-delta", "index": 0, "delta": payload}
+    event = {"event": "content-block-delta", "index": index, "delta": payload}
     return part("messages", (event, {"run_id": run_id}))
 
 
@@ -325,3 +329,105 @@ async def test_ids_stay_in_every_mode():
         events = await collect(run)
     assert {"debug", "checkpoints", "tasks", "tools", "messages"} <= {e["method"] for e in events}
     assert X not in repr(events).replace(f"sk-{X}", "")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "source",
+    [
+        r"\w+", r"[^\W\d]+", r"\s", r"(?a)\s\w", r"\b.", r".\B", r"(?a)\W(?u:\w)", "a{e}", "a{}",
+        "a{,2}", "[[:alpha:]]", "[a&&b]", "[+--]", "[]a]", r"[\b\x61-\143]", r"\141\N{DIGIT ONE}",
+        "(?i)ss", "(?i)[é-ë]", "(?ai)é|a", "(?i)a(?-i:b)", "(?x) a [ ] # (b\n | \\# +", "a(?#[)+",
+        r"(?P<x>a+)(?P=x)", r"(?m)^.|.$", r"(?s:.)\z", "(?i)i", "(?i)[^a-z]",
+    ],
+)  # fmt: skip
+def test_a_pattern_means_what_it_does_in_re(source):
+    text = "aaa{e}a{} ## a1 Ab AB a] b&,\x08 x² e\u0301é\x1c_ É ß SS İ\u0131\n[:] 中\n"
+    expected = covered(text, [pattern := re.compile(source)])
+    assert through([part("custom", text)], redact(pattern)) == [expected]
+    assert "".join(streamed(text, redact(pattern))) == expected
+
+
+def test_one_long_word_takes_no_quadratic_time():
+    """At this size, a search from every character would outlast the suite's timeout."""
+    word, email = "0f" * 75_000, redact(r"([\w.+-]+)@[\w-]+\.[\w.-]+", r"sk-\w+")
+    text = f"{word} a@example.org sk-{word} {word}@"
+    expected = f"{word} {X} {X} {word}@"
+    assert through([part("custom", text)], email) == [expected]
+    for size in (50, len(text)):
+        assert "".join(streamed(split(text, range(0, len(text), size)), email)) == expected
+
+
+def test_each_filter_remembers_its_own_matches_across_runs():
+    text, keys, dots = "sk-1" + "." * 100, redact(KEY), redact(r"\.+")
+    for _ in range(2):
+        assert through([part("custom", text)], keys) == [X + "." * 100]
+        assert through([part("custom", text)], dots) == ["sk-1" + X]
+
+
+def test_only_calling_redact_needs_the_extra():
+    code = "import sys; sys.modules['regex'] = None; from anabranch import *; print(1); redact('a')"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout == "1\n" and "pip install 'anabranch[redact]'" in done.stderr
+
+
+def every_kind(s, kept="sk-9"):
+    citation = {"type": "citation", "url": f"https://a/{s}", "title": s, "cited_text": s}
+    page = {"title": s, s: {"signature": s}, "encrypted_content": kept, "base64": f"not {s}"}
+    blocks = [
+        {"type": "reasoning", "reasoning": s, "id": kept, "extras": {"signature": kept, "a": s}},
+        {"type": "server_tool_call", "id": kept, "name": "find", "args": {"id": s, "base64": s}},
+        {"type": "server_tool_result", "tool_call_id": kept, "status": "success", "output": [page]},
+        {"type": "text", "text": s, "annotations": [{**citation, "extras": {"file_id": kept}}]},
+        {"type": "image", "base64": kept, "mime_type": "image/png"},
+        {"type": "file", "url": f"https://a/{s}", "filename": s, "file_id": kept},
+        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{kept}"}},
+        {"type": "document", "source": {"type": "base64", "data": kept}, "data": s},
+        {"type": "redacted_thinking", "data": kept},
+        {"type": "unheard_of", "nested": [{"id": s}]},
+        {"type": "tool_call", "id": kept, "name": "f", "args": {"file_id": s}},
+    ]
+    return Message("ai", blocks=blocks, id=kept, name=s, metadata={"response_id": kept, s: [s]})
+
+
+async def test_every_kind_of_block_is_redacted_and_stays_usable():
+    graph = chain(MessagesState, model=lambda _: {"messages": [every_kind("sk-1")]}).compile()
+    async with graph.stream_events({"messages": []}, transformers=[redact(KEY)]) as run:
+        assert "sk-1" not in repr(await collect(run))
+        (handle,) = await collect(run.messages)
+        assert await handle.output == every_kind(X)
+        assert (await run.output)["messages"] == [every_kind(X)]
+
+
+def test_streamed_base64_stays_whole():
+    start = {"event": "content-block-start", "index": 0, "content": {"type": "audio"}}
+    parts = [part("messages", (start, {"run_id": "m"})), delta("sk-1", "data", "data")]
+    events = through([*parts, delta("sk-1", "data", "data", index=1)], redact(KEY))
+    assert [payload["delta"]["data"] for payload, _ in events[1:]] == ["sk-1", X]
+
+
+@settings(max_examples=200, deadline=None)
+@given(st.text("ab1 \n"), st.sampled_from(PATTERNS), CUTS, st.booleans())
+def test_a_match_can_span_the_blocks_of_a_streaming_reply(text, pattern, cuts, finish_at_once):
+    texts, writer = [piece for piece in split(text, cuts) if piece], MessageWriter()
+    for index, piece in enumerate(texts):
+        for letter in piece:
+            writer.text(letter, index=index)
+    writer.finish()
+    stored, written = writer.message, writer.take()[1:]
+    if finish_at_once:
+        written.sort(key=lambda data: data[0].get("index", len(texts)))
+    parts = [*(part("messages", data) for data in written), part("custom", stored)]
+    *events, stored = through(parts, redact(pattern))
+    tokens = [payload["delta"]["text"] for payload, _ in events if "delta" in payload]
+    finished = [p["content"]["text"] for p, _ in events if p["event"] == "content-block-finish"]
+    assert "".join(tokens) == stored.text
+    assert finished == [block["text"] for block in stored.blocks]
+
+
+def test_blocks_that_are_written_in_turns_stay_apart():
+    parts = [delta(letter, index=index) for letter in "my sk-12 is" for index in (0, 1)]
+    shown = ["", ""]
+    for payload, _ in through(parts, redact(KEY)):
+        shown[payload["index"]] += payload["delta"]["text"]
+    assert shown == [f"my {X} is"] * 2

@@ -25,7 +25,8 @@ type Parts = dict[Any, Any] | list[Any]
 _MAX_DEPTH = 100
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
-_CODE = (type, ModuleType, FunctionType)
+CODE = (type, ModuleType, FunctionType)
+"""What is no data, and so is never taken apart."""
 
 
 def is_container(value: Any) -> bool:
@@ -48,7 +49,7 @@ def take_apart(value: Any) -> Parts:
 
 def attributes(value: Any) -> dict[str, Any]:
     """What an object stores in its `__dict__` and slots. A class, module or function has none."""
-    if isinstance(value, _CODE):
+    if isinstance(value, CODE):
         return {}
     stored = dict(getattr(value, "__dict__", ()))
     for name, slot in _slots(type(value)):  # type: ignore[arg-type]

@@ -15,6 +15,7 @@ _EXTRAS = {
     "starlette": "server",
     "uvicorn": "server",
     "redis": "redis",
+    "regex": "redact",
     "psycopg": "postgres",
     "trio": "trio",
     "openai": "openai",

@@ -4,8 +4,10 @@ import re
 from functools import partial
 
 from anabranch._stream.transformer import TransformerFactory
-from anabranch._transformers.redact.events import Redact
-from anabranch._transformers.redact.text import Rules
+
+# Only a program that calls `redact()` needs the extra.
+lazy from anabranch._transformers.redact.events import Redact
+lazy from anabranch._transformers.redact.text import Rules
 
 
 def redact(
@@ -14,6 +16,7 @@ def redact(
     """A filter that replaces each match of these regular expressions.
 
     A match of up to `max_length` characters is found however the tokens split it.
+    Needs `anabranch[redact]`.
     """
     if not patterns:
         raise TypeError("redact() needs at least one pattern.")
@@ -28,4 +31,5 @@ def redact(
         raise TypeError(f"replacement= takes a str, not {type(replacement).__name__}.")
     if not isinstance(max_length, int) or max_length < 1:
         raise ValueError(f"max_length= takes a number of characters from 1, not {max_length!r}.")
-    return partial(Redact, rules=Rules(patterns, replacement, max_length))
+    rules = Rules(patterns, replacement, max_length)
+    return partial(Redact, rules=rules)

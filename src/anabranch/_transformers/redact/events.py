@@ -1,18 +1,36 @@
 """The transformer: which part of each event is streamed text, data, or the protocol's own."""
 
+from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from anabranch._protocol.assembler import DELTA_FIELDS
 from anabranch._protocol.events import Namespace, ProtocolEvent
 from anabranch._transformers.rechunk import Pipe, Rechunker, delta_payload
 from anabranch._transformers.redact import shapes
-from anabranch._transformers.redact.json_text import JsonPipe
+from anabranch._transformers.redact.json_text import JsonPipe, redact_escaped
+from anabranch._transformers.redact.prose import Piece, Prose
 from anabranch._transformers.redact.text import BytesPipe, Rules, TextPipe
 from anabranch._transformers.redact.values import Walk
 
+_PROSE = ("text-delta", "reasoning-delta")
 _CALL_KEYS = ("tool_call_id", "run_id")
 _Call = tuple[tuple[str, Any], ...]
+
+
+@dataclass(slots=True)
+class _OpenMessage:
+    given: Any = None
+    """The metadata that its last event came with."""
+    metadata: Any = None
+    """The same, redacted."""
+    prose: dict[str, Prose] = field(default_factory=dict)
+    """By the type of its deltas."""
+    finishes: dict[int, Any] = field(default_factory=dict)
+    """By index, the finish of each block of prose that has text held back."""
+    encoded: set[int] = field(default_factory=set)
+    """The indexes of the blocks whose `data` is base64."""
 
 
 class Redact(Rechunker):
@@ -22,8 +40,7 @@ class Redact(Rechunker):
         self._tools: dict[_Call, dict[type, Any]] = {}
         """The pipes of each running call, by the type of its deltas."""
         self._state_texts: dict[str, str] = {}
-        self._metadata: dict[str | None, tuple[Any, Any]] = {}
-        """Of each open message: the last that it came with, and that one redacted."""
+        self._open: defaultdict[str | None, _OpenMessage] = defaultdict(_OpenMessage)
         self._failed = False
 
     def pipe_for(self, delta_type: str) -> Pipe:
@@ -43,41 +60,95 @@ class Redact(Rechunker):
         params = event["params"]
         payload, metadata = params["data"]
         run_id, kind = metadata.get("run_id"), payload["event"]
-        known = self._metadata.get(run_id)
-        if known is None or known[0] is not metadata:
-            redacted = self._walk().record(metadata, shapes.MESSAGE_METADATA)
-            known = self._metadata[run_id] = metadata, redacted
-        metadata = known[1]
+        message = self._open[run_id]
+        if message.given is not metadata:
+            message.given = metadata
+            message.metadata = self._walk().redact(metadata, shapes.MESSAGE_METADATA)
         if kind == "content-block-delta" and payload["delta"]["type"] in DELTA_FIELDS:
-            if len(payload) > 3 or len(payload["delta"]) > 2:
-                delta = shapes.shape("type", DELTA_FIELDS[payload["delta"]["type"]])  # the pipe's
-                payload = self._walk().record(payload, {**shapes.MESSAGE_EVENT, "delta": delta})
-            params["data"] = payload, metadata
-            return self.rechunk(event)
-        if kind == "content-block-start" and self._start_with_text(event, metadata):
-            return False
-        self.flush_before(payload, metadata)
+            return self._delta(event, payload, message)
+        self._end_prose_before(payload, message)
+        if kind == "content-block-start":
+            if shapes.is_sealed({**payload["content"], "data": ""}, "data"):
+                message.encoded.add(payload["index"])
+            if self._start_with_text(event, message):
+                return False
+        self.flush_before(payload, message.metadata)
+        if kind == "content-block-finish":
+            for delta_type, prose in message.prose.items():
+                if payload["index"] in prose.blocks:
+                    message.finishes[payload["index"]] = payload
+                    self._send_prose(message, delta_type, [])
+                    return False
         if kind in ("message-finish", "error"):
-            del self._metadata[run_id]
-        params["data"] = self._payload(payload), metadata
+            del self._open[run_id]
+        params["data"] = self._payload(payload), message.metadata
         return True
 
     def _payload(self, payload: Mapping[str, Any]) -> Any:
-        return self._walk().record(payload, shapes.MESSAGE_EVENT)
+        return self._walk().redact(payload, shapes.MESSAGE_EVENT)
 
-    def _start_with_text(self, event: ProtocolEvent, metadata: Any) -> bool:
+    def _delta(self, event: ProtocolEvent, payload: Any, message: _OpenMessage) -> bool:
+        """Take a delta that appends. True if the event goes on, with the last piece in it."""
+        index, kind = payload["index"], payload["delta"]["type"]
+        name = DELTA_FIELDS[kind]
+        if len(payload) > 3 or len(payload["delta"]) > 2:
+            shape = {**shapes.MESSAGE_EVENT, "delta": shapes.shape("type", name)}
+            payload = self._walk().redact(payload, shape)
+        event["params"]["data"] = payload, message.metadata
+        if kind not in _PROSE:
+            return (name == "data" and index in message.encoded) or self.rechunk(event)
+        if kind not in message.prose:
+            message.prose[kind] = Prose(self._rules)
+        text = payload["delta"][name]
+        pieces = message.prose[kind].feed(index, text)
+        last = pieces.pop()[1] if pieces and pieces[-1][0] == index else ""
+        if pieces or message.finishes:
+            self._send_prose(message, kind, pieces)
+        if last and last != text:
+            delta = {**payload["delta"], name: last}
+            event["params"]["data"] = {**payload, "delta": delta}, message.metadata
+        return bool(last)
+
+    def _start_with_text(self, event: ProtocolEvent, message: _OpenMessage) -> bool:
         """Text that a block starts with may begin a match, so it goes as the first delta."""
         payload = event["params"]["data"][0]
         content = payload["content"]
-        for kind, field in DELTA_FIELDS.items():
-            if (text := content.get(field)) and isinstance(text, str):
-                empty = self._payload({**payload, "content": {**content, field: ""}})
-                self.emitter.emit("messages", (empty, metadata))
-                event["params"]["data"] = delta_payload(payload["index"], kind, text), metadata
-                if self.rechunk(event):
+        for kind, name in DELTA_FIELDS.items():
+            text = content.get(name)
+            if text and isinstance(text, str) and not shapes.is_sealed(content, name):
+                empty = self._payload({**payload, "content": {**content, name: ""}})
+                self.emitter.emit("messages", (empty, message.metadata))
+                if self._delta(event, delta_payload(payload["index"], kind, text), message):
                     self.emitter.push(event)
                 return True
         return False
+
+    def _end_prose_before(self, payload: Mapping[str, Any], message: _OpenMessage) -> None:
+        """Prose ends with its message, or when a block of another kind follows its finish."""
+        ends_all = payload["event"] in ("message-start", "message-finish", "error")
+        for kind, prose in list(message.prose.items()):
+            is_more = payload.get("content", {}).get("type") == DELTA_FIELDS[kind]
+            if ends_all or (prose.latest in message.finishes and not is_more):
+                self._end_prose(message, kind)
+
+    def _end_prose(self, message: _OpenMessage, kind: str) -> None:
+        self._send_prose(message, kind, message.prose[kind].flush(), final=True)
+        del message.prose[kind]
+
+    def _send_prose(
+        self, message: _OpenMessage, kind: str, pieces: list[Piece], final: bool = False
+    ) -> None:
+        """Send these pieces, and then each finish that no longer waits for one."""
+        prose, name = message.prose[kind], DELTA_FIELDS[kind]
+        for index, text in pieces:
+            self.emitter.emit("messages", (delta_payload(index, kind, text), message.metadata))
+        for index in list(message.finishes):
+            if index in prose.blocks and (final or not prose.holds(index)):
+                finish = self._payload(message.finishes.pop(index))
+                if len(prose.blocks) > 1:  # its own text may have only a part of a match
+                    shown = "".join(prose.blocks[index].shown)
+                    finish["content"][name] = redact_escaped(self._rules, shown)
+                self.emitter.emit("messages", (finish, message.metadata))
 
     def _other(self, event: ProtocolEvent) -> bool:
         method, params, walk = event["method"], event["params"], self._walk()
@@ -95,7 +166,7 @@ class Redact(Rechunker):
                 if not (pieces := pipes[kind].feed(delta)):
                     return False
                 data, shape = {**data, "delta": pieces[0]}, {**shape, "delta": None}
-        params["data"] = walk.record(data, shape) if shape else walk.redact(data)
+        params["data"] = walk.redact(data, shape)
         if params.get("interrupts"):
             params["interrupts"] = walk.redact(params["interrupts"])
         if method == "values":
@@ -111,5 +182,8 @@ class Redact(Rechunker):
     def finalize(self) -> None:
         if not self._failed:  # or else a held tail may be half of a match that was never seen
             super().finalize()
+            for message in self._open.values():
+                for kind in list(message.prose):
+                    self._end_prose(message, kind)
             for call in list(self._tools):
                 self._flush_tool(call)

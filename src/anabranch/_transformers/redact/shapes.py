@@ -3,7 +3,9 @@
 Readers match events by these ids, and resume by them. Every field not named here is data.
 """
 
+import re
 from collections.abc import Mapping
+from typing import Any
 
 type Shape = Mapping[str, "Shape | None"]
 """None for a field that stays whole, or else the shape of the dict, or dicts, in it."""
@@ -13,10 +15,28 @@ def shape(*kept: str, **nested: Shape) -> Shape:
     return {**dict.fromkeys(kept), **nested}
 
 
-BLOCK = shape("type", "id", "index")
+WITH_ID = shape("id")
+_REFERENCES = shape("type", "id", "index", "tool_call_id", "call_id", "item_id", "status")
+_EXTRAS = {**_REFERENCES, **shape("signature", "thought_signature", "redacted_data")}
+BLOCK = {
+    **_EXTRAS,
+    **shape("mime_type", "source_type", "model_provider", extras=_EXTRAS),
+    "annotations": shape("type", "id", "start_index", "end_index"),
+}
+"""A block of any kind. At every depth in it, but for its `ARGUMENTS`, `is_sealed` holds too."""
+ARGUMENTS = ("args", "input", "arguments")
+METADATA = shape("api", "response_id")
+"""A message's `metadata`, whose other keys are the user's, and so are redacted like its values."""
+
+_ENDING = ("usage", "counted_usage", "finish_reason", "normalized_finish_reason")
+MESSAGE = shape("role", "id", "tool_call_id", "status", *_ENDING, blocks=BLOCK, metadata=METADATA)
+LANGCHAIN_MESSAGE = shape(
+    "type", "id", "role", "tool_call_id", "status", "usage_metadata",
+    content=BLOCK, tool_calls=BLOCK, invalid_tool_calls=BLOCK, tool_call_chunks=BLOCK,
+)  # fmt: skip
 MESSAGE_EVENT = shape(
-    "event", "index", "id", "role", "usage", "code", "finish_reason", "normalized_finish_reason",
-    content=BLOCK, delta=shape("type", fields=BLOCK),
+    "event", "index", "id", "role", "code", *_ENDING,
+    content=BLOCK, delta=shape("type", fields=BLOCK), metadata=METADATA,
 )  # fmt: skip
 MESSAGE_METADATA = shape(
     "run_id", "task_id", "hidden", "langgraph_node", "langgraph_step", "langgraph_checkpoint_ns"
@@ -40,3 +60,27 @@ BY_METHOD = {
     "checkpoints": _CHECKPOINT,
     "debug": shape("type", "step", "timestamp", payload={**_TASK, **_CHECKPOINT}),
 }
+
+_SEALED = frozenset({
+    "base64", "file_id", "tool_use_id", "container_id",
+    "encrypted_content", "encrypted_index", "encrypted_stdout",
+})  # fmt: skip
+_OPAQUE = re.compile(r"[\w+/=\r\n-]*", re.ASCII)
+_DATA_URL = re.compile(r"data:[\w/+.-]*(?:;charset=[\w-]+)?;base64,")
+
+
+def is_sealed(fields: Mapping[Any, Any], key: Any) -> bool:
+    """Whether this field, somewhere in a block, is a provider's id or encoded data.
+
+    A match in it would be chance, and a replacement would spoil it. Prose under such a name is not.
+    """
+    if type(text := fields[key]) is not str:
+        return False
+    if url := _DATA_URL.match(text):
+        return bool(_OPAQUE.fullmatch(text, url.end()))
+    is_encoded = key == "data" and (
+        fields.get("type") in ("base64", "redacted_thinking", "image", "audio", "video", "file")
+        or fields.get("source_type") == "base64"
+        or fields.get("format") in ("wav", "mp3")
+    )
+    return (is_encoded or key in _SEALED) and bool(_OPAQUE.fullmatch(text))

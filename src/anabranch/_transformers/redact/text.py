@@ -3,22 +3,32 @@
 import codecs
 import re
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from hashlib import blake2b
 
-from anabranch._transformers.redact.pattern import Pattern
+from anabranch._transformers.redact.pattern import Pattern, Span
 
-Span = tuple[int, int]
 _SHORT = 64
+_LOOKBEHIND = 4096
+_REMEMBERED = 50_000
+"""How many texts and matches `Rules` remembers before it starts afresh: a few megabytes."""
 
 
 class Rules:
+    """What one call of `redact()` was given. All its runs share it, on any thread."""
+
     def __init__(
         self, patterns: Iterable[str | re.Pattern[str]], replacement: str, max_length: int
     ) -> None:
         self.patterns = [Pattern(pattern) for pattern in patterns]
         self.replacement = replacement
         self.max_length = max_length
-        self.context = max(pattern.context for pattern in self.patterns)
+        looks_behind = any(pattern.looks_behind for pattern in self.patterns)
+        self.context = max(max_length, _LOOKBEHIND) if looks_behind else 1
+        """How many characters before a match can bear on it."""
+        self._found: dict[bytes, Sequence[Span]] = {}
+        """The matches in texts of earlier turns. The key is a digest, so that no text is kept."""
+        self._room = _REMEMBERED
 
     def apply(self, text: str) -> str:
         """The text itself, if nothing matches."""
@@ -39,14 +49,21 @@ class Rules:
             start = stop
         return results
 
-    def _find(self, text: str) -> list[Span]:
-        spans: list[Span] = []
-        for pattern in self.patterns:
-            if pattern.needle in text:
-                spans += _matches(pattern, text, 0)
+    def _find(self, text: str) -> Sequence[Span]:
+        if len(text) <= _SHORT:
+            return self._search(text)
+        digest = blake2b(text.encode("utf-8", "surrogatepass"), digest_size=32).digest()
+        if (spans := self._found.get(digest)) is None:
+            spans = self._found[digest] = self._search(text)
+            self._room -= 1 + len(spans)
+            if self._room < 0:
+                self._found, self._room = {}, _REMEMBERED
         return spans
 
-    def cover(self, text: str, spans: list[Span], start: int, stop: int) -> tuple[str, int]:
+    def _search(self, text: str) -> Sequence[Span]:
+        return tuple([span for pattern in self.patterns for span in pattern.find(text)])
+
+    def cover(self, text: str, spans: Sequence[Span], start: int, stop: int) -> tuple[str, int]:
         """`text[start:stop]` redacted, and how far that reached. Overlapping spans become one."""
         pieces: list[str] = []
         for begin, end in sorted(spans):
@@ -56,83 +73,114 @@ class Rules:
         return "".join(pieces) + text[start:stop], max(start, stop)
 
 
-def _matches(pattern: Pattern, text: str, start: int) -> list[Span]:
-    return [match.span() for match in pattern.exact.finditer(text, start) if match[0]]
+class Search:
+    """Finds the matches in a text that grows. Its positions count from `start`."""
 
-
-class TextPipe:
-    """Holds back only the tail that could still become a match."""
-
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Rules, start: int = 0) -> None:
         self._rules = rules
+        self.decided = start
+        """Every match that begins before this has been given."""
         self._text = ""
-        self._sent = 0
+        self._offset = start
         self._starts = [0] * len(rules.patterns)
-        """Where each pattern's search goes on."""
-        self._spans: list[Span] = []
-        """Matches that wait for another pattern to be decided."""
+        """Where in `_text` each pattern's search goes on."""
         self._unread: list[str] = []
         self._patience = 0
 
-    def feed(self, text: str, final: bool = False) -> list[str]:
+    def feed(self, text: str) -> list[Span]:
+        """Take more text, and give the matches that have become certain."""
         if self._patience:
             self._unread.append(text)
-            if self._patience > len(text) and not final:
+            if self._patience > len(text):
                 self._patience -= len(text)
                 return []
             text, self._unread, self._patience = "".join(self._unread), [], 0
-        text = self._text + text
-        rules, starts, size = self._rules, self._starts, len(text)
-        for number, pattern in enumerate(rules.patterns):
-            if final:
-                if pattern.needle in text:
-                    self._spans += _matches(pattern, text, starts[number])
-                starts[number] = size
-            else:
-                starts[number] = self._search(pattern, text, starts[number])
+        self._text = text = self._text + text
+        starts, offset = self._starts, self._offset
+        spans: list[Span] = []
+        for number, pattern in enumerate(self._rules.patterns):
+            starts[number] = self._search(pattern, text, starts[number], spans)
         decided = min(starts)
-        if self._spans or self._sent > decided:
-            due = [span for span in self._spans if span[0] < decided]
-            self._spans = [span for span in self._spans if span[0] >= decided]
-            ready, self._sent = rules.cover(text, due, self._sent, decided)
-        else:
-            ready, self._sent = text[self._sent : decided], decided
-        if size - decided > _SHORT:
+        self.decided = offset + decided
+        if len(text) - decided > _SHORT:
             # A long tail is searched again only as it grows by a share, which keeps time linear.
-            self._patience = (size - decided) // 8
-        self._text = text
-        if decided - rules.context > _SHORT:
-            self._forget(decided - rules.context)
-        return [ready] if ready else []
+            self._patience = (len(text) - decided) // 8
+        if (done := decided - self._rules.context) > _SHORT:
+            self._text, self._offset = text[done:], offset + done
+            self._starts = [start - done for start in starts]
+        return spans and [(begin + offset, end + offset) for begin, end in spans]
 
-    def _search(self, pattern: Pattern, text: str, start: int) -> int:
+    def rest(self) -> list[Span]:
+        """The other matches, if the text ends here."""
+        text = self._text + "".join(self._unread)
+        return [
+            (begin + self._offset, end + self._offset)
+            for pattern, start in zip(self._rules.patterns, self._starts, strict=True)
+            for begin, end in pattern.find(text, start)
+        ]
+
+    def _search(self, pattern: Pattern, text: str, start: int, spans: list[Span]) -> int:
         """Note the matches that are certain, and give the position of the first that is not."""
         size = len(text)
         oldest = size - self._rules.max_length
-        while True:
-            for match in pattern.partial.finditer(text, start):
-                start, end = match.span()
-                if end == size:
-                    break
-                if end > start:
-                    self._spans.append((start, end))
-            if start >= oldest:
-                return start
+        while (start := pattern.settle(text, start, spans)) < oldest:
             # Undecided for longer than any match may be: go by the text so far.
-            found = _matches(pattern, text, start) if pattern.needle in text else []
-            start = oldest
+            found, start = pattern.find(text, start), oldest
             for begin, end in found:
                 if begin < oldest:
                     if end == size:
                         return begin  # it matches and still grows, so none of it may go
-                    self._spans.append((begin, end))
+                    spans.append((begin, end))
                     start = max(start, end)
+        return start
 
-    def _forget(self, count: int) -> None:
-        self._text = self._text[count:]
-        self._sent -= count
-        self._starts = [start - count for start in self._starts]
-        self._spans = [(begin - count, end - count) for begin, end in self._spans]
+
+class HeldText:
+    """The part of a stream that readers have not had, and the matches found in it so far."""
+
+    def __init__(self, rules: Rules, sent: int = 0) -> None:
+        self._rules = rules
+        self.size = self.released = 0
+        self._covered = sent
+        """Nothing before this is shown any more, as it was sent or is part of a match that was."""
+        self._pieces: list[str] = []
+        self.spans: list[Span] = []
+
+    def add(self, text: str, spans: list[Span]) -> None:
+        self._pieces.append(text)
+        self.size += len(text)
+        self.spans += spans
+
+    def release(self, stop: int) -> str:
+        """The text up to `stop`, redacted. A replacement comes where its match begins."""
+        start = self.released
+        if stop <= start:
+            return ""
+        text = "".join(self._pieces)
+        self._pieces, self.released = [text[stop - start :]], stop
+        if not self.spans and self._covered <= start:
+            return text[: stop - start]
+        due = [(begin - start, end - start) for begin, end in self.spans if begin < stop]
+        self.spans = [span for span in self.spans if span[0] >= stop]
+        ready, reached = self._rules.cover(text, due, max(self._covered - start, 0), stop - start)
+        self._covered = start + reached
+        return ready
+
+
+class TextPipe:
+    """Holds back only the tail that could still become a match. It skips `sent` characters."""
+
+    def __init__(self, rules: Rules, sent: int = 0) -> None:
+        self._search = Search(rules)
+        self._held = HeldText(rules, sent)
+
+    def feed(self, text: str, final: bool = False) -> list[str]:
+        search, held = self._search, self._held
+        held.add(text, search.feed(text))
+        if final:
+            held.spans += search.rest()
+        ready = held.release(held.size if final else search.decided)
+        return [ready] if ready else []
 
 
 class BytesPipe:
