@@ -365,6 +365,20 @@ def test_each_filter_remembers_its_own_matches_across_runs():
         assert through([part("custom", text)], dots) == ["sk-1" + X]
 
 
+async def test_a_message_that_is_edited_in_place_is_searched_again():
+    message = Message("ai", "my ")
+
+    async def parts():
+        for _ in range(2):
+            yield part("values", {"messages": [message]})
+        message.blocks[0]["text"] += "sk-1"
+        yield part("values", {"messages": [message]})
+
+    async with project(parts(), transformers=[redact(KEY)]) as run:
+        first, second, third = [state["messages"][0] for state in await collect(run.values)]
+    assert first is second and (second.text, third.text) == ("my ", f"my {X}")
+
+
 def test_only_calling_redact_needs_the_extra():
     code = "import sys; sys.modules['regex'] = None; from anabranch import *; print(1); redact('a')"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
@@ -384,7 +398,7 @@ def every_kind(s, kept="sk-9"):
         {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{kept}"}},
         {"type": "document", "source": {"type": "base64", "data": kept}, "data": s},
         {"type": "redacted_thinking", "data": kept},
-        {"type": "unheard_of", "nested": [{"id": s}]},
+        {"type": "unheard_of", "nested": [{"id": s}], "signature": f"Yours, {s}"},
         {"type": "tool_call", "id": kept, "name": "f", "args": {"file_id": s}},
     ]
     return Message("ai", blocks=blocks, id=kept, name=s, metadata={"response_id": kept, s: [s]})

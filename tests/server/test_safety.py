@@ -311,8 +311,10 @@ async def test_a_tools_exception_is_hidden_wherever_its_message_is(path):
         {"role": "tool", **fields},
     ]
 
+    noted = anabranch.Message("ai", metadata={"after": failed})
+
     def ask(state):
-        anabranch.get_stream_writer()([*failed, Loose(undeclared=failed)])
+        anabranch.get_stream_writer()([*failed, Loose(undeclared=failed), noted])
         anabranch.interrupt({"after": failed})
 
     builder = anabranch.StateGraph(State).add_node("keep", lambda _: {"kept": {"a": failed[::2]}})

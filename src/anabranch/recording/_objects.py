@@ -12,12 +12,12 @@ from decimal import Decimal
 from enum import Enum
 from numbers import Integral, Real
 from pathlib import PurePath
-from types import SimpleNamespace
 from typing import Any
 from uuid import UUID
 
 from anabranch import Message, RemoveMessage
 from anabranch.recording._messages import flatten_langchain, flatten_removal
+from anabranch.values import attributes, is_record, take_apart
 
 
 def _ordered(items: Set[Any]) -> list[Any]:
@@ -27,17 +27,12 @@ def _ordered(items: Set[Any]) -> list[Any]:
         return list(items)
 
 
-def _public(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in attributes.items() if not name.startswith("_")}
-
-
 _FORMS: tuple[tuple[Any, Callable[[Any], Any]], ...] = (
     (Message, Message.to_dict),
     (RemoveMessage, flatten_removal),
     (Enum, lambda member: member.value),
-    (Mapping, dict),
+    (Mapping | deque, take_apart),
     (Set, _ordered),
-    (deque, list),
     (bytes | bytearray | memoryview, lambda data: b64encode(bytes(data)).decode()),
     (date | time, lambda moment: moment.isoformat()),
     (timedelta, timedelta.total_seconds),
@@ -45,7 +40,6 @@ _FORMS: tuple[tuple[Any, Callable[[Any], Any]], ...] = (
     (Integral, int),
     (Real, float),
     (BaseException, lambda error: {"error": type(error).__name__, "message": str(error)}),
-    (SimpleNamespace, lambda namespace: _public(vars(namespace))),
 )
 
 
@@ -54,26 +48,26 @@ def simplify(value: Any) -> Any:
     for kinds, form in _FORMS:
         if isinstance(value, kinds):
             return form(value)
-    kind = type(value)
-    if is_dataclass(kind):
-        names = [field.name for field in fields(kind) if field.repr]
-        if kind.__name__ == "Interrupt" and {"id", "value"} <= set(names):  # ours or LangGraph's
-            names = ["id", "value"]
-        return _public({name: getattr(value, name) for name in names})
-    if hasattr(kind, "model_fields"):
-        return flatten_langchain(value) or _model_fields(value)
-    return placeholder(value)
+    if not is_record(value):
+        return placeholder(value)
+    return flatten_langchain(value) or {
+        name: part for name, part in _shown_fields(value).items() if not name.startswith("_")
+    }
 
 
 def placeholder(value: Any) -> str:
     return f"<{type(value).__name__}>"
 
 
-def _model_fields(model: Any) -> dict[str, Any]:
-    declared = type(model).model_fields
-    shown = {
-        name: value
-        for name, value in vars(model).items()
-        if name in declared and declared[name].repr and not declared[name].exclude
-    }
-    return _public({**shown, **(model.model_extra or {})})
+def _shown_fields(record: Any) -> dict[str, Any]:
+    kind, stored = type(record), attributes(record)
+    if is_dataclass(kind):
+        names = [field.name for field in fields(kind) if field.repr]
+        if kind.__name__ == "Interrupt" and {"id", "value"} <= set(names):  # ours or LangGraph's
+            names = ["id", "value"]
+        return {name: getattr(record, name) for name in names}
+    if hasattr(kind, "model_fields"):
+        shown = {name for name, f in kind.model_fields.items() if f.repr and not f.exclude}
+        declared = {name: part for name, part in stored.items() if name in shown}
+        return declared | (record.model_extra or {})
+    return stored

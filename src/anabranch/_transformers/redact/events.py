@@ -12,7 +12,7 @@ from anabranch._transformers.redact import shapes
 from anabranch._transformers.redact.json_text import JsonPipe, redact_escaped
 from anabranch._transformers.redact.prose import Piece, Prose
 from anabranch._transformers.redact.text import BytesPipe, Rules, TextPipe
-from anabranch._transformers.redact.values import Walk
+from anabranch._transformers.redact.values import Findings, Walk
 
 _PROSE = ("text-delta", "reasoning-delta")
 _CALL_KEYS = ("tool_call_id", "run_id")
@@ -39,7 +39,7 @@ class Redact(Rechunker):
         self._rules = rules
         self._tools: dict[_Call, dict[type, Any]] = {}
         """The pipes of each running call, by the type of its deltas."""
-        self._state_texts: dict[str, str] = {}
+        self._in_state = Findings()
         self._open: defaultdict[str | None, _OpenMessage] = defaultdict(_OpenMessage)
         self._failed = False
 
@@ -54,7 +54,7 @@ class Redact(Rechunker):
             raise
 
     def _walk(self) -> Walk:
-        return Walk(self._rules, self._state_texts)
+        return Walk(self._rules, self._in_state)
 
     def _message(self, event: ProtocolEvent) -> bool:
         params = event["params"]
@@ -170,7 +170,7 @@ class Redact(Rechunker):
         if params.get("interrupts"):
             params["interrupts"] = walk.redact(params["interrupts"])
         if method == "values":
-            self._state_texts = walk.texts
+            self._in_state = walk.found
         return True
 
     def _flush_tool(self, call: _Call) -> None:

@@ -16,13 +16,10 @@ def shape(*kept: str, **nested: Shape) -> Shape:
 
 
 WITH_ID = shape("id")
-_REFERENCES = shape("type", "id", "index", "tool_call_id", "call_id", "item_id", "status")
-_EXTRAS = {**_REFERENCES, **shape("signature", "thought_signature", "redacted_data")}
-BLOCK = {
-    **_EXTRAS,
-    **shape("mime_type", "source_type", "model_provider", extras=_EXTRAS),
-    "annotations": shape("type", "id", "start_index", "end_index"),
-}
+BLOCK = shape(
+    "type", "id", "index", "tool_call_id", "mime_type",
+    extras=shape("type", "id"), annotations=shape("type", "id", "start_index", "end_index"),
+)  # fmt: skip
 """A block of any kind. At every depth in it, but for its `ARGUMENTS`, `is_sealed` holds too."""
 ARGUMENTS = ("args", "input", "arguments")
 METADATA = shape("api", "response_id")
@@ -65,11 +62,13 @@ _SEALED = frozenset({
     "base64", "file_id", "tool_use_id", "container_id",
     "encrypted_content", "encrypted_index", "encrypted_stdout",
 })  # fmt: skip
+_SEALED_AT_TOP = _SEALED | {"signature", "thought_signature", "redacted_data", "call_id", "status"}
+"""Deeper in a block, as in a tool's output, these names can stand for anything."""
 _OPAQUE = re.compile(r"[\w+/=\r\n-]*", re.ASCII)
 _DATA_URL = re.compile(r"data:[\w/+.-]*(?:;charset=[\w-]+)?;base64,")
 
 
-def is_sealed(fields: Mapping[Any, Any], key: Any) -> bool:
+def is_sealed(fields: Mapping[Any, Any], key: Any, at_top: bool = True) -> bool:
     """Whether this field, somewhere in a block, is a provider's id or encoded data.
 
     A match in it would be chance, and a replacement would spoil it. Prose under such a name is not.
@@ -83,4 +82,5 @@ def is_sealed(fields: Mapping[Any, Any], key: Any) -> bool:
         or fields.get("source_type") == "base64"
         or fields.get("format") in ("wav", "mp3")
     )
-    return (is_encoded or key in _SEALED) and bool(_OPAQUE.fullmatch(text))
+    names = _SEALED_AT_TOP if at_top else _SEALED
+    return (is_encoded or key in names) and bool(_OPAQUE.fullmatch(text))

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from anabranch._protocol.errors import ErrorText
@@ -17,15 +18,26 @@ _PROSE_BLOCKS = ("text", "reasoning", "thinking")
 """Each has its text in a field of the same name."""
 
 
+@dataclass(slots=True)
+class Findings:
+    """What a walk has searched. The next snapshot of a state has most of it again."""
+
+    texts: dict[str, str] = field(default_factory=dict)
+    """Each text, redacted."""
+    clean: dict[int, Message] = field(default_factory=dict)
+    """By the `id()` of each message in which nothing matched, the copy that readers got."""
+
+
 class Walk(Walker):
     """One pass over the data of one event."""
 
-    def __init__(self, rules: Rules, known: dict[str, str]) -> None:
+    def __init__(self, rules: Rules, known: Findings) -> None:
         super().__init__()
         self._rules = rules
         self._known = known
-        self.texts: dict[str, str] = {}
-        """Each text met, redacted. A later walk that knows them need not search them again."""
+        self.found = Findings()
+        self._shares = False
+        """Whether an object went into the copy as itself, so that no change in it would be seen."""
         self._in_block = self._met_cycle = self._cuts_cycles = False
 
     def redact(self, value: Any, shape: shapes.Shape | None = None) -> Any:
@@ -33,14 +45,14 @@ class Walk(Walker):
         result = self._shaped(value, shape) if shape else self.walk(value)
         if self._met_cycle and self.edits and not self._cuts_cycles:
             # The copy leads back to the original, and so to what was redacted.
-            again = Walk(self._rules, self.texts)
+            again = Walk(self._rules, self.found)
             again._cuts_cycles = True
             return again.redact(value, shape)
         return result
 
     def cut(self, value: Any, *, cycle: bool) -> Any:
         if cycle and not self._cuts_cycles:
-            self._met_cycle = True
+            self._met_cycle = self._shares = True
             return value
         return self.edit(self._rules.replacement)
 
@@ -52,17 +64,31 @@ class Walk(Walker):
             return self._by_text(value, str(value))
         return value
 
+    def walk(self, value: Any) -> Any:
+        if type(value) is not Message:
+            return super().walk(value)
+        result: Any = self._known.clean.get(id(value))
+        if not _is_unchanged(value, result):
+            edits = self.edits
+            result = super().walk(value)
+            if self.edits > edits or self._shares:
+                return result
+        self.found.clean[id(value)] = result
+        return result
+
     def visit(self, value: Any) -> Any:
         edits = self.edits
         result = self._copy(value)
-        is_new = self.edits > edits or type(value) in _ALWAYS_COPIED or is_record(value)
-        return result if is_new else value
+        if self.edits > edits or type(value) in _ALWAYS_COPIED or is_record(value):
+            return result
+        self._shares = True
+        return value
 
     def _text(self, text: str) -> str:
-        result = self._known.get(text)
+        result = self._known.texts.get(text)
         if result is None:
             result = redact_escaped(self._rules, self._rules.apply(text))
-        self.texts[text] = result
+        self.found.texts[text] = result
         return text if result == text else self.edit(result)
 
     def _by_text(self, value: Any, text: str) -> Any:
@@ -90,7 +116,7 @@ class Walk(Walker):
         """A mapping whose keys are data too."""
         result = {}
         for key, part in mapping.items():
-            if key in kept or (self._in_block and shapes.is_sealed(mapping, key)):
+            if key in kept or (self._in_block and shapes.is_sealed(mapping, key, at_top=False)):
                 result[key] = part
                 continue
             name = self.walk(key)
@@ -123,15 +149,15 @@ class Walk(Walker):
 
     def _joined(self, blocks: Sequence[Any], redacted: list[Any]) -> list[Any]:
         """A citation, or even each token, can start a new block, so a match can span blocks."""
-        for field in _PROSE_BLOCKS if len(blocks) > 1 else ():
-            texts = {at: text for at, block in enumerate(blocks) if (text := _prose(block, field))}
+        for name in _PROSE_BLOCKS if len(blocks) > 1 else ():
+            texts = {at: text for at, block in enumerate(blocks) if (text := _prose(block, name))}
             whole = "".join(texts.values())
             if len(texts) > 1 and self._text(whole) is not whole:
                 pieces = self._rules.apply_across([*texts.values()])
                 for at, piece in zip(texts, pieces, strict=True):
                     text = redact_escaped(self._rules, piece)
                     is_bare = isinstance(blocks[at], str)
-                    redacted[at] = text if is_bare else {**redacted[at], field: text}
+                    redacted[at] = text if is_bare else {**redacted[at], name: text}
         return redacted
 
     def _object(self, value: Any) -> Any:
@@ -153,6 +179,13 @@ class Walk(Walker):
         return result
 
 
+def _is_unchanged(message: Message, copy: Any) -> bool:
+    try:
+        return copy is not None and message.id == copy.id and bool(message == copy)
+    except Exception:  # a node has put in something that cannot be compared, such as an array
+        return False
+
+
 def _shape_of(value: Any) -> shapes.Shape:
     if isinstance(value, Message):
         return shapes.MESSAGE
@@ -162,9 +195,9 @@ def _shape_of(value: Any) -> shapes.Shape:
     return shapes.WITH_ID if type(value).__name__ in ("Interrupt", "RemoveMessage") else {}
 
 
-def _prose(block: Any, field: str) -> str:
+def _prose(block: Any, name: str) -> str:
     if isinstance(block, Mapping):
-        text = block.get(field) if block.get("type", field) == field else None
+        text = block.get(name) if block.get("type", name) == name else None
     else:  # in LangChain's content, a bare string is a text block
-        text = block if field == "text" else None
+        text = block if name == "text" else None
     return text if isinstance(text, str) else ""
