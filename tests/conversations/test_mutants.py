@@ -18,8 +18,8 @@ from conversations.player import play
 
 
 def sends_no_error_results(patch):
-    def turns(messages):
-        return [message for message in _requests.history(messages) if message.status != "error"]
+    def turns(*given):
+        return [message for message in _requests.history(*given) if message.status != "error"]
 
     for module in (_chat, _responses, anthropic):
         patch(module, "history", turns)

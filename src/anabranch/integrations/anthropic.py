@@ -103,7 +103,7 @@ def messages_request(messages: Any, tools: Tools = ()) -> Json:
     """Keyword arguments for a call of `client.messages`."""
     system: list[Json] = []
     turns: list[Json] = []
-    for message in history(messages):
+    for message in history(messages, "anthropic"):
         role = "assistant" if message.role == "ai" else "user"
         blocks = list(_blocks(message))
         if message.role == "system":

@@ -13,7 +13,7 @@ def to_langchain(messages: Any) -> list[BaseMessage]:
     """The input for a chat model, from anything that `add_messages` takes."""
     return [
         langchain_message(replace(message, tool_calls=calls_of(message), invalid_tool_calls=[]))
-        for message in history(messages)
+        for message in history(messages, "langchain")
     ]
 
 
