@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, closing
 from inspect import isawaitable, iscoroutine
 from typing import Any
 
 from anyio import CancelScope
 
 from anabranch import Message, Reply, stream_message
+from anabranch.integrations._events import aread, read
 
 type SyncSource = AbstractContextManager[Any]
 type AsyncSource = AbstractAsyncContextManager[Any] | Awaitable[AbstractAsyncContextManager[Any]]
@@ -39,6 +40,7 @@ class Decoder:
         self.refused = False
 
     def feed(self, event: Any) -> None:
+        """Take the next event. An SDK's comes as the JSON object that the server sent."""
         raise NotImplementedError
 
     def ended_by(self, reason: str, otherwise: str = "other") -> None:
@@ -60,33 +62,39 @@ async def drive(source: AsyncSource, decode: Callable[[Reply], Decoder], hidden:
     stream = await source if isawaitable(source) else source
     if not isinstance(stream, AbstractAsyncContextManager):
         raise _not_a_stream(stream)
-    events = _events(stream, await stream.__aenter__())
+    events = aread(_beneath(stream, await stream.__aenter__()))
     try:
         async with stream_message(hidden=hidden) as reply:
             decoder = decode(reply)
-            # `async for` would start one more generator, which closing the stream leaves open.
-            while (event := await anext(events, None)) is not None:
+            async for event in events:
                 decoder.feed(event)
                 await reply.ready()
             decoder.check_finished()
     finally:
         with CancelScope(shield=True):
-            await stream.__aexit__(*sys.exc_info())
+            try:
+                await stream.__aexit__(*sys.exc_info())
+            finally:
+                await events.aclose()
     return reply.message
 
 
 def drive_sync(source: SyncSource, decode: Callable[[Reply], Decoder], hidden: bool) -> Message:
     if not isinstance(source, AbstractContextManager):
         raise _not_a_stream(source)
-    with source as opened, stream_message(hidden=hidden) as reply:
+    with (
+        source as opened,
+        closing(read(_beneath(source, opened))) as events,
+        stream_message(hidden=hidden) as reply,
+    ):
         decoder = decode(reply)
-        for event in _events(source, opened):
+        for event in events:
             decoder.feed(event)
         decoder.check_finished()
     return reply.message
 
 
-def _events(source: object, opened: Any) -> Any:
+def _beneath(source: object, opened: Any) -> Any:
     # A `.stream()` helper assembles the reply a second time, and raises on bad argument JSON.
     # Unless the caller opened it, and so may ask it for its result, read what lies beneath.
     return opened if opened is source else getattr(opened, "_raw_stream", opened)

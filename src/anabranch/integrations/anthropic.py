@@ -35,48 +35,48 @@ class _MessagesDecoder(Decoder):
         """By open call, the arguments that it started with. Any delta replaces them."""
 
     def feed(self, event: Any) -> None:
-        match event.type:
+        match event.get("type"):
             case "content_block_delta":
-                self._delta(event.delta, event.index)
+                self._delta(event.get("delta"), event.get("index"))
             case "content_block_start":
-                self._start(event.content_block, event.index)
+                self._start(event.get("content_block"), event.get("index"))
             case "content_block_stop":
-                if args := self._inputs.pop(event.index, None):
-                    self.reply.tool_call(args, index=event.index)
+                if args := self._inputs.pop(event.get("index"), None):
+                    self.reply.tool_call(args, index=event.get("index"))
             case "message_start":
-                self._usage(event.message.usage)
+                self._usage(event["message"].get("usage"))
             case "message_delta":
-                self._usage(event.usage)
-                if reason := event.delta.stop_reason:
+                self._usage(event.get("usage"))
+                if reason := event["delta"].get("stop_reason"):
                     self.ended_by(reason)
             case "message_stop":
                 self.finished = True
 
     def _start(self, block: Any, index: int) -> None:
-        match block.type:
+        match block.get("type"):
             case "text":
-                self.reply.text(block.text or "")
+                self.reply.text(block.get("text") or "")
             case "thinking":
-                signed = without_empty(signature=block.signature)
-                self.reply.reasoning(block.thinking or "", index=index, **signed)
+                signed = without_empty(signature=block.get("signature"))
+                self.reply.reasoning(block.get("thinking") or "", index=index, **signed)
             case "redacted_thinking":
-                self.reply.reasoning(index=index, redacted_data=block.data)
+                self.reply.reasoning(index=index, redacted_data=block.get("data"))
             case "tool_use":
-                self._inputs[index] = block.input
-                self.reply.tool_call(id=block.id, name=block.name, index=index)
+                self._inputs[index] = block.get("input")
+                self.reply.tool_call(id=block.get("id"), name=block.get("name"), index=index)
 
     def _delta(self, delta: Any, index: int) -> None:
-        match delta.type:
+        match delta.get("type"):
             case "text_delta":
-                self.reply.text(delta.text)
+                self.reply.text(delta.get("text"))
             case "thinking_delta":
-                self.reply.reasoning(delta.thinking, index=index)
+                self.reply.reasoning(delta.get("thinking"), index=index)
             case "signature_delta":
-                self.reply.reasoning(index=index, signature=delta.signature)
+                self.reply.reasoning(index=index, signature=delta.get("signature"))
             # Tools that the server runs stream their arguments too, but are not ours to call.
-            case "input_json_delta" if index in self._inputs and delta.partial_json:
+            case "input_json_delta" if index in self._inputs and delta.get("partial_json"):
                 self._inputs[index] = None
-                self.reply.tool_call(delta.partial_json, index=index)
+                self.reply.tool_call(delta.get("partial_json"), index=index)
 
     def _usage(self, usage: Any) -> None:
         """Each count is a running total, and one that is left out stands."""
@@ -84,11 +84,11 @@ class _MessagesDecoder(Decoder):
             return
         totals = self._totals
         totals |= counts(
-            fresh=usage.input_tokens,
-            read=usage.cache_read_input_tokens,
-            written=usage.cache_creation_input_tokens,
-            output=usage.output_tokens,
-            thinking=getattr(usage.output_tokens_details, "thinking_tokens", None),
+            fresh=usage.get("input_tokens"),
+            read=usage.get("cache_read_input_tokens"),
+            written=usage.get("cache_creation_input_tokens"),
+            output=usage.get("output_tokens"),
+            thinking=(usage.get("output_tokens_details") or {}).get("thinking_tokens"),
         )
         cache = counts(cache_read=totals.get("read"), cache_creation=totals.get("written"))
         self.reply.usage(

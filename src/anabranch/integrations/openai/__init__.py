@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from openai.types.chat import ChatCompletionChunk
-
 from anabranch import Message, Reply
 from anabranch.integrations._relay import AsyncSource, Decoder, SyncSource, drive, drive_sync
 from anabranch.integrations.openai._chat import ChatDecoder, chat_request
@@ -34,10 +32,10 @@ class _EitherDecoder(Decoder):
         self._chat, self._responses = ChatDecoder(reply), ResponsesDecoder(reply)
 
     def feed(self, event: Any) -> None:
-        if type(event) is ChatCompletionChunk:
+        if "type" not in event:
             self._chat.feed(event)
-        elif event.type == "chunk":  # as the `.stream()` helper wraps it
-            self._chat.feed(event.chunk)
+        elif event["type"] == "chunk":  # as the `.stream()` helper wraps it
+            self._chat.feed(event["chunk"])
         else:
             self._responses.feed(event)
 

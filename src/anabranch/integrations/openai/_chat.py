@@ -3,10 +3,6 @@
 import json
 from typing import Any
 
-from openai.types import CompletionUsage
-from openai.types.chat import ChatCompletionChunk
-from openai.types.chat.chat_completion_chunk import ChoiceDelta
-
 from anabranch import Message
 from anabranch.integrations._relay import Decoder, counts
 from anabranch.integrations._requests import (
@@ -28,30 +24,31 @@ _REASONING_FIELDS = ("reasoning_content", "reasoning")
 class ChatDecoder(Decoder):
     _reasoning_field: str | None = None
 
-    def feed(self, event: ChatCompletionChunk) -> None:
-        if event.usage:
-            self._usage(event.usage)
-        for choice in event.choices or ():
-            if choice.index:
+    def feed(self, event: Any) -> None:
+        if event.get("usage"):
+            self._usage(event.get("usage"))
+        for choice in event.get("choices") or ():
+            if choice.get("index"):
                 raise ValueError("A relay carries one reply, so its request cannot set n above 1.")
-            if choice.delta is not None:
-                self._delta(choice.delta)
-            if reason := choice.finish_reason:
+            if choice.get("delta") is not None:
+                self._delta(choice.get("delta"))
+            if reason := choice.get("finish_reason"):
                 self.ended_by(reason)
                 self.finished = True
 
-    def _delta(self, delta: ChoiceDelta) -> None:
-        if extra := delta.model_extra:
-            self._reasoning(extra)
-        if delta.content:
-            self.reply.text(delta.content)
-        if delta.refusal:
+    def _delta(self, delta: Any) -> None:
+        self._reasoning(delta)
+        if delta.get("content"):
+            self.reply.text(delta.get("content"))
+        if delta.get("refusal"):
             self.refused = True
-            self.reply.text(delta.refusal)
-        for call in delta.tool_calls or ():
-            function = call.function
-            name, args = (function.name, function.arguments) if function else (None, None)
-            self.reply.tool_call(args or "", id=call.id, name=name, index=call.index)
+            self.reply.text(delta.get("refusal"))
+        for call in delta.get("tool_calls") or ():
+            function = call.get("function")
+            name, args = (
+                (function.get("name"), function.get("arguments")) if function else (None, None)
+            )
+            self.reply.tool_call(args or "", id=call.get("id"), name=name, index=call.get("index"))
 
     def _reasoning(self, extra: Json) -> None:
         for field in _REASONING_FIELDS:
@@ -62,25 +59,28 @@ class ChatDecoder(Decoder):
                 self.reply.reasoning(text)
                 return  # some servers fill both
 
-    def _usage(self, usage: CompletionUsage) -> None:
+    def _usage(self, usage: Any) -> None:
         self.reply.usage(
-            usage.prompt_tokens or 0,
-            usage.completion_tokens or 0,
-            usage.total_tokens,
-            **usage_details(usage.prompt_tokens_details, usage.completion_tokens_details),
+            usage.get("prompt_tokens") or 0,
+            usage.get("completion_tokens") or 0,
+            usage.get("total_tokens"),
+            **usage_details(
+                usage.get("prompt_tokens_details"), usage.get("completion_tokens_details")
+            ),
         )
 
 
-def usage_details(given: object, made: object) -> dict[str, dict[str, int]]:
+def usage_details(given: Any, made: Any) -> dict[str, dict[str, int]]:
+    given, made = given or {}, made or {}
     return {
         "input_token_details": counts(
-            cache_read=getattr(given, "cached_tokens", None),
-            cache_creation=getattr(given, "cache_write_tokens", None),
-            audio=getattr(given, "audio_tokens", None),
+            cache_read=given.get("cached_tokens"),
+            cache_creation=given.get("cache_write_tokens"),
+            audio=given.get("audio_tokens"),
         ),
         "output_token_details": counts(
-            reasoning=getattr(made, "reasoning_tokens", None),
-            audio=getattr(made, "audio_tokens", None),
+            reasoning=made.get("reasoning_tokens"),
+            audio=made.get("audio_tokens"),
         ),
     }
 

@@ -36,60 +36,67 @@ class ResponsesDecoder(Decoder):
         self._last_reasoning: str | None = None
 
     def feed(self, event: Any) -> None:
-        match event.type:
+        match event.get("type"):
             case "response.output_text.delta":
-                self.reply.text(event.delta)
-            case "response.function_call_arguments.delta" if event.delta:
-                self._calls_with_args.add(event.output_index)
-                self.reply.tool_call(event.delta, index=event.output_index)
+                self.reply.text(event.get("delta"))
+            case "response.function_call_arguments.delta" if event.get("delta"):
+                self._calls_with_args.add(event.get("output_index"))
+                self.reply.tool_call(event.get("delta"), index=event.get("output_index"))
             case "response.reasoning_summary_text.delta":
-                self.reply.reasoning(event.delta, index=event.item_id)
-            case "response.reasoning_summary_part.added" if event.summary_index:
-                self.reply.reasoning("\n\n", index=event.item_id)
+                self.reply.reasoning(event.get("delta"), index=event.get("item_id"))
+            case "response.reasoning_summary_part.added" if event.get("summary_index"):
+                self.reply.reasoning("\n\n", index=event.get("item_id"))
             case "response.reasoning_text.delta":
-                if event.item_id not in self._raw_reasoning:
-                    self._raw_reasoning.add(event.item_id)
-                    self.reply.reasoning(index=event.item_id, raw=True)
-                self.reply.reasoning(event.delta, index=event.item_id)
+                if event.get("item_id") not in self._raw_reasoning:
+                    self._raw_reasoning.add(event.get("item_id"))
+                    self.reply.reasoning(index=event.get("item_id"), raw=True)
+                self.reply.reasoning(event.get("delta"), index=event.get("item_id"))
             case "response.refusal.delta":
                 self.refused = True
-                self.reply.text(event.delta)
+                self.reply.text(event.get("delta"))
             case "response.output_item.added":
-                self._item_added(event.item, event.output_index)
+                self._item_added(event.get("item"), event.get("output_index"))
             case "response.output_item.done":
-                self._item_done(event.item, event.output_index)
+                self._item_done(event.get("item"), event.get("output_index"))
             case "response.completed" | "response.incomplete":
-                self._finish(event.response)
+                self._finish(event.get("response"))
             case "response.failed":
-                self._usage(event.response.usage)
-                error = event.response.error
-                message = error.message if error else "The response failed."
-                raise ResponseFailed(message, error and error.code)
+                self._usage(event["response"].get("usage"))
+                error = event["response"].get("error")
+                message = error.get("message") if error else "The response failed."
+                raise ResponseFailed(message, error and error.get("code"))
             case "error":
-                raise ResponseFailed(event.message, event.code)
+                raise ResponseFailed(event.get("message"), event.get("code"))
 
     def _item_added(self, item: Any, index: int) -> None:
-        if self._last_reasoning and item.type in ("message", "function_call"):
+        if self._last_reasoning and item.get("type") in ("message", "function_call"):
             # The API takes reasoning back only together with the item that it led to.
-            led_to = without_empty(id=item.id, call_id=getattr(item, "call_id", None))
+            led_to = without_empty(id=item.get("id"), call_id=item.get("call_id"))
             self.reply.reasoning(index=self._last_reasoning, led_to=led_to)
-        self._last_reasoning = item.id if item.type == "reasoning" else None
-        if item.type == "reasoning":
-            self.reply.reasoning(index=item.id, item_id=item.id)
-        elif item.type == "function_call":
+        self._last_reasoning = item.get("id") if item.get("type") == "reasoning" else None
+        if item.get("type") == "reasoning":
+            self.reply.reasoning(index=item.get("id"), item_id=item.get("id"))
+        elif item.get("type") == "function_call":
             self._outcome = "tool_call"
-            self.reply.tool_call(id=item.call_id, name=item.name, index=index)
+            self.reply.tool_call(id=item.get("call_id"), name=item.get("name"), index=index)
 
     def _item_done(self, item: Any, index: int) -> None:
-        if item.type == "reasoning" and item.encrypted_content:
-            self.reply.reasoning(index=item.id, encrypted_content=item.encrypted_content)
-        elif item.type == "function_call" and index not in self._calls_with_args:
-            self.reply.tool_call(item.arguments or "", id=item.call_id, name=item.name, index=index)
+        if item.get("type") == "reasoning" and item.get("encrypted_content"):
+            self.reply.reasoning(
+                index=item.get("id"), encrypted_content=item.get("encrypted_content")
+            )
+        elif item.get("type") == "function_call" and index not in self._calls_with_args:
+            self.reply.tool_call(
+                item.get("arguments") or "",
+                id=item.get("call_id"),
+                name=item.get("name"),
+                index=index,
+            )
 
     def _finish(self, response: Any) -> None:
-        self._usage(response.usage)
-        if response.status == "incomplete":
-            reason = getattr(response.incomplete_details, "reason", None) or "incomplete"
+        self._usage(response.get("usage"))
+        if response.get("status") == "incomplete":
+            reason = (response.get("incomplete_details") or {}).get("reason") or "incomplete"
             self.ended_by(reason, "incomplete")
         else:
             self.ended_by("completed", self._outcome)
@@ -97,8 +104,15 @@ class ResponsesDecoder(Decoder):
 
     def _usage(self, usage: Any) -> None:
         if usage:
-            details = usage_details(usage.input_tokens_details, usage.output_tokens_details)
-            self.reply.usage(usage.input_tokens, usage.output_tokens, usage.total_tokens, **details)
+            details = usage_details(
+                usage.get("input_tokens_details"), usage.get("output_tokens_details")
+            )
+            self.reply.usage(
+                usage.get("input_tokens"),
+                usage.get("output_tokens"),
+                usage.get("total_tokens"),
+                **details,
+            )
 
 
 def responses_request(messages: Any, tools: Tools = ()) -> Json:
