@@ -9,8 +9,9 @@ from anabranch._engine.add_messages import MessagesState, add_messages
 from anabranch._engine.commands import END, START, Command, RunConfig, Send
 from anabranch._engine.retry import RetryPolicy
 from anabranch._engine.snapshots import StateSnapshot, TaskSnapshot
+from anabranch._graph.compiled import CompiledGraph, StateGraph
 from anabranch._graph.external import ExternalGraph
-from anabranch._graph.graph import CompiledGraph, StateGraph
+from anabranch._graph.interface import Graph
 from anabranch._graph.session import RunContext, project
 from anabranch._protocol.blocks import (
     Block,
@@ -85,6 +86,7 @@ __all__ = [
     "ExternalGraph",
     "FileBlock",
     "FlatEvent",
+    "Graph",
     "GraphRecursionError",
     "Interrupt",
     "InvalidGraphError",

@@ -9,7 +9,33 @@ from anabranch._protocol.messages import Message, RemoveMessage, to_message
 
 def read_messages(update: Any) -> list[Message | RemoveMessage]:
     items = update if isinstance(update, list) else [update]
-    return [item if isinstance(item, RemoveMessage) else to_message(item) for item in items]
+    return [item if isinstance(item, Message | RemoveMessage) else _read(item) for item in items]
+
+
+def _read(item: Any) -> Message | RemoveMessage:
+    """LangChain's messages are known by their standard blocks, which are also ours."""
+    if not hasattr(item, "content_blocks"):
+        return to_message(item)
+    if item.type == "remove":
+        return RemoveMessage(item.id)
+    fields, about = vars(item), item.response_metadata
+    blocks = [{k: v for k, v in block.items() if k != "index"} for block in item.content_blocks]
+    for block in blocks:
+        if block.get("type") == "reasoning" and "model_provider" in about:
+            block["model_provider"] = about["model_provider"]  # the only one that takes it back
+    metadata = {"model": about.get("model_name"), "artifact": fields.get("artifact")}
+    return to_message(
+        {
+            **{key: fields.get(key) for key in ("id", "name", "tool_call_id", "status")},
+            "role": fields.get("role") or item.type.removesuffix("MessageChunk").lower(),
+            "blocks": blocks,
+            "tool_calls": fields.get("tool_calls") or None,
+            "invalid_tool_calls": fields.get("invalid_tool_calls") or None,
+            "usage": fields.get("usage_metadata"),
+            "finish_reason": about.get("finish_reason") or about.get("stop_reason"),
+            "metadata": {key: value for key, value in metadata.items() if value is not None},
+        }
+    )
 
 
 class MessageMerger:

@@ -31,6 +31,8 @@ class Node(NamedTuple):
     """Whether it has an edge to END, which `targets` leaves out."""
     destinations: Mapping[str, str] | None = None
     """Where its `Command`s may go, each with a label. Only drawing reads it."""
+    is_graph: bool = False
+    """Also true of one that another engine runs, which has no `subgraph`."""
 
 
 class Join(NamedTuple):
@@ -128,7 +130,7 @@ class Blueprint:
             )
         if fields.keys() <= self.keys.keys():
             return fields
-        if node.subgraph is not None:  # the rest is the subgraph's private state
+        if node.is_graph:  # the rest is the subgraph's private state
             return {key: value for key, value in fields.items() if key in self.keys}
         if isinstance(update, Message):
             raise InvalidUpdateError(

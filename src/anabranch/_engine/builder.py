@@ -6,7 +6,7 @@ from typing import Any, Self
 from anabranch._engine.actions import Action, annotated_schema, read_action
 from anabranch._engine.blueprint import Blueprint, Join, Node, Router
 from anabranch._engine.commands import END, START
-from anabranch._engine.execution import Graph
+from anabranch._engine.execution import BlueprintGraph, Invocable
 from anabranch._engine.retry import RetryPolicy
 from anabranch._engine.schema import Reducer, Schema, read_schema
 from anabranch._protocol.errors import InvalidGraphError
@@ -28,14 +28,14 @@ class GraphBuilder:
 
     def add_node(
         self,
-        node: str | Callable[..., Any] | Graph,
-        action: Callable[..., Any] | Graph | None = None,
+        node: str | Callable[..., Any] | Invocable,
+        action: Callable[..., Any] | Invocable | None = None,
         *,
         input_schema: type | None = None,
         retry_policy: RetryPolicy | Sequence[RetryPolicy] | None = None,
         destinations: Mapping[str, str] | Sequence[str] | None = None,
     ) -> Self:
-        """Add an async function, a plain one or a compiled graph. A name is optional.
+        """Add an async function, a plain one or any `Graph`. A name is optional.
 
         `destinations` tells a drawing where its `Command`s go: names, or `{name: label}`.
         """
@@ -47,9 +47,10 @@ class GraphBuilder:
             )
         if name in self._nodes:
             raise InvalidGraphError(f"There is already a node {name!r}. Give this one a new name.")
-        if isinstance(work, Graph):
+        subgraph = work._blueprint if isinstance(work, BlueprintGraph) else None
+        if isinstance(work, Invocable):
             schema = self._add_schema(input_schema) if input_schema else self._schema
-            self._schemas.update(dict.fromkeys(work._blueprint.schemas))
+            self._schemas.update(dict.fromkeys(subgraph.schemas if subgraph else ()))
             call = Action(work._as_node, True, (), schema)
         elif callable(work):
             cls = input_schema or annotated_schema(work)
@@ -64,8 +65,9 @@ class GraphBuilder:
             name,
             call,
             _retries(name, retry_policy),
-            work._blueprint if isinstance(work, Graph) else None,
+            subgraph,
             destinations=_destinations(name, destinations),
+            is_graph=isinstance(work, Invocable),
         )
         return self
 

@@ -24,7 +24,72 @@ lazy from anabranch._engine.durable import DurableSupersteps
 lazy from anabranch._engine.store import Threads
 
 
-class Graph(ABC):
+class Invocable(ABC):
+    """What a node can be or call, whichever engine runs it."""
+
+    name: str | None
+    _info: ScopeInfo
+
+    def _as_node(self, input: Any) -> Awaitable[Any]:
+        return self._invoke(input, None, own_task=False)
+
+    async def _invoke(self, input: Any, config: RunConfig | None, *, own_task: bool) -> Any:
+        caller = calling_node()
+        if self._info.transformers and (caller is None or type(caller.graph.sink) is Unwatched):
+            outcome = await self._execute_watched(input, config)
+        elif own_task:
+            outcome = await _in_own_task(partial(self._execute, input, config, None))
+        else:
+            outcome = await self._execute(input, config, None)
+        return as_output(outcome.output, self._info.output_keys, outcome.interrupts)
+
+    @abstractmethod
+    async def _execute_watched(self, input: Any, config: RunConfig | None) -> Outcome:
+        """`_execute`, with a sink that runs the graph's own transformers."""
+
+    @abstractmethod
+    async def _execute(self, input: Any, config: RunConfig | None, sink: Sink | None) -> Outcome:
+        """One run, into `sink` if there is one, and into the run of the node that calls it."""
+
+    async def _as_subgraph(
+        self,
+        caller: TaskContext,
+        config: Any,
+        watcher: Sink | None,
+        run: Callable[[GraphContext], Awaitable[Outcome]],
+    ) -> Outcome:
+        """Announce a subgraph of the caller's run, await `run`, and tell how it ended."""
+        parent = caller.graph
+        segment = f"{caller.node}:{caller.id}" + (f":{caller.calls}" if caller.calls else "")
+        caller.calls += 1
+        namespace = (*parent.namespace, segment)
+        caller.flush()
+        name = self.name or caller.node
+        info = self._info._replace(namespace=namespace, graph_name=name, cause=cause_in(caller))
+        sink = parent.sink.open(info)
+        watched = sink if watcher is None else Both(watcher, sink, namespace)
+        context = GraphContext(watched, namespace, config, caller)
+        if self._is_node_of(caller):  # it shares its parent's keys
+            context.private_keys = parent.private_keys
+        try:
+            outcome = await run(context)
+        except BaseException as error:
+            stopped = isinstance(error, RunAborted) and context.stop_reason() is not None
+            if stopped or isinstance(error, get_cancelled_exc_class()):
+                sink.close(Outcome("cancelled", error=context.cancellation()))
+            else:
+                sink.close(Outcome("failed", error=error))
+            raise
+        sink.close(outcome._replace(output=snapshot(outcome.output)) if sink.modes else outcome)
+        return outcome
+
+    def _is_node_of(self, caller: TaskContext) -> bool:
+        return isinstance(caller, Task) and caller.spec.action.function == self._as_node
+
+
+class BlueprintGraph(Invocable):
+    """A graph that this engine runs."""
+
     def __init__(
         self,
         blueprint: Blueprint,
@@ -40,29 +105,8 @@ class Graph(ABC):
         if checkpointer is not None:
             self._threads = Threads(blueprint, checkpointer)
 
-    async def ainvoke(self, input: Any, config: RunConfig | None = None) -> Any:
-        """Run to the end or to a pause, and return the state."""
-        return await self._invoke(input, config, own_task=True)
-
-    def _as_node(self, input: Any) -> Awaitable[Any]:
-        return self._invoke(input, None, own_task=False)
-
-    async def _invoke(self, input: Any, config: RunConfig | None, *, own_task: bool) -> Any:
-        caller = _caller()
-        if self._info.transformers and (caller is None or type(caller.graph.sink) is Unwatched):
-            outcome = await self._execute_watched(input, config)
-        elif own_task:
-            outcome = await _in_own_task(partial(self._execute, input, config, None))
-        else:
-            outcome = await self._execute(input, config, None)
-        return as_output(outcome.output, self._blueprint.output_keys, outcome.interrupts)
-
-    @abstractmethod
-    async def _execute_watched(self, input: Any, config: RunConfig | None) -> Outcome:
-        """`_execute`, with a sink that runs the graph's own transformers."""
-
     async def _execute(self, input: Any, config: RunConfig | None, sink: Sink | None) -> Outcome:
-        if (caller := _caller()) is not None:
+        if (caller := calling_node()) is not None:
             return await self._execute_below(caller, input, config, sink)
         context = GraphContext(sink or Unwatched(), (), merge_config(None, config), None)
         if self._threads is not None:
@@ -99,59 +143,36 @@ class Graph(ABC):
         finally:
             ledger.running -= 1
 
-    def _is_node_of(self, caller: TaskContext) -> bool:
-        return isinstance(caller, Task) and caller.spec.subgraph is self._blueprint
-
-    def _own_threads(self, caller: TaskContext, config: RunConfig | None) -> Threads | None:
-        """A call that names another thread runs on that thread, in its own graph's store."""
-        if self._threads is None or config is None:
-            return None
-        thread_id = (config.get("configurable") or {}).get("thread_id")
-        callers = caller.graph.config["configurable"].get("thread_id")
-        same = caller.ledger is not None and thread_id == callers
-        return None if thread_id is None or same else self._threads
-
     async def _execute_below(
         self, caller: TaskContext, input: Any, given: RunConfig | None, watcher: Sink | None
     ) -> Outcome:
-        parent = caller.graph
-        config = merge_config(parent.config, given)
-        threads = self._own_threads(caller, given)
+        config = merge_config(caller.graph.config, given)
+        threads = self._threads if names_own_thread(caller, given) else None
         if threads is not None and given is not None:
             config["configurable"]["checkpoint_id"] = given["configurable"].get("checkpoint_id")
-        segment = f"{caller.node}:{caller.id}" + (f":{caller.calls}" if caller.calls else "")
-        caller.calls += 1
-        namespace = (*parent.namespace, segment)
-        caller.flush()
-        name = self.name or caller.node
-        info = self._info._replace(namespace=namespace, graph_name=name, cause=cause_in(caller))
-        sink = parent.sink.open(info)
-        watched = sink if watcher is None else Both(watcher, sink, namespace)
-        context = GraphContext(watched, namespace, config, caller)
-        if self._is_node_of(caller):  # it shares its parent's keys
-            context.private_keys = parent.private_keys
-        try:
+
+        def run(context: GraphContext) -> Awaitable[Outcome]:
             if threads is not None:
-                outcome = await threads.run(context, input)
-            else:
-                outcome = await self._run_below(context, caller, input, watched=watcher is not None)
-        except BaseException as error:
-            stopped = isinstance(error, RunAborted) and context.stop_reason() is not None
-            if stopped or isinstance(error, get_cancelled_exc_class()):
-                sink.close(Outcome("cancelled", error=context.cancellation()))
-            else:
-                sink.close(Outcome("failed", error=error))
-            raise
-        sink.close(outcome._replace(output=snapshot(outcome.output)) if sink.modes else outcome)
+                return threads.run(context, input)
+            return self._run_below(context, caller, input, watched=watcher is not None)
+
+        outcome = await self._as_subgraph(caller, config, watcher, run)
         if outcome.status == "interrupted" and threads is None:
             raise Paused(outcome.interrupts, outcome.output)
         return outcome
 
 
-def _caller() -> TaskContext | None:
+def calling_node() -> TaskContext | None:
     """The node that is calling a graph, which is then its subgraph."""
     caller = current_task.get()
     return caller if caller is not None and not caller.ended and caller.on_loop() else None
+
+
+def names_own_thread(caller: TaskContext, config: RunConfig | None) -> bool:
+    """A call that names another thread runs on that thread, in its own graph's store."""
+    thread_id = ((config or {}).get("configurable") or {}).get("thread_id")
+    callers = caller.graph.config["configurable"].get("thread_id")
+    return thread_id is not None and (caller.ledger is None or thread_id != callers)
 
 
 async def _in_own_task(run: Callable[[], Awaitable[Outcome]]) -> Outcome:

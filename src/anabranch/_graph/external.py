@@ -1,21 +1,29 @@
 """The base of a graph that some other engine runs."""
 
-from collections.abc import AsyncIterable, Collection, Sequence
+from collections.abc import AsyncIterable, Collection, Mapping, Sequence
+from copy import copy
 from functools import partial
 from typing import Any
 
-from anabranch._engine.commands import RunConfig
-from anabranch._graph.streamable import Streamable
-from anabranch._protocol.events import StreamPart
-from anabranch._protocol.sink import ScopeInfo, Source
+from anabranch._emitting.context import GraphContext, TaskContext
+from anabranch._engine.execution import calling_node, names_own_thread
+from anabranch._engine.schema import fields_of
+from anabranch._engine.sinks import Unwatched
+from anabranch._graph.interface import Graph
+from anabranch._protocol.errors import CheckpointError
+from anabranch._protocol.events import Namespace, StreamPart
+from anabranch._protocol.interrupts import INTERRUPT, as_output
+from anabranch._protocol.sink import Outcome, ScopeInfo, Sink, Source
 from anabranch._protocol.snapshot import snapshot
 from anabranch._stream.parts import PartFeeder, close_source, feed_all, run_producer
 from anabranch._stream.transformer import TransformerFactory, check_factories
-from anabranch._sync.handles import run_sync
 
 
-class ExternalGraph[StateT](Streamable[StateT]):
-    """Define `parts` or `produce`, and get `stream` and `stream_events` in all their versions."""
+class ExternalGraph[StateT](Graph[StateT]):
+    """Define `parts` or `produce`, and get a `Graph` that streams, is served and can be a node.
+
+    If your engine stores threads, also define `storage` and the async methods on threads.
+    """
 
     snapshot = staticmethod(snapshot)
     """For a source that reads ahead: copy a state before its engine can edit it."""
@@ -32,10 +40,6 @@ class ExternalGraph[StateT](Streamable[StateT]):
         transformers = check_factories(stream_transformers, "stream_transformers")
         self._info = ScopeInfo((), name, None, output_keys, transformers, started_at)
 
-    @property
-    def stream_transformers(self) -> tuple[TransformerFactory, ...]:
-        return self._info.transformers
-
     def parts(self, input: Any, config: Any, modes: Collection[str]) -> AsyncIterable[StreamPart]:
         """One run, as v2 stream parts of at least these modes. It is closed when the run stops."""
         raise NotImplementedError(f"{type(self).__name__} must define parts() or produce().")
@@ -48,14 +52,106 @@ class ExternalGraph[StateT](Streamable[StateT]):
         finally:
             await close_source(parts)
 
-    async def ainvoke(self, input: Any, config: Any = None) -> StateT:
-        """Run to the end or to a pause, and return the output."""
-        async with self.stream_events(input, config) as run:
-            return await run.output
+    def node_update(self, input: Mapping[str, Any], output: Any) -> Any:
+        """What the graph writes, as a node, to the state that gave it `input`: all its output."""
+        return output
 
-    def invoke(self, input: Any, config: Any = None) -> StateT:
-        """`ainvoke`, for sync code."""
-        return run_sync(self.ainvoke, input, config)
+    async def _as_node(self, input: Any) -> Any:
+        if (fields := fields_of(input)) is None:  # the argument of a `Send` can be anything
+            return await super()._as_node(input)
+        keys = self.input_keys
+        input = snapshot({k: v for k, v in fields.items() if keys is None or k in keys})
+        return self.node_update(input, await super()._as_node(snapshot(input)))
 
-    def _source(self, input: Any, config: RunConfig | None) -> Source:
-        return partial(run_producer, partial(self.produce, input, config))
+    def _source(self, input: Any, config: Any) -> Source:
+        async def source(sink: Sink) -> Outcome:
+            if calling_node() is not None:
+                return await self._execute(input, config, sink)
+            return await run_producer(partial(self.produce, input, config), sink)
+
+        return source
+
+    async def _execute(self, input: Any, config: Any, sink: Sink | None) -> Outcome:
+        if (caller := calling_node()) is None:
+            return await self._feed(input, config, _Relay(sink or Unwatched(), (), set()))
+        if not isinstance(config, Mapping | None):
+            raise TypeError(f"config is a dict, not {type(config).__name__}.")
+        run = partial(self._run_below, caller, input, config or {}, watched=sink is not None)
+        return await self._as_subgraph(caller, caller.graph.config, sink, run)
+
+    async def _feed(self, input: Any, config: Any, relay: _Relay) -> Outcome:
+        sink: Any = relay
+        outcome = await run_producer(partial(self.produce, input, config), sink)
+        if outcome.error is not None:
+            raise outcome.error
+        if relay.interrupts and not isinstance(outcome.output, dict):
+            outcome = outcome._replace(output={})  # so that there is a place for them
+        return outcome._replace(interrupts=tuple(relay.interrupts))
+
+    async def _run_below(
+        self, caller: TaskContext, input: Any, given: Any, context: GraphContext, *, watched: bool
+    ) -> Outcome:
+        """The caller's saver cannot hold this engine's state, so only a thread of its own lasts."""
+        own = given.get("configurable") or {}
+        graph = copy(self if own.get("thread_id") is not None else self.without_threads())
+        if (keys := self.output_keys) is not None:
+            public = [key for key in keys if key not in context.private_keys]
+            graph._info = graph._info._replace(output_keys=public)
+        configurable = {**context.config["configurable"], **own}
+        if not names_own_thread(caller, given) or "checkpoint_id" not in own:
+            configurable.pop("checkpoint_id", None)  # it is one of the caller's
+        config = {**context.config, **given, "configurable": configurable}
+        shown = set(_ids_in(input))
+        relay = _Relay(context.sink, context.namespace, replies := set[str]())
+        relay.keys = None if watched else keys
+        outcome = await graph._feed(input, config, relay)
+        if outcome.status == "interrupted" and not (
+            graph.storage != "none" and names_own_thread(caller, given)
+        ):
+            raise CheckpointError(
+                f"The graph in node {caller.node!r} paused, but another engine runs it, so this "
+                "run cannot resume it. Call interrupt() in a node of the outer graph. Or give it a "
+                "checkpointer, call it with a thread_id of its own, and read '__interrupt__'."
+            )
+        if replies:  # it streams its own, and may store one under another id than it streamed
+            shown.update(replies, _ids_in(outcome.output))
+        context.shown.update(dict.fromkeys(shown, True))
+        return outcome._replace(output=as_output(outcome.output, relay.keys, ()))
+
+
+class _Relay:
+    """The sink of a graph whose result a caller awaits. It passes events on, below `prefix`."""
+
+    keys: Collection[str] | None = None
+    """The only keys of the state to pass on."""
+
+    def __init__(self, sink: Sink, prefix: Namespace, replies: set[str]) -> None:
+        self.modes = {*sink.modes, "values", "updates"}  # the output and the pauses come by these
+        self.interrupts: list[Any] = []
+        self._sink = sink
+        self._prefix = prefix
+        self._replies = replies
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sink, name)
+
+    def emit(self, method: str, data: Any, interrupts: tuple[Any, ...] | None = None) -> bool:
+        if method == "messages" and data[0]["event"] == "message-start":
+            self._replies.add(data[0].get("id"))
+        elif method == "values":
+            self.interrupts += [item for item in interrupts or () if item not in self.interrupts]
+            data = as_output(data, self.keys, ())
+        elif method == "updates" and self.keys is not None and INTERRUPT not in data:
+            data = {node: as_output(update, self.keys, ()) for node, update in data.items()}
+        return self._sink.emit(method, data, interrupts)
+
+    def open(self, info: ScopeInfo) -> _Relay:
+        sink = self._sink.open(info._replace(namespace=(*self._prefix, *info.namespace)))
+        return _Relay(sink, self._prefix, self._replies)
+
+
+def _ids_in(state: Any) -> list[str]:
+    """Of the messages in a state, whichever library's they are."""
+    values = (fields_of(state) or {}).values()
+    items = (item for value in values for item in (value if isinstance(value, list) else [value]))
+    return [id for item in items if isinstance(id := getattr(item, "id", None), str)]

@@ -4,11 +4,10 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
-from anabranch import StreamPart, project
-from anabranch.cli._target import Graph
+from anabranch import Graph, StreamPart, project
 
 
-async def filtered(text: str, graph: Graph) -> str:
+async def filtered(text: str, graph: Graph[Any]) -> str:
     """`text` as readers would get it, were it the text of the run's error."""
 
     async def failing() -> AsyncIterator[StreamPart]:

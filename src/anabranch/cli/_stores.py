@@ -1,4 +1,4 @@
-"""The saver and the event log that `serve` is asked for, each tried once before it serves."""
+"""The savers and the event log that a command is asked for, each tried once before its use."""
 
 import os
 from argparse import ArgumentParser, Namespace
@@ -9,11 +9,9 @@ from typing import Any
 
 import anyio
 
-from anabranch import CompiledGraph
+from anabranch import CheckpointError, Graph
 from anabranch.checkpoint import Saver, SqliteSaver
 from anabranch.cli._errors import UsageError
-from anabranch.cli._storing import storage_of, underlying, with_saver
-from anabranch.cli._target import Graph
 
 _DB = "anabranch.db"
 _REDIS, _POSTGRES = "ANABRANCH_REDIS_URL", "ANABRANCH_POSTGRES_URL"
@@ -43,8 +41,7 @@ class Stores:
         self._redis = _url(args.redis, "--redis", _REDIS)
         self._timeout: float = args.worker_timeout
         self._stack = stack
-        if self._db in ("", ":memory:"):
-            raise UsageError("--db takes the name of a file.")
+        _check_file(self._db)
         if self._db and self._postgres:
             raise UsageError(f"Give --db, or else --postgres or {_POSTGRES}, but not both.")
         if not 1 <= self._timeout <= 3600:
@@ -59,24 +56,24 @@ class Stores:
         anyio.run(log.get, "")
         return log
 
-    def stored(self, graphs: dict[str, Graph]) -> tuple[dict[str, Any], Saver | None]:
+    def stored(self, graphs: dict[str, Graph[Any]]) -> tuple[dict[str, Any], Saver | None]:
         """Unless a store is named, a graph keeps a lasting saver of its own, which others share."""
         path = Path(self._db or _DB)
         stored, saver_is_brought = dict(graphs), False
         for name, graph in graphs.items():
-            ours = isinstance(graph, CompiledGraph)
-            if storage_of(graph) == "lasting" and not (self._db or (self._postgres and ours)):
-                saver_is_brought |= ours
-            elif isinstance(graph, CompiledGraph):
+            shares = graph.checkpointer is not None
+            if graph.storage == "lasting" and not (self._db or (self._postgres and shares)):
+                saver_is_brought |= shares
+            elif (engine := graph.storage_format) is None:
                 stored[name] = graph.with_checkpointer(None)
-            elif underlying(graph) is not graph:
-                if self._postgres:
-                    raise UsageError(
-                        f"{name!r} is a LangGraph graph, whose states --postgres cannot hold. "
-                        "Compile it with a checkpointer of LangGraph's that all workers share."
-                    )
-                theirs = path.with_name(f"{path.stem}.langgraph{path.suffix}")
-                stored[name] = self._stack.enter_context(with_saver(graph, str(theirs)))
+            elif self._postgres:
+                raise UsageError(
+                    f"{name!r} is a {engine} graph, whose states --postgres cannot hold. "
+                    f"Compile it with a checkpointer of {engine}'s that all workers share."
+                )
+            else:
+                beside = path.with_name(f"{path.stem}.{engine.lower()}{path.suffix}")
+                stored[name] = in_database(graph, str(beside), self._stack)
         return stored, None if saver_is_brought else self._saver(path)
 
     def _saver(self, path: Path) -> Saver:
@@ -91,6 +88,20 @@ class Stores:
             saver = self._stack.enter_context(postgres)
         anyio.run(partial(saver.alist_threads, limit=1))
         return saver
+
+
+def in_database(graph: Graph[Any], db: str, stack: ExitStack) -> Graph[Any]:
+    """The graph, storing in the file `db` until `stack` closes."""
+    _check_file(db)
+    try:
+        return stack.enter_context(graph.with_database(db))
+    except CheckpointError as error:
+        raise UsageError(f"--db: {error}") from error
+
+
+def _check_file(db: str | None) -> None:
+    if db in ("", ":memory:"):
+        raise UsageError("--db takes the name of a file.")
 
 
 def _url(given: str | None, option: str, variable: str) -> str | None:

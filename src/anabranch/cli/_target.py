@@ -8,21 +8,20 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from anabranch import CompiledGraph, ExternalGraph, InvalidGraphError, StateGraph
+from anabranch import Graph, InvalidGraphError
 from anabranch.cli._errors import UsageError, failure_report, missing_extra, say
-
-Graph = CompiledGraph[Any] | ExternalGraph[Any]
+from anabranch.integrations import as_graph
 
 TARGET_HELP = "file.py:name or module:name, of an anabranch or LangGraph graph, compiled or not"
 
 
-def load_graph(target: str) -> Graph:
+def load_graph(target: str) -> Graph[Any]:
     """Import the target's module, and give its graph ready to stream."""
     place, _, name = target.rpartition(":")
     if not place:
         place, name = target, ""
     module = _import(place)
-    found = vars(module).get(name)
+    found: Any = vars(module).get(name)
     if not _is_graph(found):
         if name in vars(module):
             problem = f"{target} is a {type(found).__name__}, not a graph."
@@ -33,9 +32,12 @@ def load_graph(target: str) -> Graph:
         graphs = [key for key, value in vars(module).items() if _is_graph(value)]
         raise UsageError(f"{problem} Graphs there: {', '.join(graphs) or 'none'}.")
     try:
-        return _streamable(found)
+        graph = as_graph(found.compile() if _is_builder(found) else found)
     except (InvalidGraphError, ValueError) as error:
         raise UsageError(f"{target} does not compile: {error}") from error
+    if graph is None:
+        raise UsageError(f"{target} does not compile to a graph.")
+    return graph
 
 
 def load_function(target: str) -> Any:
@@ -47,26 +49,11 @@ def load_function(target: str) -> Any:
 
 
 def _is_graph(value: object) -> bool:
-    ours = isinstance(value, CompiledGraph | ExternalGraph | StateGraph)
-    return ours or _is_langgraphs(value, "Pregel") or _is_langgraphs(value, "StateGraph")
+    return _is_builder(value) or as_graph(value) is not None
 
 
-def _is_langgraphs(value: object, class_name: str) -> bool:
-    """By name, since LangGraph is slow to import and may be absent."""
-    return any(
-        base.__name__ == class_name and base.__module__.startswith("langgraph.")
-        for base in type(value).__mro__
-    )
-
-
-def _streamable(found: Any) -> Graph:
-    if isinstance(found, StateGraph) or _is_langgraphs(found, "StateGraph"):
-        found = found.compile()
-    if isinstance(found, CompiledGraph | ExternalGraph):
-        return found
-    from anabranch.integrations.langgraph import from_langgraph
-
-    return from_langgraph(found)
+def _is_builder(value: object) -> bool:
+    return hasattr(type(value), "add_node") and hasattr(type(value), "compile")
 
 
 def _import(place: str) -> ModuleType:

@@ -8,12 +8,11 @@ from anabranch import CheckpointError, Command
 from anabranch.cli._asking import wording
 from anabranch.cli._errors import UsageError, say
 from anabranch.cli._reading import read_answer
-from anabranch.cli._storing import storage_of
 
 
 async def first_input(graph: Any, config: Any, args: Namespace, given: Any) -> Any:
     """`given`, or whatever carries the stored thread on."""
-    if storage_of(graph) == "none":
+    if graph.storage == "none":
         return given
     try:
         state = await graph.aget_state(config)
@@ -27,8 +26,7 @@ async def first_input(graph: Any, config: Any, args: Namespace, given: Any) -> A
         raise UsageError(f"Thread {thread!r} has nothing to resume: it is finished or unknown.")
     if args.resume is True:
         return None
-    # LangGraph goes on listing the question of a task that has since finished.
-    ids = [item.id for task in state.tasks if task.result is None for item in task.interrupts]
+    ids = [item.id for item in state.interrupts]
     if not ids:
         raise UsageError(f"Thread {thread!r} has no question. Give --resume without an answer.")
     return Command(resume=_by_id(read_answer(args.resume), ids))
@@ -51,7 +49,7 @@ def say_how_to_carry_on(graph: Any, config: Any, args: Namespace, questions: lis
     several = len(questions) > 1
     for question in questions:
         say(f"Waiting for an answer{f' to {question.id}' * several}: {wording(question)}")
-    if storage_of(graph) != "lasting":
+    if graph.storage != "lasting":
         say("Nothing was stored. To carry on, run in a terminal, or with --db FILE to do so later.")
         return
     words = ["anabranch", "run", args.target, f"--thread={config['configurable']['thread_id']}"]

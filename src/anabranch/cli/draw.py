@@ -4,7 +4,6 @@ from argparse import ArgumentParser, Namespace
 
 from anabranch.cli._errors import Exit, UsageError
 from anabranch.cli._output import reserved_stdout
-from anabranch.cli._storing import underlying
 from anabranch.cli._target import TARGET_HELP, load_graph
 
 
@@ -15,11 +14,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def execute(args: Namespace) -> Exit:
     with reserved_stdout() as output:
         graph = load_graph(args.target)
-        if hasattr(graph, "draw_mermaid"):
+        try:
             chart = graph.draw_mermaid()
-        elif underlying(graph) is not graph:
-            chart = underlying(graph).get_graph().draw_mermaid()
-        else:
-            raise UsageError(f"{args.target} has no draw_mermaid() to draw it with.")
+        except NotImplementedError as error:
+            raise UsageError(str(error)) from error
         output.write(f"{chart.rstrip()}\n".encode())
     return Exit.COMPLETED

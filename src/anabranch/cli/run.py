@@ -2,21 +2,22 @@
 
 import os
 from argparse import ArgumentParser, Namespace
-from contextlib import nullcontext
+from contextlib import ExitStack
 from importlib import import_module
 from secrets import token_hex
 from typing import Any
 
 import anyio
 
-from anabranch import CheckpointError, CompiledGraph
+from anabranch import CheckpointError, Graph
+from anabranch.checkpoint import InMemorySaver
 from anabranch.cli._asking import ask, can_ask
 from anabranch.cli._errors import Exit, UsageError, failure_report, say
 from anabranch.cli._filtering import filtered
 from anabranch.cli._output import Display, open_display, watch
 from anabranch.cli._reading import read_json
-from anabranch.cli._storing import storage_of, with_saver
-from anabranch.cli._target import TARGET_HELP, Graph, load_graph
+from anabranch.cli._stores import in_database
+from anabranch.cli._target import TARGET_HELP, load_graph
 from anabranch.cli._thread import first_input, say_how_to_carry_on
 
 
@@ -47,12 +48,15 @@ def execute(args: Namespace) -> Exit:
     given = {} if args.input is None else read_json("--input", args.input)
     config = _config(args)
     import_module(args.backend)  # a missing extra is reported before any of the user's code runs
-    with open_display(as_json=args.json) as display:
+    with open_display(as_json=args.json) as display, ExitStack() as stack:
         graph = load_graph(args.target)
         _check_input(graph, given)
         _check_storage(graph, args)
-        with nullcontext(graph) if args.no_saver else with_saver(graph, args.db) as stored:
-            return anyio.run(_converse, stored, given, config, args, display, backend=args.backend)
+        if args.db is not None:
+            graph = in_database(graph, args.db, stack)
+        elif graph.storage == "none" and not args.no_saver:
+            graph = graph.with_checkpointer(InMemorySaver())
+        return anyio.run(_converse, graph, given, config, args, display, backend=args.backend)
 
 
 def _config(args: Namespace) -> dict[str, Any]:
@@ -68,8 +72,8 @@ def _config(args: Namespace) -> dict[str, Any]:
     return config
 
 
-def _check_input(graph: Graph, given: Any) -> None:
-    if not isinstance(graph, CompiledGraph):
+def _check_input(graph: Graph[Any], given: Any) -> None:
+    if graph.input_keys is None:
         return
     takes = f"The graph takes: {', '.join(sorted(graph.input_keys))}."
     if not isinstance(given, dict):
@@ -78,16 +82,16 @@ def _check_input(graph: Graph, given: Any) -> None:
         raise UsageError(f"--input has the unknown key {min(unknown)!r}. {takes}")
 
 
-def _check_storage(graph: Graph, args: Namespace) -> None:
+def _check_storage(graph: Graph[Any], args: Namespace) -> None:
     if args.db is not None:
         if args.resume is not None and not os.path.exists(args.db):
             raise UsageError(f"There is no file {args.db} to resume from.")
-    elif (args.thread or args.resume is not None) and storage_of(graph) != "lasting":
+    elif (args.thread or args.resume is not None) and graph.storage != "lasting":
         raise UsageError("A thread lasts only if it is stored: add --db FILE.")
 
 
 async def _converse(
-    graph: Graph, given: Any, config: Any, args: Namespace, display: Display
+    graph: Graph[Any], given: Any, config: Any, args: Namespace, display: Display
 ) -> Exit:
     """Run, ask and resume, all on one loop, which the graph's async clients may be tied to."""
     given = await first_input(graph, config, args, given)
@@ -103,7 +107,7 @@ async def _converse(
         except KeyboardInterrupt:
             ending = ending._replace(code=Exit.CANCELLED)
             break
-    storage = storage_of(graph)
+    storage = graph.storage
     if ending.error is not None:
         say(await filtered(failure_report(ending.error, ending.shown_error), graph))
     if isinstance(ending.error, CheckpointError):

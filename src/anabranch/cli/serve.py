@@ -3,10 +3,12 @@
 import os
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
+from typing import Any
 
+from anabranch import Graph
 from anabranch.cli._errors import Exit, UsageError
 from anabranch.cli._stores import Stores, add_store_arguments
-from anabranch.cli._target import TARGET_HELP, Graph, load_function, load_graph
+from anabranch.cli._target import TARGET_HELP, load_function, load_graph
 
 _API_KEY = "ANABRANCH_API_KEY"
 
@@ -54,8 +56,8 @@ def execute(args: Namespace) -> Exit:
     return Exit.COMPLETED
 
 
-def _load(targets: list[str]) -> dict[str, Graph]:
-    graphs: dict[str, Graph] = {}
+def _load(targets: list[str]) -> dict[str, Graph[Any]]:
+    graphs: dict[str, Graph[Any]] = {}
     for target in targets:
         name = target.rpartition(":")[2]
         if name in graphs:

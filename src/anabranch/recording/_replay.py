@@ -24,8 +24,7 @@ class Recording(ExternalGraph[Any]):
             raise bad_line(lines.ready[0], "should start a run, with a lifecycle event.")
         if not isinstance(name := first["data"].get("graph_name"), str | None):
             raise bad_line(lines.ready[0], "has a 'graph_name' that is no text.")
-        self.output_keys: tuple[str, ...] | None = first["output_keys"]
-        super().__init__(name=name, output_keys=self.output_keys, started_at=first["timestamp"])
+        super().__init__(name=name, output_keys=first["output_keys"], started_at=first["timestamp"])
 
     def parts(self, input: Any, config: Any, modes: Collection[str]) -> Self:
         return self

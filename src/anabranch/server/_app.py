@@ -45,12 +45,12 @@ def create_app(
     """
     if not heartbeat > 0:
         raise ValueError(f"heartbeat= takes a number of seconds above 0, not {heartbeat!r}.")
-    served, saver = prepare(graphs, checkpointer, transformers)
+    served, saver = prepare(graphs, checkpointer)
     app = App(
         routes=[*langgraph.ROUTES, *ag_ui.ROUTES, *ai_sdk.ROUTES],
         middleware=guards(api_key, authenticate, allowed_hosts, allowed_origins),
         exception_handlers=HANDLERS,
     )
     log = InMemoryLog() if log is None else log
-    app.state.service = Service(served, saver, log, limits, heartbeat)
+    app.state.service = Service(served, transformers, saver, log, limits, heartbeat)
     return app

@@ -1,20 +1,26 @@
 """LangGraph's own graphs, read through anabranch. Needs `anabranch[langgraph]`."""
 
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from copy import copy
 from functools import partial
-from typing import Any
+from typing import Any, Literal, Self
 
 from anyio import CancelScope
 from anyio.lowlevel import checkpoint_if_cancelled
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.pregel import Pregel
 from langgraph.types import Durability, StateSnapshot
 
-from anabranch import ExternalGraph, PartFeeder
+from anabranch import CheckpointError, ExternalGraph, PartFeeder, checkpoint
 from anabranch.integrations.langgraph._astream import with_handler
-from anabranch.integrations.langgraph._inputs import own_config, to_langgraph
+from anabranch.integrations.langgraph._checking import check_input, input_keys
+from anabranch.integrations.langgraph._inputs import own_config, to_langgraph, with_originals
 from anabranch.integrations.langgraph._loop import call
+from anabranch.integrations.langgraph._private import Withheld
 from anabranch.integrations.langgraph._pump import Pump
+from anabranch.integrations.langgraph._sqlite import sqlite_saver
 from anabranch.integrations.langgraph._unfinished import Thread
 from anabranch.integrations.langgraph._watcher import given_name
 from anabranch.integrations.langgraph._witness import Witness
@@ -23,7 +29,9 @@ __all__ = ["LangGraphBridge", "from_langgraph"]
 
 
 class LangGraphBridge(ExternalGraph[Any]):
-    """Made by `from_langgraph`. Every method works on asyncio and on trio."""
+    """The `Graph` that `from_langgraph` makes. Every method works on asyncio and on trio."""
+
+    storage_format = "LangGraph"
 
     def __init__(
         self,
@@ -34,22 +42,31 @@ class LangGraphBridge(ExternalGraph[Any]):
         keys = graph.output_channels
         super().__init__(
             name=given_name(graph.name),
-            output_keys=None if isinstance(keys, str) else frozenset(keys),
+            output_keys=None if isinstance(keys, str) else tuple(keys),
             stream_transformers=stream_transformers,
         )
         self.graph = graph
+        self.config = graph.config or {}
         self._options = options
+
+    @property
+    def input_keys(self) -> tuple[str, ...] | None:
+        return input_keys(self.graph)
+
+    @property
+    def storage(self) -> Literal["none", "memory", "lasting"]:
+        if not isinstance(saver := self.graph.checkpointer, BaseCheckpointSaver):
+            return "none"
+        return "memory" if type(saver) is InMemorySaver else "lasting"
 
     async def produce(self, input: Any, config: Any, feeder: PartFeeder) -> None:
         input = to_langgraph(input)
         async with self._turn(input, own_config(config)) as (config, witness):
-            await Pump(self.graph, input, config, feeder, witness, self._options).run()
+            withheld = Withheld(self.graph, self.output_keys)
+            await Pump(self.graph, input, config, feeder, witness, withheld, self._options).run()
 
-    async def ainvoke(self, input: Any, config: Any = None) -> Any:
-        """The graph's own `ainvoke`. Cancelling it stops and joins the nodes."""
-        input = to_langgraph(input)
-        async with self._turn(input, own_config(config)) as (config, _):
-            return await call(partial(self.graph.ainvoke, input, config, **self._options))
+    def node_update(self, input: Mapping[str, Any], output: Any) -> Any:
+        return with_originals(input, output)
 
     @asynccontextmanager
     async def _turn(self, input: Any, config: Any) -> AsyncIterator[tuple[Any, Witness]]:
@@ -69,26 +86,25 @@ class LangGraphBridge(ExternalGraph[Any]):
                 with CancelScope(shield=True):
                     await call(partial(thread.leave_note, witness))
 
-    async def aget_state(self, config: Any, *, subgraphs: bool = False) -> StateSnapshot:
-        """The graph's own, with what an unfinished step has added to `messages` so far."""
+    async def acheck_input(self, input: Any, config: Any = None) -> None:
+        """LangGraph stores an input before it applies it, and a bad one breaks the thread."""
+        await check_input(self.graph, input, config and partial(self.aget_state, config))
+
+    async def aget_state(self, config: Any, *, subgraphs: bool = False) -> Any:
+        """LangGraph's snapshot, with what an unfinished step has added to `messages` so far."""
 
         async def load() -> StateSnapshot:
             return await self._shown(await self.graph.aget_state(config, subgraphs=subgraphs))
 
-        return await call(load)
+        return _with_open_questions(await call(load))
 
-    async def aget_state_history(
-        self, config: Any, *, before: Any = None, limit: int | None = None
-    ) -> AsyncIterator[StateSnapshot]:
-        """The thread's checkpoints, newest first."""
-
+    async def load_history(self, config: Any, before: Any, limit: int | None) -> Iterator[Any]:
         async def load() -> list[StateSnapshot]:
             history = self.graph.aget_state_history(config, before=before, limit=limit)
             states = [state async for state in history]
             return [await self._shown(states[0]), *states[1:]] if states else []
 
-        for state in await call(load):
-            yield state
+        return map(_with_open_questions, await call(load))
 
     async def _shown(self, state: StateSnapshot) -> StateSnapshot:
         thread = Thread.of(self.graph, state.config)
@@ -96,6 +112,38 @@ class LangGraphBridge(ExternalGraph[Any]):
 
     async def aupdate_state(self, config: Any, values: Any, as_node: str | None = None) -> Any:
         return await call(partial(self.graph.aupdate_state, config, to_langgraph(values), as_node))
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        if not isinstance(saver := self.graph.checkpointer, BaseCheckpointSaver):
+            return await super().adelete_thread(thread_id)
+        await call(partial(saver.adelete_thread, thread_id))
+
+    def with_checkpointer(self, checkpointer: Any) -> Self:
+        """Takes one of LangGraph's, or None. For our `InMemorySaver` it makes one of theirs."""
+        if isinstance(checkpointer, checkpoint.InMemorySaver):
+            checkpointer = InMemorySaver()
+        if not isinstance(checkpointer, BaseCheckpointSaver | None):
+            raise CheckpointError(
+                "A LangGraph graph cannot store its threads in an anabranch saver. "
+                "Compile it with one of LangGraph's checkpointers."
+            )
+        changed = copy(self)
+        changed.graph = self.graph.copy({"checkpointer": checkpointer})
+        return changed
+
+    @contextmanager
+    def with_database(self, path: str) -> Iterator[Self]:
+        with sqlite_saver(path) as saver:
+            yield self.with_checkpointer(saver)
+
+    def draw_mermaid(self) -> str:
+        return self.graph.get_graph().draw_mermaid()
+
+
+def _with_open_questions(state: StateSnapshot) -> StateSnapshot:
+    """LangGraph goes on listing the question of a task that has since finished."""
+    waiting = (item for task in state.tasks if task.result is None for item in task.interrupts)
+    return state._replace(interrupts=tuple(waiting))
 
 
 def from_langgraph(
@@ -105,7 +153,7 @@ def from_langgraph(
     context: Any = None,
     durability: Durability | None = None,
 ) -> LangGraphBridge:
-    """Give a compiled LangGraph graph our `stream` and `stream_events`.
+    """Make a compiled LangGraph graph a `Graph`, to stream, serve or add as a node.
 
     `context` and `durability` are LangGraph's, and go to each run.
     """

@@ -1,5 +1,6 @@
 """Turns our commands and messages, in an input, into LangGraph's and LangChain's."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from langchain_core import messages as theirs
@@ -8,7 +9,7 @@ from langgraph import types
 from anabranch import Command, InvalidUpdateError, Message, RemoveMessage, Send
 from anabranch.integrations.langchain._history import langchain_message
 
-_NO_ANSWER = Command[str]().resume
+NO_ANSWER = Command[str]().resume
 
 
 def to_langgraph(input: Any) -> Any:
@@ -17,6 +18,21 @@ def to_langgraph(input: Any) -> Any:
     if type(input) is dict:
         return {key: _value(value) for key, value in input.items()}
     return _value(input)
+
+
+def with_originals(input: Mapping[str, Any], output: Any) -> Any:
+    """`output` with our own message for each that came back as it went in, so it stays whole."""
+    if not isinstance(output, dict):
+        return output
+    output = output.copy()
+    for key, given in input.items():
+        if isinstance(given, list) and isinstance(output.get(key), list):
+            ours = {item.id: item for item in given if isinstance(item, Message)}
+            output[key] = [
+                own if (own := ours.get(getattr(item, "id", ""))) and _item(own) == item else item
+                for item in output[key]
+            ]
+    return output
 
 
 def own_config(config: Any) -> Any:
@@ -43,7 +59,7 @@ def _command(command: Command[Any]) -> types.Command[Any]:
             types.Send(to.node, to_langgraph(to.arg)) if isinstance(to, Send) else to
             for to in targets
         ],
-        resume=None if command.resume is _NO_ANSWER else command.resume,
+        resume=None if command.resume is NO_ANSWER else command.resume,
     )
 
 

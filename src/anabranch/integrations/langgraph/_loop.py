@@ -15,7 +15,7 @@ from anyio.lowlevel import checkpoint_if_cancelled, current_token
 from langchain_core.runnables.config import var_child_runnable_config
 
 from anabranch import RunAborted
-from anabranch.integrations.langgraph._threads import join_threads, note_threads
+from anabranch.integrations.langgraph._executor import join_threads, note_threads
 
 _starting = Lock()
 

@@ -22,10 +22,10 @@ class _OpenReply:
         self.writer = MessageWriter(id=key[2], metadata={**metadata, "task_id": self.task_id})
         self.reader = ChunkReader(self.writer)
 
-    @property
-    def from_model(self) -> bool:
-        """False for a chunk that a node returned, which is all there is of its message."""
-        return "ls_model_type" in self.source or "ls_provider" in self.source
+
+def is_from_model(metadata: Mapping[str, Any]) -> bool:
+    """False for a message that a node returned. Even as a chunk, that is all there is of it."""
+    return "ls_model_type" in metadata or "ls_provider" in metadata
 
 
 class Replies:
@@ -91,7 +91,7 @@ class Replies:
         events: list[tuple[Namespace, Data]] = []
         for reply in map(self._forget, keys):
             self._heard(reply.task_id, reply.writer.message)
-            if error is None and not reply.from_model:
+            if error is None and not is_from_model(reply.source):
                 reply.writer.finish()
             elif error is None:
                 reply.writer.fail(SourceError("The model call stopped before its reply ended."))

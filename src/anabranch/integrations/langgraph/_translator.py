@@ -6,6 +6,7 @@ from typing import Any
 from langchain_core.messages import AIMessageChunk, ToolMessage
 
 from anabranch import ExternalGraph, RunAborted, StreamPart
+from anabranch.integrations.langgraph._private import Withheld
 from anabranch.integrations.langgraph._replies import Replies
 from anabranch.integrations.langgraph._subgraphs import Outlet, Subgraphs, error_text
 from anabranch.integrations.langgraph._watcher import CallKey, Namespace, Note, Watcher, task_of
@@ -16,7 +17,12 @@ snapshot = ExternalGraph.snapshot
 
 class Translator:
     def __init__(
-        self, outlet: Outlet, watcher: Watcher, witness: Witness, modes: Collection[str]
+        self,
+        outlet: Outlet,
+        watcher: Watcher,
+        witness: Witness,
+        withheld: Withheld,
+        modes: Collection[str],
     ) -> None:
         self._outlet = outlet
         self._watcher = watcher
@@ -24,6 +30,7 @@ class Translator:
         self._subgraphs = Subgraphs(outlet)
         self._replies = Replies(witness.heard)
         self._witness = witness
+        self._withheld = withheld
         self._tool_calls: set[CallKey] = set()
         """Those started in this step of the root, whose message has not come yet."""
         self._starting = False
@@ -46,9 +53,15 @@ class Translator:
                 message, metadata = data
                 if type(message) is not AIMessageChunk and message.type == "tool":
                     self._tool_message(namespace, message, metadata)
-                for event in self._replies.feed(namespace, message, metadata):
-                    ahead = put({"type": "messages", "ns": namespace, "data": event})
+                if not self._withheld.keeps(namespace, message, metadata):
+                    for event in self._replies.feed(namespace, message, metadata):
+                        ahead = put({"type": "messages", "ns": namespace, "data": event})
             else:
+                for reply in (
+                    self._withheld.released_by(namespace, data) if mode == "updates" else ()
+                ):
+                    for event in self._replies.feed(namespace, *reply):
+                        put({"type": "messages", "ns": namespace, "data": event})
                 self._rewrite(part, mode, namespace, data)
                 ahead = put(part)
 

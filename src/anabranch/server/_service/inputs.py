@@ -6,18 +6,16 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from anabranch import END, Command
+from anabranch import END, Command, Graph, InvalidUpdateError
 from anabranch.server._http.fields import Fields
 from anabranch.server._limits import ServerLimits
-from anabranch.server._service.graphs import Served
-from anabranch.server._service.states import waiting
 
 _NO_ANSWER = Command[str]().resume
 _INTERRUPT_ID = re.compile(r"[0-9a-f]{32}")
 _RESERVED = re.compile(r"(thread_id|run_id|identity|checkpoint_(id|ns|map))$|__|langgraph_auth_")
 
 
-def check_input(graph: Served, given: Any) -> None:
+def check_input(graph: Graph[Any], given: Any) -> None:
     if isinstance(given, Command):
         # A jump could skip an approval, and a `Send` could hand a node any state.
         targets = given.goto if isinstance(given.goto, list | tuple) else [given.goto]
@@ -31,14 +29,12 @@ def check_input(graph: Served, given: Any) -> None:
         raise HTTPException(422, f"{min(unknown)!r:.80} is not an input. The graph takes: {takes}.")
 
 
-async def check_values(graph: Served, given: Any, config: Any) -> None:
+async def check_values(graph: Graph[Any], given: Any, config: Any) -> None:
     """`config` names the state that they would be applied to, if there is one."""
-    values = given.update if isinstance(given, Command) else given
-    if values and (key := await graph.misfit(values, config)) is not None:
-        raise HTTPException(422, f"The value of {key!r} does not fit the graph's state.")
-    answers = given.resume if isinstance(given, Command) else _NO_ANSWER
-    if answers is not _NO_ANSWER and not graph.can_store(answers):
-        raise HTTPException(422, "The graph's checkpointer cannot store this answer.")
+    try:
+        await graph.acheck_input(given, config)
+    except InvalidUpdateError as error:
+        raise HTTPException(422, str(error)) from None
 
 
 def carries_on(given: Any) -> bool:
@@ -54,7 +50,7 @@ def fit_to_state(given: Any, state: Any, *, any_pause: bool) -> Any:
         raise HTTPException(422, "There is nothing to carry on from. Start with an input.")
     if given is None or given.resume is _NO_ANSWER:
         return given
-    ids, answers = [item.id for item in waiting(state)], given.resume
+    ids, answers = [item.id for item in state.interrupts], given.resume
     if not ids:
         raise HTTPException(409, "This thread has no pending interrupt to resume.")
     if isinstance(answers, Mapping) and any(
@@ -68,7 +64,7 @@ def fit_to_state(given: Any, state: Any, *, any_pause: bool) -> Any:
     return Command(update=given.update, goto=given.goto, resume={ids[0]: answers})
 
 
-def safe_config(given: Fields, graph: Served, limits: ServerLimits) -> dict[str, Any]:
+def safe_config(given: Fields, graph: Graph[Any], limits: ServerLimits) -> dict[str, Any]:
     """Reserved keys are dropped and limits capped, as a calling graph sends its own along."""
     config: dict[str, Any] = {"configurable": _unreserved(given.object("configurable"))}
     if metadata := _unreserved(given.object("metadata")):

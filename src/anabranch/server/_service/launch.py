@@ -11,13 +11,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from anabranch import Command, Limits
+from anabranch import Command, Graph, Limits
 from anabranch.server._formats.encoder import Encoder
 from anabranch.server._http.fields import Fields
 from anabranch.server._limits import ServerLimits
 from anabranch.server._log.interface import EventLog, RunInfo
 from anabranch.server._service.admission import Admission, Deferred
-from anabranch.server._service.graphs import Served
 from anabranch.server._service.inputs import (
     carries_on,
     check_input,
@@ -25,9 +24,9 @@ from anabranch.server._service.inputs import (
     fit_to_state,
     safe_config,
 )
+from anabranch.server._service.records import ThreadRecords, state_key
 from anabranch.server._service.resent import speaks_for_the_graph, without_resent
 from anabranch.server._service.states import load_state, place
-from anabranch.server._service.threads import ThreadRecords, state_key
 from anabranch.server._streaming.known_run import KnownRunResponse, Outrun
 
 _RAW_LOG_ONLY = Limits(keep=0)
@@ -56,13 +55,14 @@ class Launch(NamedTuple):
 
 
 class Launcher(NamedTuple):
+    transformers: Sequence[Any]
     threads: ThreadRecords
     log: EventLog
     admission: Admission
     limits: ServerLimits
     heartbeat: float
 
-    def response(self, graph: Served, owner: str | None, launch: Launch) -> Response:
+    def response(self, graph: Graph[Any], owner: str | None, launch: Launch) -> Response:
         check_input(graph, launch.input)
         config = safe_config(launch.config, graph, self.limits)
         key = None if launch.thread_id is None else state_key(owner, launch.thread_id)
@@ -88,14 +88,14 @@ class Launcher(NamedTuple):
         return Deferred(respond)
 
     async def _prepare(
-        self, graph: Served, owner: str | None, key: str | None, launch: Launch
+        self, graph: Graph[Any], owner: str | None, key: str | None, launch: Launch
     ) -> Launch:
         """Check the request against what is stored, and only then record the thread."""
         given, state, earliest = launch.input, None, 0.0
         if key is not None and launch.thread_id is not None:
             known = await self.threads.get(owner, launch.thread_id)
             _check_graph(known and known.graph, launch)
-            resends = graph.stores and speaks_for_the_graph(given)
+            resends = graph.storage != "none" and speaks_for_the_graph(given)
             if carries_on(given) or launch.checkpoint_id or resends:
                 state = await load_state(graph, key, launch.checkpoint_id)
             if resends and isinstance(given, Mapping):
@@ -103,8 +103,8 @@ class Launcher(NamedTuple):
                 given = without_resent(given, state, last is not None and last.status != "success")
         elif launch.checkpoint_id:
             raise HTTPException(422, "A run with no thread has no checkpoint to start from.")
-        if graph.stores and carries_on(given):
-            any_pause = graph.keeps_pauses and bool(launch.checkpoint_id)
+        if graph.storage != "none" and carries_on(given):
+            any_pause = graph.keeps_old_pauses and bool(launch.checkpoint_id)
             given = fit_to_state(given, state, any_pause=any_pause)
         await check_values(graph, given, key and place(key, launch.checkpoint_id))
         if launch.thread_id is not None:
@@ -114,12 +114,12 @@ class Launcher(NamedTuple):
         return launch._replace(input=given, created_at=max(time(), earliest))
 
     def _stream(
-        self, graph: Served, owner: str | None, key: str | None, launch: Launch, config: Any
+        self, graph: Graph[Any], owner: str | None, key: str | None, launch: Launch, config: Any
     ) -> Response:
-        run = (graph.graph if key else graph.without_thread()).stream_events(
+        run = (graph if key else graph.without_threads()).stream_events(
             launch.input,
             config,
-            transformers=[*graph.transformers, *launch.transformers],
+            transformers=[*self.transformers, *launch.transformers],
             limits=_RAW_LOG_ONLY,
         )
         return KnownRunResponse(

@@ -1,7 +1,7 @@
 """All that the routes of the three formats share. Each method raises `HTTPException`."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 from uuid import uuid4
@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from anabranch import StateSnapshot, ThreadBusy
+from anabranch import Graph, StateSnapshot, ThreadBusy
 from anabranch.checkpoint import Saver
 from anabranch.server._formats.encoder import Encoder
 from anabranch.server._http.body import read_body
@@ -21,10 +21,9 @@ from anabranch.server._http.guards import identity_of
 from anabranch.server._limits import ServerLimits
 from anabranch.server._log.interface import EventLog, FramesGone, RunInfo
 from anabranch.server._service.admission import Admission, Deferred, busy
-from anabranch.server._service.graphs import Served
 from anabranch.server._service.launch import Launch, Launcher
+from anabranch.server._service.records import ThreadInfo, ThreadRecord, ThreadRecords, state_key
 from anabranch.server._service.states import load_history, load_state, place, shown
-from anabranch.server._service.threads import ThreadInfo, ThreadRecord, ThreadRecords, state_key
 from anabranch.server._streaming.joining import JoinResponse
 
 _PATIENCE = 2
@@ -36,7 +35,8 @@ class Service:
 
     def __init__(
         self,
-        served: Mapping[str, Served],
+        served: Mapping[str, Graph[Any]],
+        transformers: Sequence[Any],
         saver: Saver,
         log: EventLog,
         limits: ServerLimits,
@@ -44,12 +44,15 @@ class Service:
     ) -> None:
         self.graph_names = list(served)
         self._served = served
+        self._transformers = transformers
         self._log = log
         self.limits = limits
         self._heartbeat = heartbeat
         self._threads = ThreadRecords(saver)
         self._admission = Admission(log, limits)
-        self._launcher = Launcher(self._threads, log, self._admission, limits, heartbeat)
+        self._launcher = Launcher(
+            transformers, self._threads, log, self._admission, limits, heartbeat
+        )
 
     def shutdown(self) -> None:
         self._admission.shutdown()
@@ -91,8 +94,8 @@ class Service:
         record = await self._record(request, thread_id)
         async with self._admission.turn(record.key, "reject"):
             try:
-                if record.graph is not None:
-                    await self._graph(record.graph).delete(record.key)
+                if record.graph and (graph := self._graph(record.graph)).storage != "none":
+                    await graph.adelete_thread(record.key)
                 await self._threads.delete(record)
             except ThreadBusy:
                 raise busy() from None
@@ -107,7 +110,8 @@ class Service:
         graph = self._graph(record.graph)
         if checkpoint_id is None:
             await self._let_stop(record)
-        return await shown(graph, await load_state(graph, record.key, checkpoint_id), thread_id)
+        state = await load_state(graph, record.key, checkpoint_id)
+        return await shown(graph, self._transformers, state, thread_id)
 
     async def history(
         self, request: Request, thread_id: str, limit: int, before: str | None = None
@@ -119,7 +123,7 @@ class Service:
         graph = self._graph(record.graph)
         await self._let_stop(record)
         states = await load_history(graph, record.key, limit, before)
-        return [await shown(graph, state, thread_id) for state in states]
+        return [await shown(graph, self._transformers, state, thread_id) for state in states]
 
     async def wait_until_free(self, request: Request, thread_id: str) -> None:
         """Waits for a run that is stopping. 409 for any other."""
@@ -172,7 +176,7 @@ class Service:
             if (run := await self._log.latest(record.key)) and run.stopping:
                 await self._log.wait(run.run_id)
 
-    def _graph(self, name: str) -> Served:
+    def _graph(self, name: str) -> Graph[Any]:
         if name not in self._served:
             names = ", ".join(self._served)
             raise HTTPException(404, f"There is no graph {name!r:.80}. Graphs here: {names}.")

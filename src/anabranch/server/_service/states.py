@@ -1,15 +1,14 @@
 """Stored states, as a client may see them: through the same filters as a run's events."""
 
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from anabranch import CheckpointError, RunConfig, StateSnapshot, TaskSnapshot
+from anabranch import CheckpointError, Graph, RunConfig, StateSnapshot, TaskSnapshot, project
 from anabranch.server._privacy.events import Privacy
 from anabranch.server._privacy.tool_errors import FAILURE, without_tool_errors
-from anabranch.server._service.graphs import Served
 
 _NO_CHECKPOINT = "This thread has no such checkpoint."
 
@@ -19,20 +18,24 @@ def place(thread_id: str, checkpoint_id: str | None = None) -> RunConfig:
     return {"configurable": {"thread_id": thread_id, **chosen}}
 
 
-async def load_state(graph: Served, key: str, checkpoint_id: str | None) -> Any:
+async def load_state(graph: Graph[Any], key: str, checkpoint_id: str | None) -> Any:
     """Unfiltered."""
+    config = place(key, checkpoint_id)
     with _looking_for(checkpoint_id):
-        state = await graph.state(place(key, checkpoint_id))
+        stores = graph.storage != "none"
+        state = await graph.aget_state(config) if stores else StateSnapshot({}, (), config)
     if checkpoint_id and state.created_at is None:
         raise HTTPException(404, _NO_CHECKPOINT)
     return state
 
 
-async def load_history(graph: Served, key: str, limit: int, before: str | None) -> list[Any]:
+async def load_history(graph: Graph[Any], key: str, limit: int, before: str | None) -> list[Any]:
     """Unfiltered."""
     if before:
         await load_state(graph, key, before)
-    return await graph.history(place(key), place(key, before) if before else None, limit)
+    if graph.storage == "none":
+        return []
+    return list(await graph.load_history(place(key), place(key, before) if before else None, limit))
 
 
 @contextmanager
@@ -45,15 +48,14 @@ def _looking_for(checkpoint_id: str | None) -> Iterator[None]:
         raise
 
 
-def waiting(state: Any) -> list[Any]:
-    """LangGraph goes on listing the question of a task that has since finished."""
-    return [item for task in state.tasks if task.result is None for item in task.interrupts]
-
-
-async def shown(graph: Served, state: Any, thread_id: str) -> StateSnapshot:
+async def shown(
+    graph: Graph[Any], transformers: Sequence[Any], state: Any, thread_id: str
+) -> StateSnapshot:
+    """`transformers` are the app's."""
     if state.created_at is None:
         return StateSnapshot({}, (), place(thread_id))
-    values, interrupts, results = map(without_tool_errors, await _filter(graph, state))
+    filters = [*graph.stream_transformers, *transformers]
+    values, interrupts, results = map(without_tool_errors, await _filter(filters, state))
     privacy = Privacy(graph.output_keys)
     by_id = {item.id: item for item in interrupts}
     tasks = tuple(
@@ -66,7 +68,7 @@ async def shown(graph: Served, state: Any, thread_id: str) -> StateSnapshot:
         )
         for task in state.tasks
     )
-    # LangGraph copies a run's config into the metadata.
+    # An engine may copy a run's config into the metadata.
     metadata = {k: v for k, v in (state.metadata or {}).items() if k in ("source", "step")}
     here, parent = (
         config and place(thread_id, config["configurable"].get("checkpoint_id"))
@@ -78,20 +80,23 @@ async def shown(graph: Served, state: Any, thread_id: str) -> StateSnapshot:
     )
 
 
-async def _filter(graph: Served, state: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+async def _filter(filters: list[Any], state: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     """The values, the interrupts and each task's result. What a filter drops is left out."""
-    part = {"type": "values", "ns": (), "data": state.values, "interrupts": waiting(state)}
+    part = {"type": "values", "ns": (), "data": state.values, "interrupts": state.interrupts}
     values, interrupts, results = {}, (), {}
-    for params in await _passing(graph, part):
+    for params in await _passing(filters, part):
         values, interrupts = params["data"], params.get("interrupts", ())
     for task in state.tasks:
         if task.result is not None:
             part = {"type": "updates", "ns": (), "data": {task.name: task.result}}
-            for params in await _passing(graph, part):
+            for params in await _passing(filters, part):
                 results[task.id] = params["data"].get(task.name)
     return values, tuple(interrupts), results
 
 
-async def _passing(graph: Served, part: dict[str, Any]) -> list[Any]:
-    async with graph.filtered([part]) as run:
+async def _passing(filters: list[Any], part: dict[str, Any]) -> list[Any]:
+    async def source() -> AsyncIterator[Any]:
+        yield part
+
+    async with project(source(), filters) as run:
         return [event["params"] async for event in run if event["method"] == part["type"]]

@@ -1,36 +1,29 @@
 """`StateGraph`, and the compiled graph that users run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, overload
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from anabranch._engine.blueprint import Breakpoints
 from anabranch._engine.builder import GraphBuilder
-from anabranch._engine.commands import RunConfig
-from anabranch._graph.session import open_run
-from anabranch._graph.streamable import Streamable
-from anabranch._graph.threads import ThreadMethods
-from anabranch._protocol.sink import Outcome, Sink, Source
-from anabranch._stream.limits import Limits
+from anabranch._engine.commands import RunConfig, merge_config
+from anabranch._engine.execution import BlueprintGraph
+from anabranch._engine.snapshots import StateSnapshot
+from anabranch._graph.interface import NO_THREADS, Graph
+from anabranch._protocol.errors import CheckpointError
 from anabranch._stream.transformer import TransformerFactory, check_factories
 lazy from anabranch._engine.drawing import draw_mermaid
+lazy from anabranch._engine.store import Threads
 lazy from anabranch._sync.portal import find_loop
-
-if TYPE_CHECKING:
-    from anabranch.checkpoint import Saver
+lazy from anabranch.checkpoint import InMemorySaver, Saver, SqliteSaver
 
 
-class CompiledGraph[StateT](ThreadMethods, Streamable[StateT]):
-    """Made by `StateGraph.compile()`. One can serve any number of runs at once."""
+class CompiledGraph[StateT](BlueprintGraph, Graph[StateT]):
+    """The `Graph` that `StateGraph.compile()` makes. One can serve any number of runs at once."""
 
-    async def ainvoke(self, input: Any, config: RunConfig | None = None) -> StateT:
-        """Run to the end or to a pause, and return the state."""
-        state: StateT = await super().ainvoke(input, config)
-        return state
-
-    def invoke(self, input: Any, config: RunConfig | None = None) -> StateT:
-        """`ainvoke`, for sync code. A plain node that is alone in its step runs on this thread."""
-        return find_loop().wait_helping(partial(self.ainvoke, input, config))
+    keeps_old_pauses = True
 
     @property
     def input_keys(self) -> tuple[str, ...]:
@@ -41,31 +34,50 @@ class CompiledGraph[StateT](ThreadMethods, Streamable[StateT]):
         return tuple(self._blueprint.output_keys)
 
     @property
-    def stream_transformers(self) -> tuple[TransformerFactory, ...]:
-        """Those given to `compile`."""
-        return self._info.transformers
+    def storage(self) -> Literal["none", "memory", "lasting"]:
+        if self.checkpointer is None:
+            return "none"
+        return "memory" if isinstance(self.checkpointer, InMemorySaver) else "lasting"
+
+    def invoke(self, input: Any, config: RunConfig | None = None) -> StateT:
+        """`ainvoke`, for sync code. A plain node that is alone in its step runs on this thread."""
+        return find_loop().wait_helping(partial(self.ainvoke, input, config))
+
+    async def aget_state(self, config: RunConfig) -> StateSnapshot:
+        return await self._stored().state(merge_config(None, config))
+
+    async def load_history(
+        self, config: RunConfig, before: RunConfig | None, limit: int | None
+    ) -> Iterator[StateSnapshot]:
+        return islice(await self._stored().history(merge_config(None, config), before), limit)
+
+    async def aupdate_state(
+        self, config: RunConfig, values: Any, as_node: str | None = None
+    ) -> RunConfig:
+        return await self._stored().update(merge_config(None, config), values, as_node)
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        await self._stored().saver.adelete_thread(thread_id)
 
     def with_checkpointer(self, checkpointer: Saver | None) -> Self:
-        """A copy that keeps its threads in this saver, or with None keeps none."""
         return type(self)(self._blueprint, self.name, self.stream_transformers, checkpointer)
+
+    @contextmanager
+    def with_database(self, path: str) -> Iterator[Self]:
+        with SqliteSaver(path) as saver:
+            yield self.with_checkpointer(saver)
+
+    def without_threads(self) -> Self:
+        return self.with_checkpointer(InMemorySaver())  # without any, it could not pause
 
     def draw_mermaid(self) -> str:
         """The graph and its subgraphs as a Mermaid flowchart."""
         return draw_mermaid(self._blueprint)
 
-    def _source(self, input: Any, config: RunConfig | None) -> Source:
-        return partial(self._execute, input, config)
-
-    async def _execute_watched(self, input: Any, config: RunConfig | None) -> Outcome:
-        outcomes: list[Outcome] = []
-
-        async def source(sink: Sink) -> Outcome:
-            outcomes.append(await self._execute(input, config, sink))
-            return outcomes[0]
-
-        async with open_run(source, self._info, None, Limits(keep=0), "") as run:
-            await run.output
-        return outcomes[0]  # as the graph left it, whatever a filter made of the output
+    def _stored(self) -> Threads:
+        if self._threads is None:
+            raise CheckpointError(NO_THREADS)
+        return self._threads
 
 
 class StateGraph[StateT](GraphBuilder):

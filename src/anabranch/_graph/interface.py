@@ -1,0 +1,242 @@
+"""`Graph`: all that a caller may ask of a graph, whichever engine runs it.
+
+An engine defines one run, as `_execute`, and the async methods on stored threads. The ways to
+read a run, and every sync method, are written here once. The defaults store nothing.
+"""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
+
+from anabranch._engine.commands import RunConfig
+from anabranch._engine.execution import Invocable
+from anabranch._engine.snapshots import StateSnapshot
+from anabranch._graph.session import RunContext, open_chunks, open_flat, open_run
+from anabranch._protocol.errors import CheckpointError
+from anabranch._protocol.events import StreamMode
+from anabranch._protocol.sink import Outcome, Sink, Source
+from anabranch._stream.limits import Limits
+from anabranch._stream.reader import Reader
+from anabranch._stream.transformer import TransformerFactory
+from anabranch._sync.handles import SyncRun, run_sync
+from anabranch._transformers.chunks import ChunkFormat
+from anabranch._transformers.run import Run
+
+if TYPE_CHECKING:
+    from anabranch._transformers.flat_events import FlatEvent
+    from anabranch.checkpoint import Saver
+
+NO_THREADS = "This graph has no threads: give compile() a checkpointer."
+
+
+class Graph[StateT](Invocable):
+    """Any graph that can be run, served or added as a node.
+
+    `StateGraph.compile()` and `from_langgraph()` each give one. For an engine of your own,
+    subclass `ExternalGraph`.
+    """
+
+    config: Mapping[str, Any] = frozendict()
+    """The config that its runs start from. A server lets no client raise the limits in it."""
+    checkpointer: Saver | None = None
+    """The saver from `anabranch.checkpoint` that has its threads, if one does."""
+    storage_format: str | None = None
+    """The name of an engine that stores threads only in savers of its own."""
+    keeps_old_pauses = False
+    """Whether a fork can answer any of the pauses that a step has had, and not just the last."""
+
+    @property
+    def input_keys(self) -> tuple[str, ...] | None:
+        """The keys that an input may have, or None if the graph does not say."""
+        return None
+
+    @property
+    def output_keys(self) -> tuple[str, ...] | None:
+        """The keys of the output, or None if the graph does not say. All others are private."""
+        return None if (keys := self._info.output_keys) is None else tuple(keys)
+
+    @property
+    def stream_transformers(self) -> tuple[TransformerFactory, ...]:
+        """The graph's own, which take part in every run."""
+        return self._info.transformers
+
+    @property
+    def storage(self) -> Literal["none", "memory", "lasting"]:
+        """Whether it keeps threads, and whether they outlive the process."""
+        return "none"
+
+    async def ainvoke(self, input: Any, config: RunConfig | None = None) -> StateT:
+        """Run to the end or to a pause, and return the state, which no transformer filters."""
+        state: StateT = await self._invoke(input, config, own_task=True)
+        return state
+
+    def invoke(self, input: Any, config: RunConfig | None = None) -> StateT:
+        """`ainvoke`, for sync code."""
+        return run_sync(self.ainvoke, input, config)
+
+    def stream(
+        self,
+        input: Any,
+        config: RunConfig | None = None,
+        *,
+        stream_mode: StreamMode | Sequence[StreamMode] = "updates",
+        subgraphs: bool = False,
+        version: Literal["v1", "v2"] = "v1",
+        limits: Limits | None = None,
+    ) -> RunContext[Reader[Any], Reader[Any]]:
+        """A context manager over the raw chunks of the modes asked for."""
+        chunks = ChunkFormat(stream_mode, subgraphs, version)
+        return open_chunks(self._source(input, config), self._info, chunks, limits)
+
+    @overload
+    def stream_events(
+        self,
+        input: Any,
+        config: RunConfig | None = None,
+        *,
+        transformers: Sequence[TransformerFactory] | None = None,
+        limits: Limits | None = None,
+        version: Literal["v3"] = "v3",
+    ) -> RunContext[Run[StateT], SyncRun[StateT]]: ...
+
+    @overload
+    def stream_events(
+        self,
+        input: Any,
+        config: RunConfig | None = None,
+        *,
+        transformers: Sequence[TransformerFactory] | None = None,
+        limits: Limits | None = None,
+        version: Literal["v1", "v2"],
+    ) -> RunContext[Reader[FlatEvent], Reader[FlatEvent]]: ...
+
+    def stream_events(
+        self,
+        input: Any,
+        config: RunConfig | None = None,
+        *,
+        transformers: Sequence[TransformerFactory] | None = None,
+        limits: Limits | None = None,
+        version: str = "v3",
+        stream_mode: None = None,
+        subgraphs: None = None,
+    ) -> RunContext[Any, Any]:
+        """A context manager over a run and its projections, or in v1 and v2 over flat events."""
+        if stream_mode is not None or subgraphs is not None:
+            raise TypeError(
+                "stream_events() takes no stream_mode or subgraphs: the run has them all. "
+                "Read the projection that you want, or use graph.stream()."
+            )
+        if version not in ("v1", "v2", "v3"):
+            raise ValueError(f"stream_events() takes version='v1', 'v2' or 'v3', not {version!r}.")
+        source = self._source(input, config)
+        if version != "v3":
+            return open_flat(source, self._info, transformers, limits, version)
+        return open_run(source, self._info, transformers, limits, "graph.stream_events(...) as run")
+
+    async def acheck_input(self, input: Any, config: RunConfig | None = None) -> None:
+        """Raise `InvalidUpdateError` if this input would damage the thread that `config` names.
+
+        An engine that refuses a bad input before it stores anything has nothing to check here.
+        """
+
+    async def aget_state(self, config: RunConfig) -> StateSnapshot:
+        """The thread's latest checkpoint, or the one that `checkpoint_id` names."""
+        raise CheckpointError(NO_THREADS)
+
+    def aget_state_history(
+        self, config: RunConfig, *, before: RunConfig | None = None, limit: int | None = None
+    ) -> AsyncIterator[StateSnapshot]:
+        """The thread's checkpoints, newest first."""
+        return _History(partial(self.load_history, config, before, limit))
+
+    async def load_history(
+        self, config: RunConfig, before: RunConfig | None, limit: int | None
+    ) -> Iterator[StateSnapshot]:
+        """What an engine defines to get `aget_state_history` and `get_state_history`."""
+        raise CheckpointError(NO_THREADS)
+
+    async def aupdate_state(
+        self, config: RunConfig, values: Any, as_node: str | None = None
+    ) -> RunConfig:
+        """Write `values` through the reducers, as a new checkpoint. Returns its config."""
+        raise CheckpointError(NO_THREADS)
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        """Forget all of a thread's checkpoints."""
+        raise CheckpointError(NO_THREADS)
+
+    def get_state(self, config: RunConfig) -> StateSnapshot:
+        """`aget_state`, for sync code."""
+        return run_sync(self.aget_state, config)
+
+    def get_state_history(
+        self, config: RunConfig, *, before: RunConfig | None = None, limit: int | None = None
+    ) -> Iterator[StateSnapshot]:
+        """`aget_state_history`, for sync code."""
+        return run_sync(self.load_history, config, before, limit)
+
+    def update_state(self, config: RunConfig, values: Any, as_node: str | None = None) -> RunConfig:
+        """`aupdate_state`, for sync code."""
+        return run_sync(self.aupdate_state, config, values, as_node)
+
+    def delete_thread(self, thread_id: str) -> None:
+        """`adelete_thread`, for sync code."""
+        run_sync(self.adelete_thread, thread_id)
+
+    def with_checkpointer(self, checkpointer: Saver | None) -> Self:
+        """A copy that keeps its threads in this saver, or with None keeps none.
+
+        A graph that has no state to keep gives itself, and its `storage` stays `"none"`.
+        """
+        return self
+
+    def with_database(self, path: str) -> AbstractContextManager[Self]:
+        """A context manager over a copy that keeps its threads in this SQLite file."""
+        raise CheckpointError(f"A {type(self).__name__} cannot store threads.")
+
+    def without_threads(self) -> Self:
+        """A copy for one run, which may end in a pause but leaves nothing stored."""
+        return self.with_checkpointer(None)
+
+    def draw_mermaid(self) -> str:
+        """The graph as a Mermaid flowchart."""
+        raise NotImplementedError(f"A {type(self).__name__} has no draw_mermaid() to draw it with.")
+
+    def _source(self, input: Any, config: RunConfig | None) -> Source:
+        """One run, not yet started."""
+        return partial(self._execute, input, config)
+
+    async def _execute_watched(self, input: Any, config: RunConfig | None) -> Outcome:
+        outcomes: list[Outcome] = []
+
+        async def source(sink: Sink) -> Outcome:
+            outcomes.append(await self._execute(input, config, sink))
+            return outcomes[0]
+
+        async with open_run(source, self._info, None, Limits(keep=0), "") as run:
+            await run.output
+        return outcomes[0]  # as the graph left it, whatever a filter made of the output
+
+    if not TYPE_CHECKING:  # so that a misspelt name fails the type checker
+
+        def __getattr__(self, name):
+            if name in ("astream", "astream_events"):
+                raise AttributeError(f"For {name}(), write `async with graph.{name[1:]}(...)`.")
+            return object.__getattribute__(self, name)
+
+
+class _History(AsyncIterator[StateSnapshot]):
+    """A class, so that leaving a loop over it early needs no cleaning up."""
+
+    def __init__(self, load: Callable[[], Awaitable[Iterator[StateSnapshot]]]) -> None:
+        self._load = load
+        self._states: Iterator[StateSnapshot] | None = None
+
+    async def __anext__(self) -> StateSnapshot:
+        if self._states is None:
+            self._states = await self._load()
+        for state in self._states:
+            return state
+        raise StopAsyncIteration
