@@ -1,9 +1,11 @@
 """`redact()`: a filter that keeps what matches out of every projection."""
 
 import re
+from collections.abc import Callable
 from functools import partial
 
-from anabranch._stream.transformer import TransformerFactory
+from anabranch._protocol.events import Namespace
+from anabranch._stream.transformer import StreamTransformer
 
 # Only a program that calls `redact()` needs the extra.
 lazy from anabranch._transformers.redact.events import Redact
@@ -12,7 +14,7 @@ lazy from anabranch._transformers.redact.text import Rules
 
 def redact(
     *patterns: str | re.Pattern[str], replacement: str = "[REDACTED]", max_length: int = 4096
-) -> TransformerFactory:
+) -> Callable[[Namespace], StreamTransformer]:
     """A filter that replaces each match of these regular expressions.
 
     A match of up to `max_length` characters is found however the tokens split it.
