@@ -38,26 +38,45 @@ from anabranch._protocol.errors import (
     SourceError,
     ThreadBusy,
 )
-from anabranch._protocol.events import LifecyclePayload, ProtocolEvent, StreamMode, StreamPart
+from anabranch._protocol.events import (
+    LifecyclePayload,
+    MessageMetadata,
+    MessagePayload,
+    ProtocolEvent,
+    StreamMode,
+    StreamPart,
+    TaskPayload,
+    ToolPayload,
+    convert_to_protocol_event,
+)
 from anabranch._protocol.interrupts import Interrupt
 from anabranch._protocol.messages import Message, RemoveMessage, Usage
 from anabranch._protocol.tracker import Span, Tracker
-from anabranch._stream.channel import Projection, StreamChannel
+from anabranch._stream.channel import Projection, ReplayChannel, StreamChannel
 from anabranch._stream.limits import Limits
+from anabranch._stream.mux import StreamMux
 from anabranch._stream.parts import PartFeeder
-from anabranch._stream.promise import Promise, ReplayChannel
+from anabranch._stream.promise import Promise
 from anabranch._stream.reader import Reader
-from anabranch._stream.transformer import Emitter, StreamTransformer
+from anabranch._stream.run import BaseRun
+from anabranch._stream.transformer import (
+    Emitter,
+    StreamTransformer,
+    TransformerFactory,
+    transformer_requires_async,
+)
 from anabranch._sync.handles import SyncChatModelStream, SyncRun, SyncToolCallStream
-from anabranch._transformers.messages import ChatModelStream, ToolCallChunk
+from anabranch._transformers.lifecycle import LifecycleTransformer
+from anabranch._transformers.messages import ChatModelStream, MessagesTransformer, ToolCallChunk
 from anabranch._transformers.modes import (
     CheckpointsTransformer,
     CustomTransformer,
     DebugTransformer,
     TasksTransformer,
     UpdatesTransformer,
+    ValuesTransformer,
 )
-from anabranch._transformers.run import Run
+from anabranch._transformers.run import Run, SubgraphTransformer
 from anabranch._transformers.tokens import Token
 from anabranch._transformers.tool_calls import ToolCallStream
 
@@ -72,6 +91,7 @@ __all__ = [
     "END",
     "START",
     "AnabranchError",
+    "BaseRun",
     "Block",
     "ChatModelStream",
     "CheckpointError",
@@ -94,11 +114,15 @@ __all__ = [
     "InvalidToolCall",
     "InvalidUpdateError",
     "LifecyclePayload",
+    "LifecycleTransformer",
     "Limits",
     "Message",
     "MessageChunk",
+    "MessageMetadata",
+    "MessagePayload",
     "MessageWriter",
     "MessagesState",
+    "MessagesTransformer",
     "OpenedTooLate",
     "PartFeeder",
     "Projection",
@@ -124,12 +148,15 @@ __all__ = [
     "StateSnapshot",
     "StreamChannel",
     "StreamMode",
+    "StreamMux",
     "StreamPart",
     "StreamTransformer",
     "StreamWriter",
+    "SubgraphTransformer",
     "SyncChatModelStream",
     "SyncRun",
     "SyncToolCallStream",
+    "TaskPayload",
     "TaskSnapshot",
     "TasksTransformer",
     "TextBlock",
@@ -140,11 +167,15 @@ __all__ = [
     "ToolCallChunk",
     "ToolCallStream",
     "ToolNode",
+    "ToolPayload",
     "ToolWriter",
     "Tracker",
+    "TransformerFactory",
     "UpdatesTransformer",
     "Usage",
+    "ValuesTransformer",
     "add_messages",
+    "convert_to_protocol_event",
     "get_stream_writer",
     "get_tool_writer",
     "interrupt",
@@ -153,4 +184,5 @@ __all__ = [
     "smooth",
     "stream_message",
     "tools_condition",
+    "transformer_requires_async",
 ]

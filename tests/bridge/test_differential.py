@@ -390,8 +390,6 @@ def allow(case, expected, got):
         assert got[0]["lifecycle"][0].pop("cause") == {"type": "toolCall", "tool_call_id": "c1"}
     if case == "retry":
         attempt = got[0]["messages"][0]
-        for name in ("text", "reasoning", "arguments"):
-            assert attempt[name].pop() == "SourceError"
         assert attempt["output"] == "SourceError"
         attempt["output"] = None
     return expected, got

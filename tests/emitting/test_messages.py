@@ -176,7 +176,9 @@ async def test_a_failed_attempt_is_a_failed_message_and_the_retry_a_new_one(make
     )
     async with builder.compile().stream_events({"messages": []}) as run:
         first, second = await collect(run.messages)
-        assert await read_until(ConnectionError, first.text) == ["Hel", "lo"]
+        assert await collect(first.text) == ["Hel", "lo"]
+        with pytest.raises(ConnectionError):
+            await first.text
         assert (first.status, second.status) == ("failed", "completed")
         assert (await run.output)["messages"] == [await second]
         assert (await run.usage)["total_tokens"] == 6

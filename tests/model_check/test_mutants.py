@@ -8,17 +8,22 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 
 from anabranch._engine import state
-from anabranch._stream import ending, mux
+from anabranch._stream import control
 from anabranch._stream.buffer import Buffer, Cursor
 from anabranch._stream.channel import StreamChannel
 from anabranch._stream.flow import Flow
-from anabranch._stream.mux import Mux
+from anabranch._stream.mux import StreamMux
+from anabranch._stream.scope import Scope
 from model_check.cases import cases
 from model_check.promises import check
 
 
 def keeps_nothing(patch):
-    patch(StreamChannel, "_keep", lambda self, item, build=None: None)
+    patch(
+        StreamChannel,
+        "_charge",
+        lambda self, item, flow: self._kept.clear() or self._arrivals.clear(),
+    )
 
 
 def never_cuts_off(patch):
@@ -31,12 +36,12 @@ def ignores_demand(patch):
 
 def leaves_without_joining(patch):
     async def leave(self, raised=None):
-        self.abort()
-        self.flow.group._tasks, tasks = set(), self.flow.group._tasks
-        self.flow.group.cancel_scope.__exit__(None, None, None)
-        self.flow.group._tasks = tasks
+        self._control.abort()
+        self._flow.group._tasks, tasks = set(), self._flow.group._tasks
+        self._flow.group.cancel_scope.__exit__(None, None, None)
+        self._flow.group._tasks = tasks
 
-    patch(Mux, "leave", leave)
+    patch(StreamMux, "leave", leave)
 
 
 def skips_an_item_on_cancel(patch):
@@ -52,20 +57,20 @@ def skips_an_item_on_cancel(patch):
 
 
 def calls_a_cancelled_run_complete(patch):
-    def settle(scope, reported, real=ending._settle):
+    def settle(scope, reported, real=Scope._settle):
         outcome = real(scope, reported)
         cancelled = outcome.status == "cancelled"
         return outcome._replace(status="completed", error=None) if cancelled else outcome
 
-    patch(ending, "_settle", settle)
+    patch(Scope, "_settle", settle)
 
 
 def hides_unseen_failures(patch):
-    patch(Mux, "raise_unseen", lambda self, raised: None)
+    patch(StreamMux, "raise_unseen", lambda self, raised: None)
 
 
 def wraps_a_lone_error(patch):
-    patch(mux, "as_one", lambda errors: BaseExceptionGroup("wrapped", errors))
+    patch(control, "as_one", lambda errors: BaseExceptionGroup("wrapped", errors))
 
 
 def shares_snapshots(patch):

@@ -134,31 +134,32 @@ class Slotted:
     text: str
 
 
-BIG = "x" * 10_000
 SHAPES = {
-    "text": BIG,
-    "bytes": BIG.encode(),
-    "dict": {"text": BIG},
-    "dict subclass": OrderedDict(text=BIG),
-    "update": {"node": {"text": BIG}},
-    "list": [BIG],
-    "tuple": (BIG,),
-    "object": SimpleNamespace(text=BIG),
-    "private field": SimpleNamespace(_text=BIG),
-    "slots": Slotted(BIG),
+    "text": lambda text: text,
+    "bytes": str.encode,
+    "dict": lambda text: {"text": text},
+    "dict subclass": lambda text: OrderedDict(text=text),
+    "update": lambda text: {"node": {"docs": [{"text": text}]}},
+    "list": lambda text: [text],
+    "tuple": lambda text: (text,),
+    "object": lambda text: SimpleNamespace(text=text),
+    "private field": lambda text: SimpleNamespace(_text=text),
+    "slots": Slotted,
 }
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 async def test_keep_bytes(shape):
-    async with sending([SHAPES[shape]] * 4, keep_bytes=45_000) as run:
+    items = [SHAPES[shape](letter * 100_000) for letter in "abcde"]
+    async with sending(items[:4] * 3, keep_bytes=450_000) as run:  # what is shared counts once
         await run.output
-        assert len(await collect(run.custom)) == 4
-    async with sending([SHAPES[shape]] * 5, keep_bytes=45_000) as run:
+        assert len(await collect(run.custom)) == 12
+    async with sending(items, keep_bytes=450_000) as run:
         await run.output
         for late in (run.custom, run):
-            with pytest.raises(OpenedTooLate, match="45000 bytes"):
+            with pytest.raises(OpenedTooLate, match="450000 bytes"):
                 aiter(late)
+        assert len(await collect(run.lifecycle)) == 2  # the largest go first
 
 
 async def test_a_handle_does_not_weigh_as_much_as_its_siblings():

@@ -5,11 +5,7 @@ import pytest
 from support import chain, collect
 
 from anabranch import (
-    Limits,
-    OpenedTooLate,
-    ReplayChannel,
     RunAborted,
-    StreamChannel,
     StreamTransformer,
     get_stream_writer,
     stream_message,
@@ -139,52 +135,3 @@ async def test_a_late_raw_log_keeps_what_a_transformer_changed():
     async with nested(speak).stream_events({}, transformers=[Marks]) as run:
         await run.output
         assert {e["type"] async for e in run if e["method"] in ("custom", "messages")} == {"marked"}
-
-
-def shouting(channel, built):
-    def shout(text):
-        built.append(text)
-        return text.upper()
-
-    class Shouts(StreamTransformer):
-        routed_methods = ("custom",)
-
-        def init(self):
-            return {"shouts": channel}
-
-        def process(self, event):
-            channel.push(0)
-            channel.push_text(event["params"]["data"], shout)
-            return True
-
-    return Shouts
-
-
-@pytest.mark.parametrize("late", [False, True])
-@pytest.mark.parametrize("kind", ["plain", "named", "replay"])
-async def test_push_text_builds_its_item_when_something_needs_it(kind, late):
-    built = []
-    channel = (
-        ReplayChannel() if kind == "replay" else StreamChannel(kind if kind == "named" else None)
-    )
-    graph = chain(speak=speak).compile()
-    async with graph.stream_events({}, transformers=[shouting(channel, built)]) as run:
-        if late:
-            await run.output
-            assert built == ([] if kind == "plain" else ["note"])
-        assert await collect(channel) == [0, "NOTE"]
-        logged = [e["params"]["data"] async for e in run if e["method"] == "custom:named"]
-    assert (built, logged) == (["note"], [0, "NOTE"] if kind == "named" else [])
-
-
-@pytest.mark.parametrize("keep_bytes", [3, 4])
-async def test_unopened_tokens_count_by_their_text(keep_bytes):
-    graph = chain(speak=speak).compile()
-    async with graph.stream_events({}, limits=Limits(keep_bytes=keep_bytes)) as run:
-        await run.output
-        if keep_bytes < len("word"):
-            with pytest.raises(OpenedTooLate, match="3 bytes"):
-                aiter(run.tokens)
-        else:
-            [(_, token)] = await collect(run.interleave("tokens"))
-            assert (token.text, token.node, token.namespace) == ("word", "speak", [])

@@ -19,9 +19,10 @@ class ToolCallContext:
         self._keys = {"tool_call_id": call_id}
 
     def start(self, name: str, input: Any) -> None:
+        self._keys["tool_name"] = name
         if self.task.graph.tool_calls.setdefault(self.id, self) is not self:
             self._keys["run_id"] = new_id()  # some servers reuse ids, and calls must stay apart
-        self._emit("tool-started", tool_name=name, input=input, task_id=self.task.id)
+        self._emit("tool-started", input=input, task_id=self.task.id)
 
     def delta(self, delta: Any) -> bool:
         if self._ended:
@@ -32,7 +33,7 @@ class ToolCallContext:
         self._end("tool-finished", output=output)
 
     def fail(self, error: Exception) -> None:
-        self._end("tool-error", message=ErrorText.of(error))
+        self._end("tool-error", message=ErrorText.of(error), code="handled")
 
     def cancel(self) -> None:
         text = ErrorText.of(self.task.graph.cancellation(), "The tool call was cancelled.")

@@ -6,18 +6,17 @@ from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from anabranch._protocol.events import StreamPart
+from anabranch._protocol.events import DEFAULT_MODES, StreamPart
 from anabranch._protocol.sink import ScopeInfo, Source
-from anabranch._stream.builtin import Builtin, Builtins
-from anabranch._stream.limits import DEFAULT_LIMITS, Limits
-from anabranch._stream.mux import Mux, Plan
+from anabranch._stream.limits import Limits, check_limits
+from anabranch._stream.mux import Plan, StreamMux
 from anabranch._stream.parts import close_source, feed_parts
 from anabranch._stream.reader import Reader
 from anabranch._stream.scope import Scope
 from anabranch._stream.transformer import TransformerFactory, check_factories
 from anabranch._sync.handles import SyncRun, wrap
-from anabranch._transformers.chunks import ChunkFormat
-from anabranch._transformers.run import BUILTIN_MODES, BUILTINS, Run
+from anabranch._transformers.chunks import CHUNKS, ChunkFormat
+from anabranch._transformers.run import BUILTINS, Run
 lazy from anabranch._sync.session import sync_session
 lazy from anabranch._transformers.flat import FlatTransformer
 
@@ -25,7 +24,7 @@ lazy from anabranch._transformers.flat import FlatTransformer
 class RunContext[AsyncT, SyncT]:
     """Nothing runs before the first read, and nothing outlives the block."""
 
-    _mux: Mux
+    _mux: StreamMux
     _session: AbstractContextManager[Scope]
 
     def __init__(self, plan: Plan, view: Callable[[Scope], Any], usage: str) -> None:
@@ -41,7 +40,7 @@ class RunContext[AsyncT, SyncT]:
 
     async def __aenter__(self) -> AsyncT:
         self._enter_once()
-        self._mux = Mux(self._plan)
+        self._mux = StreamMux(plan=self._plan)
         view: AsyncT = self._view(await self._mux.start())
         return view
 
@@ -91,12 +90,6 @@ class RunContext[AsyncT, SyncT]:
             )
 
 
-def _check_limits(limits: Limits | None) -> Limits:
-    if limits is not None and not isinstance(limits, Limits):
-        raise TypeError(f"limits= takes a Limits(...), not {type(limits).__name__}.")
-    return limits or DEFAULT_LIMITS
-
-
 def _with_transformers(info: ScopeInfo, given: Sequence[TransformerFactory] | None) -> ScopeInfo:
     factories = info.transformers + check_factories(given, "transformers")
     return info if given is None else info._replace(transformers=tuple(dict.fromkeys(factories)))
@@ -111,7 +104,7 @@ def open_run(
     discard: Callable[[], Awaitable[None]] | None = None,
 ) -> RunContext[Run[Any], SyncRun[Any]]:
     info = _with_transformers(info, transformers)
-    plan = Plan(source, info, BUILTINS, BUILTIN_MODES, _check_limits(limits), discard=discard)
+    plan = Plan(source, info, BUILTINS, DEFAULT_MODES, check_limits(limits), discard=discard)
     return RunContext(plan, Run, usage)
 
 
@@ -124,19 +117,17 @@ def open_flat(
 ) -> RunContext[Reader[Any], Reader[Any]]:
     flat = partial(FlatTransformer, version=version, output_keys=info.output_keys)
     info = _with_transformers(info, transformers)
-    builtins = Builtins(Builtin(flat, "flat_events"))
-    plan = Plan(source, info, builtins, BUILTIN_MODES, _check_limits(limits))
+    plan = Plan(source, info, [flat], DEFAULT_MODES, check_limits(limits))
     usage = f"graph.stream_events(..., version={version!r}) as events"
-    return RunContext(plan, lambda scope: aiter(scope.projection("flat_events")), usage)
+    return RunContext(plan, lambda scope: aiter(scope.extensions["flat_events"]), usage)
 
 
 def open_chunks(
     source: Source, info: ScopeInfo, chunks: ChunkFormat, limits: Limits | None
 ) -> RunContext[Reader[Any], Reader[Any]]:
-    builtins = Builtins(Builtin(chunks, "chunks"))
-    plan = Plan(source, info, builtins, frozenset(chunks.modes), _check_limits(limits), full=False)
+    plan = Plan(source, info, [chunks], frozenset(chunks.modes), check_limits(limits), full=False)
     return RunContext(
-        plan, lambda scope: aiter(scope.projection("chunks")), "graph.stream(...) as chunks"
+        plan, lambda scope: aiter(scope.extensions[CHUNKS]), "graph.stream(...) as chunks"
     )
 
 

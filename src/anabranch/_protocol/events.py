@@ -1,5 +1,16 @@
-"""Stream parts (what a source yields) and protocol events (what transformers see)."""
+"""Stream parts (what a source yields), protocol events (what transformers see), and their data.
 
+method       data
+values       the state
+updates      {node: update}
+custom       what a node wrote
+messages     (MessagePayload, MessageMetadata)
+tools        ToolPayload
+tasks        TaskStarted or TaskEnded
+lifecycle    LifecyclePayload
+"""
+
+from time import time_ns
 from typing import Any, Literal, NotRequired, TypedDict, get_args
 
 type Namespace = tuple[str, ...]
@@ -9,11 +20,15 @@ StreamMode = Literal[
     "values", "updates", "messages", "tools", "custom", "tasks", "checkpoints", "debug"
 ]
 STREAM_MODES: tuple[StreamMode, ...] = get_args(StreamMode)
+DEFAULT_MODES: frozenset[str] = frozenset(STREAM_MODES) - {"checkpoints", "debug"}
+"""Those that a transformer gets without asking for them."""
 
 Status = Literal["started", "completed", "failed", "interrupted", "cancelled"]
 
 
 class StreamPart(TypedDict):
+    """One event as a source gives it: its method as `type`, and its namespace as `ns`."""
+
     type: str
     ns: Namespace
     data: Any
@@ -31,6 +46,8 @@ class EventParams(TypedDict):
 
 
 class ProtocolEvent(TypedDict):
+    """The envelope in which transformers and the raw log get every event."""
+
     type: Literal["event"]
     seq: NotRequired[int]
     """Given when the event enters the raw log, after the transformers have seen it."""
@@ -46,11 +63,144 @@ class Cause(TypedDict):
 
 
 class LifecyclePayload(TypedDict):
+    """The start of a graph, or its final status."""
+
     event: Status
     namespace: list[str]
     graph_name: NotRequired[str]
     cause: NotRequired[Cause]
     error: NotRequired[str]
+
+
+class MessageMetadata(TypedDict, total=False):
+    """The same for all events of one reply. A source may add keys of its own."""
+
+    run_id: str
+    task_id: str
+    langgraph_node: str
+    langgraph_step: int
+    hidden: bool
+
+
+class MessageStart(TypedDict):
+    event: Literal["message-start"]
+    role: NotRequired[str]
+    id: NotRequired[str]
+
+
+class BlockEdge(TypedDict):
+    """The start of a content block, or its finish, which has all of it."""
+
+    event: Literal["content-block-start", "content-block-finish"]
+    index: int
+    content: dict[str, Any]
+
+
+class BlockDelta(TypedDict):
+    event: Literal["content-block-delta"]
+    index: int
+    delta: dict[str, Any]
+
+
+class MessageFinish(TypedDict):
+    event: Literal["message-finish"]
+    usage: NotRequired[dict[str, Any]]
+    finish_reason: NotRequired[str]
+    normalized_finish_reason: NotRequired[str]
+    name: NotRequired[str]
+    metadata: NotRequired[dict[str, Any]]
+    counted_usage: NotRequired[dict[str, Any]]
+    """The message's usage, if the run's total has it already."""
+
+
+class MessageError(TypedDict):
+    event: Literal["error"]
+    message: str
+    code: NotRequired[str]
+    """`cancelled`, `interrupted`, or the name of the exception's class."""
+    usage: NotRequired[dict[str, Any]]
+
+
+type MessagePayload = MessageStart | BlockEdge | BlockDelta | MessageFinish | MessageError
+"""One event of a reply. Test its `event`, and a type checker knows its other keys."""
+
+
+class _OfCall(TypedDict):
+    tool_call_id: str
+    tool_name: str
+    run_id: NotRequired[str]
+    """Tells apart open calls that have the same id."""
+
+
+class ToolStarted(_OfCall):
+    event: Literal["tool-started"]
+    input: NotRequired[Any]
+    task_id: NotRequired[str]
+
+
+class ToolDelta(_OfCall):
+    event: Literal["tool-output-delta"]
+    delta: Any
+
+
+class ToolFinished(_OfCall):
+    event: Literal["tool-finished"]
+    output: Any
+
+
+class ToolError(_OfCall):
+    event: Literal["tool-error"]
+    message: str
+    code: NotRequired[str]
+    """`cancelled`, or `handled` if the error became the call's result, so the graph goes on."""
+
+
+type ToolPayload = ToolStarted | ToolDelta | ToolFinished | ToolError
+"""One event of a tool call. Test its `event`, and a type checker knows its other keys."""
+
+
+class TaskStarted(TypedDict):
+    id: str
+    name: str
+    input: Any
+    triggers: tuple[str, ...]
+
+
+class TaskEnded(TypedDict):
+    id: str
+    name: str
+    result: Any
+    error: str | None
+    interrupts: list[dict[str, Any]]
+
+
+type TaskPayload = TaskStarted | TaskEnded
+"""The start of a node's task, or its end, which has the key `result`."""
+
+
+def convert_to_protocol_event(part: StreamPart) -> ProtocolEvent:
+    """Put a v2 stream part in the envelope, with the time now unless it has one of its own."""
+    params: EventParams = {
+        "namespace": [*part["ns"]],
+        "timestamp": part["timestamp"] if "timestamp" in part else time_ns() // 1_000_000,
+        "data": part["data"],
+    }
+    if "interrupts" in part:
+        params["interrupts"] = part["interrupts"]
+    return {"type": "event", "method": part["type"], "params": params}
+
+
+def as_part(event: ProtocolEvent) -> StreamPart:
+    """The other way, without the time."""
+    params = event["params"]
+    part: StreamPart = {
+        "type": event["method"],
+        "ns": tuple(params["namespace"]),
+        "data": params["data"],
+    }
+    if event["method"] == "values":
+        part["interrupts"] = params.get("interrupts", ())
+    return part
 
 
 def check_modes(modes: tuple[str, ...] | list[str], asked_by: str) -> None:

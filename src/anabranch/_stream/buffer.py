@@ -1,55 +1,60 @@
 """Where a projection's items wait for its readers.
 
-Items go into a batch: a list that all readers share. Each reader has an index into the batch
-that it is on, and gets later ones by a memory object stream. The newest batch is sent while
-still empty and then grows, so no item waits for a batch to fill, and a push costs the same
-for one reader as for a hundred. Nobody blocks in the stream's `receive()`, which can lose
-an item to a native cancellation: readers wait on a signal, then take without waiting.
+Every reader has an anyio memory object stream from the moment it opens. The streams carry
+batches: lists of items that all the readers of a projection share.
+
+    push ──> [a b c]  [d e f]  [g …        the newest batch is open
+                │        │      │
+    reader 1    ·        ·      ^          it has received all three, and has an index in the last
+    reader 2    ^      queued  queued      two batches still wait in its stream
+
+A batch is sent while still empty and then grows. So no item waits for a batch to fill, and a push
+costs the same for one reader as for a hundred. What was kept for a late reader is cut into
+batches and sent the same way.
+
+Nobody blocks in the stream's `receive()`, which can lose an item to a native cancellation: a
+reader waits on a signal, then takes without waiting. It passes a checkpoint with each batch.
+
+A reader may go on after the run's block, or be dropped unclosed, yet both ends of its stream must
+be closed. So when the projection ends, each reader receives all that is left, and keeps it.
 """
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from threading import get_ident
 from typing import Any
 
 from anyio import (
     ClosedResourceError,
+    EndOfStream,
     Event,
     Semaphore,
+    WouldBlock,
     create_memory_object_stream,
     current_time,
     move_on_after,
 )
 from anyio.lowlevel import checkpoint_if_cancelled
-from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+from anyio.streams.memory import (
+    MemoryObjectReceiveStream,
+    MemoryObjectSendStream,
+    MemoryObjectStreamStatistics,
+)
 
 from anabranch._protocol.errors import ReaderLagged, RunAborted
 from anabranch._stream.flow import Flow
 
-type _Ends = tuple[MemoryObjectSendStream[list[Any]], MemoryObjectReceiveStream[list[Any]]]
-
 
 class Buffer:
-    __slots__ = (
-        "batch",
-        "batch_size",
-        "cursors",
-        "ended",
-        "error",
-        "flow",
-        "parked",
-        "readers",
-        "sealed",
-        "signal",
-        "wakes",
-    )
+    """The writing side: the open batch, and the cursors that it has been sent to."""
 
-    def __init__(self, flow: Flow, *, replay: bool) -> None:
+    def __init__(self, flow: Flow, *, bounded: bool) -> None:
         self.flow = flow
         self.batch: list[Any] = []
-        self.batch_size = math.inf if replay else flow.batch_size
+        self.max_backlog = flow.limits.max_backlog if bounded else math.inf
         self.sealed = 0
+        """How many items were in the batches before the open one."""
         self.cursors: list[Cursor] = []
         self.readers = 0
         """Cursors not yet closed, those that read on after the end included."""
@@ -58,6 +63,12 @@ class Buffer:
         self.wakes = 0
         self.ended = False
         self.error: BaseException | None = None
+
+    def open(self, count: int, items: Sequence[Any]) -> list[Cursor]:
+        """Cursors that start with `items`, of which those in the open batch are the last."""
+        size, earlier = self.flow.batch_size, len(items) - len(self.batch)
+        batches = [list(items[at : min(at + size, earlier)]) for at in range(0, earlier, size)]
+        return [Cursor(self, [*batches, self.batch], earlier) for _ in range(count)]
 
     def seal(self) -> None:
         self.sealed += len(self.batch)
@@ -87,7 +98,7 @@ class Buffer:
             signal = self.signal = Semaphore(0)  # unlike an event, it can be used again
         self.parked += 1
         flow.waiting += 1
-        if self.parked == len(self.cursors) and self.batch_size != math.inf:
+        if self.parked == len(self.cursors):
             self._forget_what_all_have_read()
         if flow.gate is not None:
             flow.open_gate()
@@ -115,48 +126,40 @@ class Buffer:
             cursor.detach()
         self.wake()
 
-    async def raise_error(self) -> None:
-        if self.error is not None:
+    async def raise_error(self, error: BaseException | None) -> None:
+        if error is not None:
             # A reader that is being cancelled along with the run should just be cancelled.
             await checkpoint_if_cancelled()
-            self.flow.errors_seen.append(self.error)
-            raise self.error
+            self.flow.errors_seen.append(error)
+            raise error
 
 
 class Cursor:
-    """One reader's place in a buffer."""
+    """One reader's stream, and its place in the batch that it received last."""
 
-    __slots__ = (
-        "__weakref__",
-        "_caught_up",
-        "_ends",
-        "_leftover",
-        "_passed",
-        "batch",
-        "buffer",
-        "index",
-        "reader",
-        "refusal",
-    )
-
-    def __init__(self, buffer: Buffer) -> None:
+    def __init__(self, buffer: Buffer, batches: list[list[Any]], earlier: int) -> None:
         self.buffer = buffer
-        self.batch = buffer.batch
+        self.batch: list[Any] = []
         self.index = 0
         self.reader: Callable[[], object] = lambda: True
         """A weak reference, once there is a reader: `break` drops one without closing it."""
         self.refusal: Exception | None = None
-        self._passed = buffer.sealed
-        self._ends: _Ends | None = None
-        """Its stream, made with the second batch: a reader that keeps up never has one."""
+        self._passed = buffer.sealed - earlier
+        self._send: MemoryObjectSendStream[list[Any]]
+        self._receive: MemoryObjectReceiveStream[list[Any]]
+        self._send, self._receive = create_memory_object_stream(math.inf)
+        self._queued = len(batches)
         self._leftover: deque[list[Any]] | None = None
         self._caught_up: Event | None = None
+        for batch in batches:
+            self._send.send_nowait(batch)
         buffer.readers += 1
-        if not buffer.ended:
-            buffer.cursors.append(self)
+        buffer.cursors.append(self)
         buffer.flow.cursors.add(self)
         if buffer.flow.discarding:
             self.discard()
+        elif buffer.ended:
+            self.detach()
 
     async def fill(self) -> bool:
         """Wait until there is an item at `index`. False at the end."""
@@ -164,11 +167,12 @@ class Cursor:
         while self.index >= len(self.batch):
             if self.refusal is not None:
                 raise self.refusal
-            if self.batch is not buffer.batch and self.next_batch():
-                await buffer.flow.checkpoint()
+            if self._queued:
+                if self.next_batch():
+                    await buffer.flow.checkpoint()
             elif buffer.ended:
                 try:
-                    await buffer.raise_error()
+                    await buffer.raise_error(buffer.error)
                 except StopAsyncIteration as error:
                     raise not_the_end(error) from error
                 return False
@@ -176,26 +180,41 @@ class Cursor:
                 await buffer.park()
         return True
 
+    def fill_nowait(self) -> None:
+        """See that there is an item at `index`, or raise why not."""
+        buffer = self.buffer
+        if self.index < len(self.batch) or self.next_batch():
+            return
+        if self.refusal is not None:
+            raise self.refusal
+        if not buffer.ended:
+            buffer.flow.open_gate(polled=True)
+            raise WouldBlock
+        if (error := buffer.error) is None:
+            raise EndOfStream
+        buffer.flow.errors_seen.append(error)
+        if isinstance(error, EndOfStream | WouldBlock):
+            raise not_the_end(error) from error
+        raise error
+
     def next_batch(self) -> bool:
-        if self.batch is self.buffer.batch or self.refusal is not None:
+        """Receive the next batch, if there is one. True if it has items."""
+        if not self._queued:
             return False
+        self._queued -= 1
         self._passed += len(self.batch)
-        if self._leftover:
-            self.batch = self._leftover.popleft()
-        elif self._ends is not None:
-            self.batch = self._ends[1].receive_nowait()
+        self.batch = self._leftover.popleft() if self._leftover else self._receive.receive_nowait()
         self.index = 0
         if self._caught_up is not None and not self._too_far_behind():
             self._caught_up.set()
-        return True
+        return bool(self.batch)
 
     def offer(self, batch: list[Any]) -> None:
         if self.reader() is None:
             self.close()
             return
-        if self._ends is None:
-            self._ends = create_memory_object_stream[list[Any]](math.inf)
-        self._ends[0].send_nowait(batch)
+        self._send.send_nowait(batch)
+        self._queued += 1
         if self._caught_up is None and self._too_far_behind():
             flow = self.buffer.flow
             self._caught_up = flow.new_signal()
@@ -203,10 +222,21 @@ class Cursor:
             flow.credit = 0
             flow.group.start_soon(self._hold_source)
 
+    def statistics(self) -> MemoryObjectStreamStatistics:
+        """Those of the stream, counted in items and not in batches."""
+        is_open = self.refusal is None
+        return self._receive.statistics()._replace(
+            current_buffer_used=self._backlog() if is_open else 0,
+            max_buffer_size=self.buffer.max_backlog,
+            open_receive_streams=int(is_open),
+            tasks_waiting_receive=self.buffer.parked,
+        )
+
+    def _backlog(self) -> int:
+        return self.buffer.sealed + len(self.buffer.batch) - self._passed - self.index
+
     def _too_far_behind(self) -> bool:
-        buffer = self.buffer
-        backlog = buffer.sealed + len(buffer.batch) - self._passed - self.index
-        return backlog > buffer.flow.limits.max_backlog
+        return self._backlog() > self.buffer.max_backlog
 
     async def _hold_source(self) -> None:
         """Keep the gate shut while this reader catches up, unless it has stopped reading."""
@@ -233,10 +263,9 @@ class Cursor:
     def detach(self) -> None:
         """Close both ends of the stream. What was in it stays readable."""
         self.buffer.cursors.remove(self)
-        if self._ends is not None:
-            with self._ends[0], self._ends[1] as receive:
-                count = receive.statistics().current_buffer_used
-                self._leftover = deque(receive.receive_nowait() for _ in range(count))
+        with self._send, self._receive:
+            if self._queued:
+                self._leftover = deque(self._receive.receive_nowait() for _ in range(self._queued))
         if self._caught_up is not None:
             self._caught_up.set()
 
@@ -251,9 +280,9 @@ class Cursor:
             self.detach()
         self.refusal = refusal or ClosedResourceError("This reader is closed.")
         self.batch = []
-        self._leftover = None
+        self._leftover, self._queued = None, 0
         buffer.readers -= 1
-        if not buffer.readers and buffer.batch_size != math.inf:
+        if not buffer.readers:
             buffer.batch = []
         buffer.wake()
 

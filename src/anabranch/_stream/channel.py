@@ -1,4 +1,16 @@
-"""Projections: the reading side, and `StreamChannel`, which adds the writing side."""
+"""Projections: the reading side, and `StreamChannel`, which adds the writing side.
+
+What a push does depends on who has come for the items:
+
+    keeping     nobody yet                 it is kept for a late reader, within `Limits`
+    lapsed      nobody, for too long       it is dropped, and opening raises `OpenedTooLate`
+    opened      readers                    it goes to their streams (`buffer.py`)
+    diverted    `interleave` or `map`      it goes to them (`derived.py`)
+
+A channel ends in two steps, which are nearly always taken at once. `_conclude` settles its result:
+pushes stop, and promises give their value or raise. `_finish` tells iterators. They come apart when
+a reply or subgraph fails, and it is not yet known whether the run will (`setbacks.py`).
+"""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -6,12 +18,14 @@ from itertools import count
 from typing import Any, Protocol
 
 from anyio.abc import ObjectReceiveStream
+from anyio.streams.memory import MemoryObjectStreamStatistics
 
 from anabranch._protocol.errors import OpenedTooLate
-from anabranch._stream.buffer import Buffer, Cursor
+from anabranch._protocol.events import ProtocolEvent
+from anabranch._stream.budget import Account
+from anabranch._stream.buffer import Buffer
 from anabranch._stream.flow import Blocking, Flow
 from anabranch._stream.reader import Reader
-from anabranch._stream.weight import weigh
 
 type Ending = Callable[[BaseException | None], None]
 
@@ -37,15 +51,18 @@ class Projection[T](ObjectReceiveStream[T]):
     _own_reader: Reader[Any] | None = None
     _opened = False
     _lapsed: str | None = None
-    _ended = False
+    _concluded = _finished = False
+    _failure: BaseException | None = None
+    """What its promises raise."""
     _error: BaseException | None = None
+    """What its iterators raise."""
+    _account: Account | None = None
 
     _flow: Flow | None
     _buffer: Buffer | None
     _keeping: bool
-    _kept: Any
-    """For a late reader, in threes: a number from `_ARRIVALS`, then an item and None, or a text
-    and what builds its item. No list until the first."""
+    _kept: list[T]
+    _arrivals: list[int]
 
     @property
     def blocks(self) -> bool:
@@ -75,10 +92,20 @@ class Projection[T](ObjectReceiveStream[T]):
         return self.__aiter__().batches()
 
     async def receive(self) -> T:
+        return await self._reader().receive()
+
+    def receive_nowait(self) -> T:
+        """Open the reader if it is not open, and take an item as `Reader.receive_nowait` does."""
+        return self._reader().receive_nowait()
+
+    def statistics(self) -> MemoryObjectStreamStatistics:
+        """Open the reader if it is not open, and give `Reader.statistics`."""
+        return self._reader().statistics()
+
+    def _reader(self) -> Reader[T]:
         if self._own_reader is None:
             self._own_reader = self.__aiter__()
-        item: T = await self._own_reader.receive()
-        return item
+        return self._own_reader
 
     async def aclose(self) -> None:
         """Give up reading, and release all that is held for readers."""
@@ -94,21 +121,30 @@ class Projection[T](ObjectReceiveStream[T]):
 
     def _open(self, n: int) -> tuple[Reader[T], ...]:
         self._check_unopened()
-        buffer = self._buffered()
-        buffer.batch = self._kept_items()
-        readers: list[Reader[T]] = [Reader(Cursor(buffer), self) for _ in range(n)]
+        cursors = self._buffered().open(n, self._kept)
         if not self._replay:
             self._mark_opened()
-        return tuple(readers)
+        return tuple([Reader(cursor, self._blocking) for cursor in cursors])
 
     def _mark_opened(self) -> None:
-        self._opened, self._keeping = True, False
-        self._kept = ()
+        self._opened = True
+        self._let_go()
+
+    def _lapse(self, limit: str) -> None:
+        self._lapsed = limit
+        self._let_go()
+
+    def _let_go(self) -> None:
+        self._keeping = False
+        self._kept, self._arrivals = [], []
+        if self._account is not None:
+            self._bound_flow().budget.close(self._account)
+            self._account = None
 
     def _check_unopened(self) -> None:
         if self._lapsed:
             raise OpenedTooLate(
-                f"Nobody had opened {self._label} when it passed {self._lapsed}, so it let its "
+                f"Nobody had opened {self._label} when {self._lapsed}, so it let its "
                 "items go. Open it before you read anything else, with `reader = aiter(...)` "
                 "(`iter` in sync code), or keep more, with "
                 "`limits=Limits(keep=..., keep_bytes=...)`."
@@ -119,14 +155,10 @@ class Projection[T](ObjectReceiveStream[T]):
                 "For more, call `.tee(n)` on it first and read the branches."
             )
 
-    def _kept_items(self) -> list[Any]:
-        pairs = zip(self._kept[1::3], self._kept[2::3], strict=True)
-        return [kept if build is None else build(kept) for kept, build in pairs]
-
     def _buffered(self) -> Buffer:
         if self._buffer is None:
-            self._buffer = Buffer(self._bound_flow(), replay=self._replay)
-            if self._ended:
+            self._buffer = Buffer(self._bound_flow(), bounded=not self._replay)
+            if self._finished:
                 self._buffer.end(self._error)
         return self._buffer
 
@@ -150,21 +182,22 @@ class Projection[T](ObjectReceiveStream[T]):
 class StreamChannel[T](Projection[T]):
     """A projection that a transformer pushes to. The mux ends it along with its scope.
 
-    With a `name`, each push also enters the raw log as `custom:<name>`. `size_of` estimates an
-    item's bytes, for `Limits.keep_bytes`.
+    With a `name`, each push also enters the raw log as `custom:<name>`. What it keeps for a late
+    reader is weighed against `Limits.keep_bytes`; `size_of` replaces that with a quick estimate.
     """
 
     _siblings: dict[StreamChannel[Any], None] | None = None
     _diverted: tuple[Callable[[Any], None], Ending] | None = None
 
-    def __init__(self, name: str | None = None, *, size_of: Callable[[T], int] = weigh) -> None:
+    def __init__(
+        self, name: str | None = None, *, size_of: Callable[[T], int] | None = None
+    ) -> None:
         self.name = name
         self._size_of = size_of
         self._flow = self._buffer = None
         self._to_log: Callable[[Any], None] | None = None
         self._keeping = True
-        self._kept = [] if self._replay else ()
-        self._kept_bytes = 0
+        self._kept, self._arrivals = [], []
         if (owner := current_owner.get()) is not None:
             owner.adopt(self)
 
@@ -174,35 +207,37 @@ class StreamChannel[T](Projection[T]):
         if self._keeping:
             return True
         buffer = self._buffer
-        if buffer is not None and buffer.cursors:
-            return True
-        return self._diverted is not None and not self._ended
+        listening = self._diverted is not None or (buffer is not None and bool(buffer.cursors))
+        return listening and not self._concluded
 
     def push(self, item: T) -> None:
         """Add an item. This never waits: flow control acts on the source."""
+        if self._keeping:
+            self._kept.append(item)
+            if not self._replay and self._flow is not None:
+                self._charge(item, self._flow)
+        elif self._concluded:
+            raise RuntimeError(f"Cannot push to {self._label}: it has ended.")
+        elif self._diverted is not None:
+            self._diverted[0](item)
         buffer = self._buffer
         if buffer is not None and buffer.cursors:
             batch = buffer.batch
             batch.append(item)
             if buffer.parked:
                 buffer.wake()
-            if len(batch) >= buffer.batch_size:
+            if len(batch) >= buffer.flow.batch_size:
                 buffer.seal()
-        elif self._keeping:
-            self._keep(item)
-        elif self._ended:
-            raise RuntimeError(f"Cannot push to {self._label}: it has ended.")
-        elif self._diverted is not None:
-            self._diverted[0](item)
         if self._to_log is not None:
             self._to_log(item)
 
-    def push_text(self, text: str, build: Callable[[str], T]) -> None:
-        """Add the item `build(text)`. Until somebody opens the channel, only the text is kept."""
-        if self._keeping and self._to_log is None and not self._replay:
-            self._keep(text, build)
-        elif self.wanted or self._to_log is not None:
-            self.push(build(text))
+    def count(self, value: Any = None, *, size: int = 0) -> None:
+        """Count `value`, and `size` more bytes, as held by the items kept for a late reader.
+
+        Call it when a handle has grown since it was pushed.
+        """
+        if self._keeping and (flow := self._flow) is not None:
+            flow.budget.charge(self._account or self._open_account(flow), size, value)
 
     def close(self) -> None:
         """End the channel. Readers still get what was pushed."""
@@ -212,38 +247,95 @@ class StreamChannel[T](Projection[T]):
         """End the channel. Readers get what was pushed, then `err`."""
         self._end(err)
 
+    def _charge(self, item: T, flow: Flow) -> None:
+        """Count an item that has just been kept."""
+        self._arrivals.append(next(_ARRIVALS))
+        if len(self._kept) > flow.limits.keep:
+            self._lapse(f"it passed {flow.limits.keep} items")
+        elif self._size_of is None:
+            flow.budget.charge(self._account or self._open_account(flow), 0, item)
+        else:
+            flow.budget.charge(self._account or self._open_account(flow), self._size_of(item))
+
+    def _charge_all(self) -> None:
+        """Count what was pushed before the channel belonged to a run."""
+        if not self._replay:
+            self._arrivals = [next(_ARRIVALS) for _ in self._kept]
+            self.count(self._kept.copy())
+
+    def _open_account(self, flow: Flow) -> Account:
+        self._account = flow.budget.open(self)
+        return self._account
+
     def _divert(self, push: Callable[[T], None], end: Ending) -> None:
         """Send further items and the end to these, in place of a reader."""
         self._mark_opened()
         self._diverted = push, end
-        if self._ended:
+        if self._finished:
             end(self._error)
 
     def _end(self, error: BaseException | None) -> None:
-        if self._ended:
-            return
-        self._ended, self._keeping = True, False
-        if error is not None:
-            self._error = error
+        if self._conclude(error):
+            self._finish(error)
+
+    def _conclude(self, failure: BaseException | None) -> bool:
+        """False if it had ended already."""
+        if self._concluded:
+            return False
+        self._concluded, self._keeping = True, False
+        self._failure = failure
         self._to_log = None
         if self._siblings is not None:
             del self._siblings[self]
+        if self._buffer is not None:
+            self._buffer.wake()
+        return True
+
+    def _finish(self, error: BaseException | None) -> None:
+        self._finished, self._error = True, error
         if self._buffer is not None:
             self._buffer.end(error)
         if self._diverted is not None:
             self._diverted[1](error)
 
-    def _keep(self, item: Any, build: object = None) -> None:
-        if not (kept := self._kept):
-            kept = self._kept = []
-        kept += next(_ARRIVALS), item, build
-        self._kept_bytes += self._size_of(item) if build is None else len(item)
-        if self._flow is not None:
-            limits = self._flow.limits
-            if (count := len(kept) // 3) > limits.keep or self._kept_bytes > limits.keep_bytes:
-                self._lapse(count, limits.keep, limits.keep_bytes)
 
-    def _lapse(self, items: int, most_items: int, most_bytes: int) -> None:
-        self._lapsed = f"{most_items} items" if items > most_items else f"{most_bytes} bytes"
-        self._keeping = False
-        self._kept = ()
+class ReplayChannel[T](StreamChannel[T]):
+    """A channel that keeps every item, so that any number of readers can start from the first."""
+
+    _replay = True
+
+    @property
+    def so_far(self) -> list[T]:
+        """What has been pushed until now, without waiting, and even after a failure."""
+        return self._kept.copy()
+
+
+_ENVELOPE = 500
+"""The bytes of an event without its data."""
+
+
+class RawLog(StreamChannel[ProtocolEvent]):
+    """Every event of a scope and of those below it."""
+
+    _label = "the raw log"
+
+    def _charge(self, item: ProtocolEvent, flow: Flow) -> None:
+        account = self._account or self._open_account(flow)
+        if len(self._kept) > flow.keep_events:
+            self._lapse(f"it passed {flow.keep_events} items")
+        elif (size := _estimate(item)) is not None:
+            flow.budget.charge(account, _ENVELOPE + size)
+        else:
+            flow.budget.charge(account, _ENVELOPE, item["params"]["data"])
+
+
+def _estimate(event: ProtocolEvent) -> int | None:
+    """The bytes in the data of the commonest events, which are not worth weighing."""
+    if event["method"] == "lifecycle":
+        return 300
+    try:
+        if event["method"] == "messages":
+            return 450 + len(event["params"]["data"][0]["delta"]["text"])
+    except LookupError, TypeError:
+        pass  # no token
+    return None

@@ -24,11 +24,11 @@ def interleave(flow: Flow, sources: dict[str, StreamChannel[Any]]) -> Reader[tup
         source._check_unopened()
         merged._sync_refusal = merged._sync_refusal or source._sync_refusal
     kept = [
-        (arrival, (name, item), None)
+        (arrival, (name, item))
         for name, source in sources.items()
-        for arrival, item in zip(source._kept[::3], source._kept_items(), strict=True)
+        for arrival, item in zip(source._arrivals, source._kept, strict=True)
     ]
-    merged._kept = [field for entry in sorted(kept, key=itemgetter(0)) for field in entry]
+    merged._kept = [named for _, named in sorted(kept, key=itemgetter(0))]
     endings: list[BaseException | None] = []
 
     def forward(name: str, item: Any) -> None:
@@ -58,7 +58,7 @@ def mapped[T](flow: Flow, source: StreamChannel[Any], function: Callable[[Any], 
         except Exception as error:  # the reader's own, so the run goes on
             results.fail(error)
 
-    for item in source._kept_items():  # first, as a channel with no flow has no limits
+    for item in source._kept:  # first, as a channel with no flow has no limits
         forward(item)
     results._flow = flow
     source._divert(forward, results._end)

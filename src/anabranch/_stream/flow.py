@@ -6,17 +6,15 @@ far behind holds it, and so does an `aprocess` queue that is not yet empty.
 
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 from weakref import WeakSet
 
 from anyio import Event
 from anyio.abc import TaskGroup
 from anyio.lowlevel import current_token
 
+from anabranch._stream.budget import Budget
 from anabranch._stream.limits import Limits
-
-if TYPE_CHECKING:
-    from anabranch._stream.buffer import Cursor
 
 
 class Blocking(Protocol):
@@ -34,11 +32,19 @@ class Blocking(Protocol):
         """The item as sync code should see it."""
 
 
+class Discardable(Protocol):
+    def discard(self) -> None: ...
+
+
 class Flow:
+    """What all the channels of one run share."""
+
     def __init__(self, limits: Limits, group: TaskGroup, blocking: Blocking | None) -> None:
         self.limits = limits
         self.group = group
         self.blocking = blocking
+        self.keep_events = limits.keep_events
+        self.budget = Budget(limits.keep_bytes)
         # Asking anyio which backend runs costs as much as an event does, so ask once.
         backend = current_token().backend_class
         self.new_signal = backend.create_event
@@ -50,7 +56,7 @@ class Flow:
         self.gate: Event | None = None
         self.stop_reason: BaseException | None = None
         self.errors_seen: deque[BaseException] = deque(maxlen=64)
-        self.cursors: WeakSet[Cursor] = WeakSet()
+        self.cursors: WeakSet[Discardable] = WeakSet()
         """Those of every reader of the run, including the ones that read on after its end."""
         self.discarding = False
         self._holds = 0
@@ -68,8 +74,9 @@ class Flow:
         else:
             self.credit = self.limits.read_ahead
 
-    def open_gate(self) -> None:
-        demanded = self.waiting and not self._holds
+    def open_gate(self, polled: bool = False) -> None:
+        """Let producers through, if a reader is waiting or has just `polled` and found nothing."""
+        demanded = (self.waiting or polled) and not self._holds
         if self.gate is not None and (demanded or self.stop_reason is not None):
             if self.stop_reason is None:
                 self.credit = self.limits.read_ahead  # once, however many producers wait

@@ -1,24 +1,35 @@
 """The queue that events take once some transformer overrides `aprocess`.
 
-Emitting never suspends, so a task delivers the events, one at a time and in order.
+Emitting never suspends, so a task delivers the events, one at a time and in order. It awaits the
+stages that need it, and leaves all else to the scope's own loop.
 """
 
 from collections import deque
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from anyio import TaskHandle, get_cancelled_exc_class
 
 from anabranch._protocol.events import ProtocolEvent
-from anabranch._stream.log import RawLog
-from anabranch._stream.stage import Stage, Tier
+from anabranch._stream.channel import RawLog, current_owner
+from anabranch._stream.control import Control
+from anabranch._stream.stage import Stage
+from anabranch._stream.work import Work
 
-if TYPE_CHECKING:
-    from anabranch._stream.mux import Mux
-    from anabranch._stream.scope import Scope
+
+class Origin(Protocol):
+    """What the lane needs of the scope that an event comes from."""
+
+    work: Work
+
+    def deliver(
+        self, event: ProtocolEvent, stages: tuple[Stage, ...], hidden: list[RawLog], log: bool
+    ) -> bool: ...
+
+    def refuse(self, stage: Stage, event: ProtocolEvent, hidden: list[RawLog]) -> bool: ...
 
 
 class Delivery(NamedTuple):
-    scope: Scope
+    scope: Origin
     event: ProtocolEvent
     stages: tuple[Stage, ...]
     hidden: list[RawLog]
@@ -26,16 +37,17 @@ class Delivery(NamedTuple):
 
 
 class Lane:
-    def __init__(self, mux: Mux) -> None:
-        self._mux = mux
+    def __init__(self, control: Control) -> None:
+        self._control = control
         self._from_source: deque[Delivery] = deque()
         self._from_mux: deque[Delivery] = deque()
         self._from_stage: list[Delivery] = []
         self._stage: Stage | None = None
         self._pump: TaskHandle[None] | None = None
         self._cancelled = False
+        control.on_stop.append(self._cancel)
 
-    def submit(self, delivery: Delivery, sender: Stage | Scope | None) -> None:
+    def submit(self, delivery: Delivery, sender: object) -> None:
         """Queue an event. What an earlier event caused goes ahead of the source's next."""
         if sender is None:
             self._from_source.append(delivery)
@@ -45,11 +57,11 @@ class Lane:
             self._from_mux.append(delivery)
         delivery.scope.work.pending += 1
         if self._pump is None:
-            mux = self._mux
-            mux.flow.hold()
-            self._pump = mux.flow.group.create_task(self._drain(), context=mux.context.copy())
+            flow = self._control.flow
+            flow.hold()
+            self._pump = flow.group.create_task(self._drain(), context=self._control.context.copy())
 
-    def cancel(self) -> None:
+    def _cancel(self, reason: BaseException) -> None:
         """Stop awaiting transformers. The queue still drains, through the others."""
         self._cancelled = True
         if self._pump is not None:
@@ -59,34 +71,38 @@ class Lane:
         while queue := self._from_mux or self._from_source:
             await self._deliver(queue.popleft())
         self._pump = None
-        self._mux.flow.release()
+        self._control.flow.release()
 
     async def _deliver(self, delivery: Delivery) -> None:
         scope, event, stages, hidden, log = delivery
         for stage in stages:
-            if await self._process(stage, event) is False:
-                hidden.append(stage.scope.raw_log)
-                if stage.tier == Tier.FRONT:
-                    break
+            self._stage = stage
+            if stage.awaits:
+                verdict = await self._await(stage, event)
+                dropped = verdict is False and scope.refuse(stage, event, hidden)
+            else:
+                dropped = not scope.deliver(event, (stage,), hidden, False)
+            self._stage = None
+            injected, self._from_stage = self._from_stage, []
+            for caused in injected:
+                await self._deliver(caused)
+            if dropped:
+                break
         else:
-            if log:
-                scope.log(event, hidden)
+            scope.deliver(event, (), hidden, log)
         scope.work.done()
 
-    async def _process(self, stage: Stage, event: ProtocolEvent) -> bool:
-        if self._cancelled and stage.awaits:
+    async def _await(self, stage: Stage, event: ProtocolEvent) -> bool:
+        if self._cancelled or stage.broken:
             return stage.broke(None)
-        self._stage = stage
+        token = current_owner.set(stage)
         try:
-            verdict = await stage.aprocess(event)
+            return await stage.transformer.aprocess(event)
         except get_cancelled_exc_class():
             # Safe to absorb: from here on this task never suspends.
-            self._mux.abort()
-            verdict = stage.broke(None)
+            self._control.abort()
+            return stage.broke(None)
         except BaseException as error:
-            verdict = stage.broke(error)
-        self._stage = None
-        injected, self._from_stage = self._from_stage, []
-        for delivery in injected:
-            await self._deliver(delivery)
-        return verdict
+            return stage.broke(error)
+        finally:
+            current_owner.reset(token)

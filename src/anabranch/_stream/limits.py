@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Limits:
+    """How far a run may get ahead of its readers, and how much it keeps for late ones."""
+
     read_ahead: int = 1024
     """Events that producers may emit before they wait for a reader again."""
     max_backlog: int = 100_000
@@ -15,7 +17,7 @@ class Limits:
     keep: int = 10_000
     """Items that an unopened projection keeps for a late reader."""
     keep_bytes: int = 32 * 1024 * 1024
-    """About how many bytes those items may take."""
+    """About how many bytes all the unopened projections of a run may keep together."""
 
     def __post_init__(self) -> None:
         least = {"read_ahead": 1, "max_backlog": 1, "stall_timeout": 0, "keep": 0, "keep_bytes": 0}
@@ -33,3 +35,9 @@ class Limits:
 
 
 DEFAULT_LIMITS = Limits()
+
+
+def check_limits(limits: Limits | None) -> Limits:
+    if limits is not None and not isinstance(limits, Limits):
+        raise TypeError(f"limits= takes a Limits(...), not {type(limits).__name__}.")
+    return limits or DEFAULT_LIMITS

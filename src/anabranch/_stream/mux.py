@@ -1,30 +1,40 @@
-"""The mux: owns the task group in which the source and all scheduled work run."""
+"""The mux: owns the task group in which a run's source and all its scheduled work run.
 
-from collections.abc import Awaitable, Callable
-from contextvars import copy_context
+    StreamMux ── Control     how the run stops, and what it failed with
+        │           └ Flow   demand, and the budget for what is kept
+        └─ Scope ── Stages   one graph, and its transformers
+             └─ Scope ...    a subgraph
+
+The source runs in a task of that group, never in a reader's, so cancelling a read cannot cancel
+the run.
+"""
+
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from functools import partial
 from math import inf
-from threading import RLock
-from typing import NamedTuple
+from types import MappingProxyType, TracebackType
+from typing import Any, NamedTuple, Self
 
 from anyio import (
-    CancelScope,
+    Event,
     create_task_group,
     current_effective_deadline,
     get_cancelled_exc_class,
 )
 
-from anabranch._protocol.errors import RunAborted, as_one
-from anabranch._protocol.events import Namespace
+from anabranch._protocol.errors import as_one
+from anabranch._protocol.events import DEFAULT_MODES, ProtocolEvent, as_part
 from anabranch._protocol.interrupts import Paused
 from anabranch._protocol.sink import Outcome, ScopeInfo, Source
-from anabranch._stream.builtin import Builtins
-from anabranch._stream.channel import current_owner
-from anabranch._stream.ending import announce_start
+from anabranch._stream.channel import StreamChannel, current_owner
+from anabranch._stream.control import Control
 from anabranch._stream.flow import Blocking, Flow
-from anabranch._stream.lane import Lane
-from anabranch._stream.limits import Limits
-from anabranch._stream.registration import register_all
-from anabranch._stream.scope import Scope
+from anabranch._stream.limits import Limits, check_limits
+from anabranch._stream.parts import PartFeeder, run_producer
+from anabranch._stream.promise import Promise
+from anabranch._stream.reader import Reader
+from anabranch._stream.scope import Scope, Tree
+from anabranch._stream.transformer import TransformerFactory, check_factories
 
 
 class Plan(NamedTuple):
@@ -32,57 +42,74 @@ class Plan(NamedTuple):
 
     source: Source
     info: ScopeInfo
-    builtins: Builtins
+    builtins: Collection[TransformerFactory]
     modes: frozenset[str]
     limits: Limits
     full: bool = True
-    """False for a bare stream: no raw log, and of users' transformers only the filters."""
+    """False if only the built-ins can be read. Then there is no raw log."""
     discard: Callable[[], Awaitable[None]] | None = None
     """Called in place of the source, if the run stops before its first read."""
 
 
-class Mux:
-    """`start()` and `leave()` are the two halves of the user's block, in the user's task."""
+class StreamMux:
+    """Passes events through transformers, and owns their tasks. Every run has one.
 
-    def __init__(self, plan: Plan, blocking: Blocking | None = None) -> None:
-        self.plan = plan
-        self.flow = Flow(plan.limits, create_task_group(), blocking)
-        self.context = copy_context()
-        # A run that starts inside a transformer's hook is no part of that transformer.
-        self.context.run(current_owner.set, None)
-        self.scopes: dict[Namespace, Scope] = {}
-        """Those that have not ended."""
-        self.lane: Lane | None = None
-        self.building = RLock()
-        """Held to add or retire built-ins: any thread may be first to ask for a projection."""
-        self.seq = 0
-        self.source_time = plan.info.started_at
-        self.failure: BaseException | None = None
-        self._failures: list[BaseException] = []
+    Enter one yourself to push events by hand. It has only the transformers that you give it:
+
+        async with StreamMux([ValuesTransformer]) as mux:
+            await mux.apush(convert_to_protocol_event({"type": "values", "ns": (), "data": 1}))
+            await mux.aclose()
+            assert [value async for value in mux.extensions["values"]] == [1]
+
+    Iterate it for the raw log. Leaving the block before `aclose()` aborts it, as it does a run.
+    A graph's run gives a `plan` in place of the other arguments.
+    """
+
+    def __init__(
+        self,
+        transformers: Sequence[TransformerFactory] | None = None,
+        limits: Limits | None = None,
+        *,
+        plan: Plan | None = None,
+    ) -> None:
+        if plan is None:
+            info = ScopeInfo(transformers=check_factories(transformers, "transformers"))
+            source = partial(run_producer, self._take_pushes)
+            plan = Plan(source, info, (), DEFAULT_MODES, check_limits(limits))
+        self._plan = plan
+        self._root: Scope | None = None
+        self._feeder: PartFeeder | None = None
         self._pause: Paused | None = None
-        self._source_scope = CancelScope()
 
-    async def start(self) -> Scope:
-        await self.flow.group.__aenter__()
+    # The two halves of the user's block, in the user's task
+
+    async def start(self, blocking: Blocking | None = None) -> Scope:
+        if self._root is not None:
+            raise RuntimeError("A StreamMux is entered once.")
+        plan = self._plan
+        self._flow = flow = Flow(plan.limits, create_task_group(), blocking)
+        self._control = control = Control(flow)
+        tree = Tree(control, plan.builtins, full=plan.full)
+        tree.source_time = plan.info.started_at
+        await flow.group.__aenter__()
         token = current_owner.set(None)
         try:
-            root = Scope(self, None, self.plan.info)
+            self._root = root = Scope(tree, None, plan.info, plan.modes)
+            control.on_stop += root.cancel_work, tree.setbacks.settle
             try:
-                register_all(root)
+                root.register_all()
             except BaseException as error:
-                self.fail(error)
-                root.close(Outcome("failed", error=error))
                 await self.leave(error)
                 raise
-            self.flow.group.create_task(self._drive(root), name="anabranch source")
+            flow.group.create_task(self._drive(root), name="anabranch source")
         finally:
             current_owner.reset(token)
         return root
 
     async def leave(self, raised: BaseException | None = None) -> None:
         """Stop what still runs, and join it. `raised` is the block's own exception."""
-        self.abort()
-        group = self.flow.group
+        control, group = self._control, self._flow.group
+        control.abort()
         # No task of the group raises, and the block's own exception stays out of it, so
         # nothing is wrapped. The shield keeps an outer cancellation from replacing an error.
         group.cancel_scope.shield = True
@@ -92,87 +119,121 @@ class Mux:
             # On asyncio one can pass the shield, and must not hide a failure. The block's own
             # error outranks only a cancel scope's, which will come again.
             comes_again = current_effective_deadline() == -inf
-            outranked = comes_again and raised is not None and _is_real(raised)
-            if self._unseen(raised) is None and not outranked:
+            outranked = comes_again and raised is not None and control.is_real(raised)
+            if control.unseen(raised) is None and not outranked:
                 raise
-
-    def _unseen(self, raised: BaseException | None) -> BaseException | None:
-        seen = any(self.failure is error for error in (raised, *self.flow.errors_seen))
-        return None if seen else self.failure
 
     def raise_unseen(self, raised: BaseException | None) -> None:
         """After `leave()`, raise a failure that no reader saw."""
-        if self.failure is None and raised is None and self._pause is not None:
+        control = self._control
+        if control.failure is None and raised is None and self._pause is not None:
             raise self._pause
-        if (failure := self._unseen(raised)) is None:
+        if (failure := control.unseen(raised)) is None:
             return
         parts = failure.exceptions if isinstance(failure, BaseExceptionGroup) else ()
-        if raised is None or raised in parts or not _is_real(raised):
+        if raised is None or raised in parts or not control.is_real(raised):
             raise failure
         raise as_one([raised, failure]) from None
 
-    def abort(self, discard: bool = False) -> None:
-        if discard:
-            self.flow.discard()
-        root = self.scopes.get(())
-        if self.flow.stop_reason is None and root is not None and root.status == "started":
-            self._stop(RunAborted("The run was stopped before its end, so this is not final."))
-
-    def fail(self, error: BaseException) -> None:
-        self._record(error)
-        if self.flow.stop_reason is None:
-            self._stop(error)
-
-    def _record(self, error: BaseException) -> None:
-        if not any(error is known for known in self._failures):
-            # A step can report, in its group, an error that the mux has had already.
-            parts = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-            self._failures = [known for known in self._failures if known not in parts] + [error]
-            self.failure = as_one(self._failures)
-
-    def _stop(self, reason: BaseException) -> None:
-        self._source_scope.cancel()
-        self.flow.stop(reason)
-        if (root := self.scopes.get(())) is not None:
-            root.cancel_work(reason)
-        if self.lane is not None:
-            self.lane.cancel()
-
     async def _drive(self, root: Scope) -> None:
+        flow, plan = self._flow, self._plan
         outcome, started = None, False
         try:
-            with self._source_scope:
-                if not self.flow.waiting:
-                    await self.flow.ready()
-                if self.flow.stop_reason is None:
-                    announce_start(root)
+            with self._control.source_scope:
+                if not flow.waiting:
+                    await flow.ready()
+                if flow.stop_reason is None:
+                    root.announce()
                     started = True
-                    outcome = await self.plan.source(root)
+                    outcome = await plan.source(root)
         except get_cancelled_exc_class():
-            self.abort()  # from outside the block; this task has nothing more to wait for
+            self._control.abort()  # from outside the block; this task has nothing to wait for
         except Paused as pause:  # a node streams this run, and must pause with it
             self._pause = pause
             outcome = Outcome("interrupted", pause.state, pause)  # its readers unwind too
         except BaseException as error:
             outcome = Outcome("failed", error=error)
-        if not started and self.plan.discard is not None:
+        if not started and plan.discard is not None:
             try:
-                await self.plan.discard()
+                await plan.discard()
             except Exception as error:
                 outcome = Outcome("failed", error=error)
-        outcome = outcome or Outcome("cancelled", error=self.flow.stop_reason)
+        outcome = outcome or Outcome("cancelled", error=flow.stop_reason)
         if outcome.status == "failed" and outcome.error is not None:
-            self._record(outcome.error)
+            self._control.record(outcome.error)
         root.close(outcome)
 
+    # Pushing by hand
 
-def _is_real(error: BaseException) -> bool:
-    """False for what only says that something was stopped."""
-    if isinstance(error, BaseExceptionGroup):
-        return any(_is_real(part) for part in error.exceptions)
-    stops = (RunAborted, GeneratorExit)
-    return not isinstance(error, stops) and type(error).__name__ not in _CANCELLATIONS
+    async def __aenter__(self) -> Self:
+        root = await self.start()
+        self._closing = Event()
+        self._error: BaseException | None = None
+        self._began: StreamChannel[None] = root.own(StreamChannel())
+        root.channels[self._began] = None
+        try:
+            await Promise(self._began, lambda: None)  # this demand starts the source
+        except BaseException as error:
+            await self.__aexit__(type(error), error, None)
+            raise
+        return self
 
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self.leave(error)
+        self.raise_unseen(error)
 
-# By name, as a sync caller has no event loop to ask.
-_CANCELLATIONS = ("Cancelled", "CancelledError")
+    async def _take_pushes(self, feeder: PartFeeder) -> None:
+        self._feeder = feeder
+        self._began.close()
+        try:
+            await self._closing.wait()
+        finally:
+            self._feeder = None
+        if self._error is not None:
+            raise self._error
+
+    def _entered(self) -> Scope:
+        if self._root is None:
+            raise RuntimeError("Enter the mux first: `async with StreamMux(...) as mux:`.")
+        return self._root
+
+    @property
+    def extensions(self) -> Mapping[str, Any]:
+        """The transformers' projections, by key."""
+        return MappingProxyType(self._entered().extensions)
+
+    def __aiter__(self) -> Reader[ProtocolEvent]:
+        return aiter(self._entered().raw_log)
+
+    def push(self, event: ProtocolEvent) -> None:
+        """Check an event as `project()` checks a part, and pass it on. This never waits."""
+        if (reason := self._entered().stop_reason) is not None:
+            self._flow.errors_seen.append(reason)
+            raise reason
+        if self._feeder is None or self._closing.is_set():
+            raise RuntimeError("Cannot push to a StreamMux that has been closed.")
+        self._feeder.feed({**as_part(event), "timestamp": event["params"]["timestamp"]})
+
+    async def apush(self, event: ProtocolEvent) -> None:
+        """`push`, then wait for a reader if the mux is `Limits.read_ahead` events ahead."""
+        self.push(event)
+        await (self._flow.ready() if self._flow.credit <= 0 else self._flow.checkpoint())
+
+    async def aclose(self) -> None:
+        """There are no more events. Wait for scheduled work, and end every projection."""
+        await self._end(None)
+
+    async def afail(self, err: BaseException) -> None:
+        """End every projection with `err`. If no reader gets it, leaving the block raises it."""
+        await self._end(err)
+
+    async def _end(self, error: BaseException | None) -> None:
+        root = self._entered()
+        self._error = self._error or error
+        self._closing.set()
+        await Promise(root.ended, lambda: None, quiet=True)

@@ -43,6 +43,17 @@ class _Graph:
         """By the id of the task that they end with, or "" if the source will announce the end."""
         self.state: Any = None
         self.interrupted = False
+        self._tool_names: dict[tuple[str, str | None], str] = {}
+
+    def named(self, data: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A tools event with its `tool_name`, which a source need give only at the start."""
+        key, kind = (data["tool_call_id"], data.get("run_id")), data["event"]
+        name = data.get("tool_name") or self._tool_names.get(key, "")
+        if kind == "tool-started":
+            self._tool_names[key] = name
+        elif kind in ("tool-finished", "tool-error"):
+            self._tool_names.pop(key, None)
+        return data if data.get("tool_name") == name else {**data, "tool_name": name}
 
     def success(self) -> Outcome:
         return Outcome("interrupted" if self.interrupted else "completed", self.state)
@@ -100,6 +111,7 @@ class PartFeeder:
             graph.interrupted |= INTERRUPT in data
         elif method == "tools":
             check_tool_event(data)
+            data = graph.named(data)
         elif method == "tasks":
             check_task(data)
             if "result" in data:
@@ -110,7 +122,7 @@ class PartFeeder:
         if type(timestamp) is not int or not 0 <= timestamp < 2**53:
             raise refusal("A timestamp must be whole milliseconds", timestamp)
         if isinstance(sink := self._root.sink, Scope):
-            sink.mux.source_time = timestamp
+            sink.tree.source_time = timestamp
 
     def finish(self) -> Outcome:
         """The parts have run out."""

@@ -36,27 +36,10 @@ class Promise[T]:
         return self._channel._blocking().wait(self._wait)
 
     async def _wait(self) -> T:
-        buffer = self._channel._buffered()
-        while not buffer.ended:
+        channel = self._channel
+        buffer = channel._buffered()
+        while not channel._concluded:
             await buffer.park()
         if not self._quiet:
-            await buffer.raise_error()
+            await buffer.raise_error(channel._failure)
         return self._result()
-
-
-class ReplayChannel[T](StreamChannel[T]):
-    """A channel that keeps every item, so that any number of readers can start from the first."""
-
-    _replay = True
-    _kept: list[T]
-
-    @property
-    def so_far(self) -> list[T]:
-        """What has been pushed until now, without waiting, and even after a failure."""
-        return self._kept.copy()
-
-    def _keep(self, item: T, build: object = None) -> None:
-        self._kept.append(item)
-
-    def _kept_items(self) -> list[T]:
-        return self._kept  # the one batch, which readers share and pushes extend

@@ -1,17 +1,16 @@
 """Readers. They are classes, as an async generator would die of one cancelled read."""
 
+from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 from weakref import ref
 
 from anyio import EndOfStream
 from anyio.abc import ObjectReceiveStream
+from anyio.streams.memory import MemoryObjectStreamStatistics
 
 from anabranch._stream.buffer import Cursor, not_the_end
 from anabranch._stream.flow import Blocking
-
-if TYPE_CHECKING:
-    from anabranch._stream.channel import Projection
 
 
 class Reader[T](ObjectReceiveStream[T]):
@@ -20,9 +19,9 @@ class Reader[T](ObjectReceiveStream[T]):
     Cancelling a read loses nothing. Closing the reader releases its backlog.
     """
 
-    def __init__(self, cursor: Cursor, projection: Projection[Any]) -> None:
+    def __init__(self, cursor: Cursor, blocking: Callable[[], Blocking]) -> None:
         self._cursor = cursor
-        self._projection = projection
+        self._blocking = blocking
         cursor.reader = ref(self)
 
     async def __anext__(self) -> T:
@@ -41,11 +40,37 @@ class Reader[T](ObjectReceiveStream[T]):
         except EndOfStream as error:
             raise not_the_end(error) from error
 
+    def receive_nowait(self) -> T:
+        """The next item if it is ready, and else `anyio.WouldBlock`, which also counts as demand.
+
+        At the end it raises `anyio.EndOfStream`, or the error that ended the run.
+        """
+        flow = self._cursor.buffer.flow
+        item: T = flow.on_loop(self._take_nowait)
+        return item if flow.blocking is None else self._for_sync(item)
+
+    def _take_nowait(self) -> Any:
+        cursor = self._cursor
+        cursor.fill_nowait()
+        cursor.index += 1
+        return cursor.batch[cursor.index - 1]
+
+    def _for_sync(self, item: T) -> T:
+        return self._crossing.wrap(item)  # type: ignore[no-any-return]
+
+    def statistics(self) -> MemoryObjectStreamStatistics:
+        """As for a memory object stream. `current_buffer_used` is the items not yet read.
+
+        `tasks_waiting_receive` counts the tasks that wait on any branch of the projection.
+        """
+        return self._cursor.buffer.flow.on_loop(self._cursor.statistics)
+
     def batches(self) -> Reader[list[T]]:
         """Read on in lists, each with all that is ready."""
         return _BatchReader(self)
 
     def close(self) -> None:
+        """Give up reading, and release the backlog."""
         self._cursor.buffer.flow.on_loop(self._cursor.close)
 
     async def aclose(self) -> None:
@@ -59,7 +84,7 @@ class Reader[T](ObjectReceiveStream[T]):
 
     @cached_property
     def _crossing(self) -> Blocking:
-        return self._projection._blocking()
+        return self._blocking()
 
     def __iter__(self) -> Self:
         return self
@@ -79,16 +104,22 @@ class _BatchReader(Reader[list[Any]]):
     def __init__(self, items: Reader[Any]) -> None:
         self._items = items  # the cursor lives as long as this reader of items does
         self._cursor = items._cursor
-        self._projection = items._projection
+        self._blocking = items._blocking
+
+    def _take_nowait(self) -> list[Any]:
+        cursor = self._cursor
+        cursor.fill_nowait()
+        items: list[Any] = []
+        while not items or cursor.next_batch():
+            items += cursor.batch[cursor.index :]
+            cursor.index = len(cursor.batch)
+        return items
+
+    def _for_sync(self, item: list[Any]) -> list[Any]:
+        return list(map(self._crossing.wrap, item))
 
     async def _take_all(self) -> list[Any]:
-        cursor = self._cursor
-        items: list[Any] = []
-        if await cursor.fill():
-            while not items or cursor.next_batch():
-                items += cursor.batch[cursor.index :]
-                cursor.index = len(cursor.batch)
-        return items
+        return self._take_nowait() if await self._cursor.fill() else []
 
     async def __anext__(self) -> list[Any]:
         if items := await self._take_all():
@@ -96,7 +127,6 @@ class _BatchReader(Reader[list[Any]]):
         raise StopAsyncIteration
 
     def __next__(self) -> list[Any]:
-        blocking = self._crossing
-        if items := blocking.wait(self._take_all):
-            return [blocking.wrap(item) for item in items]
+        if items := self._crossing.wait(self._take_all):
+            return self._for_sync(items)
         raise StopIteration

@@ -32,7 +32,7 @@ _BLOCKS: dict[str, tuple[str, Fields]] = {
 _MAX_USAGE_DEPTH = 5
 
 
-class _Reply:
+class _Blocks:
     """The blocks of an open message, by index."""
 
     __slots__ = ("contents", "finished", "grows_by")
@@ -86,7 +86,7 @@ class Replies:
     """The open messages of one namespace, by `run_id`."""
 
     def __init__(self, usage_seen: Usage) -> None:
-        self.open: dict[str | None, _Reply] = {}
+        self.open: dict[str | None, _Blocks] = {}
         self._usage_seen = usage_seen
 
     def check(self, data: Any) -> None:
@@ -119,7 +119,7 @@ class Replies:
         if kind == "message-start":
             if payload.get("role", "ai") not in get_args(Role):
                 raise refusal(f"A role is one of {', '.join(get_args(Role))}", payload["role"])
-            self.open[run_id] = _Reply()
+            self.open[run_id] = _Blocks()
         elif run_id not in self.open:
             raise refusal(f"A {kind} event came with no open message of its 'run_id'", run_id)
         elif kind in ("message-finish", "error"):

@@ -20,8 +20,7 @@ class UsagePromise(Promise[Usage]):
     __slots__ = ("_scope",)
 
     def __init__(self, scope: Scope) -> None:
-        results = scope.results
-        super().__init__(results.ended, lambda: deepcopy(results.usage))
+        super().__init__(scope.ended, lambda: deepcopy(scope.usage))
         self._scope = scope
 
     @property
@@ -42,13 +41,12 @@ class BaseRun[StateT]:
     @property
     def extensions(self) -> Mapping[str, Any]:
         """Every transformer's projections, by key."""
-        return MappingProxyType(self._scope.projections())
+        return MappingProxyType(self._scope.extensions)
 
     @property
     def output(self) -> Promise[StateT]:
         """The final state. Raises the run's error, or `RunAborted` after an early exit."""
-        results = self._scope.results
-        return Promise(results.ended, results.output)
+        return Promise(self._scope.ended, self._scope.output)
 
     @property
     def output_keys(self) -> tuple[str, ...] | None:
@@ -58,12 +56,11 @@ class BaseRun[StateT]:
 
     @property
     def interrupted(self) -> Promise[bool]:
-        return Promise(self._scope.results.ended, lambda: self.status == "interrupted")
+        return Promise(self._scope.ended, lambda: self.status == "interrupted")
 
     @property
     def interrupts(self) -> Promise[list[Any]]:
-        results = self._scope.results
-        return Promise(results.ended, lambda: list(results.interrupts.values()))
+        return Promise(self._scope.ended, lambda: list(self._scope.interrupts.values()))
 
     @property
     def usage(self) -> UsagePromise:
@@ -104,7 +101,7 @@ class BaseRun[StateT]:
 
     def interleave(self, *names: str) -> Reader[tuple[str, Any]]:
         """Open several projections as one reader of `(name, item)`, in arrival order."""
-        projections = self._scope.projections().items()
+        projections = self._scope.extensions.items()
         channels = {key: value for key, value in projections if isinstance(value, StreamChannel)}
         for name in names or [""]:
             if name not in channels:
@@ -121,11 +118,9 @@ class BaseRun[StateT]:
         Readers get the items that wait for them, then `RunAborted`. With `discard`, they get
         it at their next read, even if the run had completed.
         """
-        root = self._scope
-        while root.parent is not None:
-            root = root.parent
-        root.flow.on_loop(root.mux.abort, discard)
-        return Promise(root.results.ended, lambda: None, quiet=True)
+        scope = self._scope
+        scope.flow.on_loop(scope.control.abort, discard)
+        return Promise(scope.run_ended, lambda: None, quiet=True)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {'|'.join(self.path) or 'root'} {self.status}>"
@@ -135,11 +130,8 @@ class BaseRun[StateT]:
         def __getattr__(self, name):
             if name == "_scope":
                 raise AttributeError(name)
-            scope = self._scope
-            known = name in scope.extensions or name in scope.mux.plan.builtins.by_key
-            if known and name not in scope.not_native:
-                return scope.projection(name)
-            natives = [key for key in scope.projections() if key not in scope.not_native]
+            if name in (natives := self._scope.natives):
+                return natives[name]
             raise AttributeError(
                 f"The run has no projection {name!r}. It has: {', '.join(natives)}. Others come "
                 "from `transformers=[...]`, and are in `run.extensions` unless they are native."

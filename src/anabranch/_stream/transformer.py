@@ -27,8 +27,25 @@ class Emitter(Protocol):
     def schedule[T](self, coro: Coroutine[Any, Any, T], on_error: OnError) -> TaskHandle[T | None]:
         """What `StreamTransformer.schedule` calls."""
 
-    def subgraph[T](self, namespace: Namespace, handle: Callable[[Any], T]) -> T:
-        """A run handle of the class `handle` on an open subgraph."""
+    def cut_short(
+        self, channel: StreamChannel[Any], error: BaseException, task_id: str | None = None
+    ) -> None:
+        """End a channel of something that failed in a task, such as a reply.
+
+        Its promises raise `error` now. Its iterators end once the graph is seen to go on, and
+        raise the run's error if the run ends first.
+        """
+
+    def subgraph[T](
+        self,
+        namespace: Namespace,
+        handle: Callable[[Any], T],
+        kept_by: StreamChannel[Any] | None = None,
+    ) -> T:
+        """A run handle of the class `handle` on an open subgraph.
+
+        If you push it, pass the channel as `kept_by`, which then counts the subgraph's output.
+        """
 
 
 class StreamTransformer(ABC):
@@ -72,12 +89,14 @@ class StreamTransformer(ABC):
         """The scope completed or was interrupted, and scheduled work has been joined."""
 
     async def afinalize(self) -> None:
+        """Like `finalize`, when it must await."""
         self.finalize()
 
     def fail(self, err: BaseException) -> None:  # noqa: B027
         """The scope failed or was cancelled, and scheduled work has been cancelled."""
 
     async def afail(self, err: BaseException) -> None:
+        """Like `fail`, when it must await. It is shielded from cancellation, so it must return."""
         self.fail(err)
 
     def schedule[T](
@@ -94,6 +113,25 @@ class StreamTransformer(ABC):
 
 
 type TransformerFactory = Callable[[Namespace], StreamTransformer]
+"""Builds the transformer of one scope from that scope's namespace. A class is one."""
+
+
+def overrides(transformer: StreamTransformer, hook: str) -> bool:
+    return getattr(type(transformer), hook) is not getattr(StreamTransformer, hook)
+
+
+def async_hooks(transformer: StreamTransformer) -> list[str]:
+    return [hook for hook in ("aprocess", "afinalize", "afail") if overrides(transformer, hook)]
+
+
+def transformer_requires_async(transformer: StreamTransformer) -> bool:
+    """Whether a run entered with a plain `with` refuses this transformer.
+
+    It does if the transformer sets `requires_async` or overrides an async hook, unless it also
+    sets `supports_sync`.
+    """
+    needs_loop = transformer.requires_async or bool(async_hooks(transformer))
+    return needs_loop and not transformer.supports_sync
 
 
 def check_factories(factories: object, argument: str) -> tuple[TransformerFactory, ...]:

@@ -2,24 +2,23 @@
 
 from collections.abc import Coroutine, Iterator
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import Any
 lazy import logging
 
 from anyio import TaskHandle, current_effective_deadline, get_cancelled_exc_class
 
-from anabranch._stream.channel import current_owner
+from anabranch._stream.channel import Owner, current_owner
+from anabranch._stream.control import Control
 from anabranch._stream.transformer import OnError
-
-if TYPE_CHECKING:
-    from anabranch._stream.stage import Stage
 
 
 class Work:
-    __slots__ = ("_steps", "_tasks", "cancelled", "cut", "pending")
+    __slots__ = ("_control", "_steps", "_tasks", "cancelled", "cut", "pending")
 
-    def __init__(self) -> None:
+    def __init__(self, control: Control, cancelled: BaseException | None) -> None:
+        self._control = control
         self.pending = 0
-        self.cancelled: BaseException | None = None
+        self.cancelled = cancelled
         self.cut = False
         """Whether the cancellation has cost a transformer any of its work."""
         self._tasks: dict[object, TaskHandle[Any]] = {}
@@ -46,13 +45,12 @@ class Work:
             task.cancel()
 
     def start[T](
-        self, stage: Stage, coro: Coroutine[Any, Any, T], on_error: OnError
+        self, owner: Owner, name: str, coro: Coroutine[Any, Any, T], on_error: OnError
     ) -> TaskHandle[T | None]:
-        mux = stage.scope.mux
-        name = f"scheduled by {type(stage.transformer).__name__}"
-        # The run's own context, not the emitting node's: this task is no part of that node.
-        task = mux.flow.group.create_task(
-            self._run(stage, coro, on_error), name=name, context=mux.context.copy()
+        task = self._control.flow.group.create_task(
+            self._run(owner, name, coro, on_error),
+            name=f"scheduled by {name}",
+            context=self._control.context.copy(),
         )
         self.pending += 1
         self._tasks[coro] = task
@@ -62,9 +60,9 @@ class Work:
         return task
 
     async def _run[T](
-        self, stage: Stage, coro: Coroutine[Any, Any, T], on_error: OnError
+        self, owner: Owner, name: str, coro: Coroutine[Any, Any, T], on_error: OnError
     ) -> T | None:
-        current_owner.set(stage)
+        current_owner.set(owner)
         try:
             return await coro
         except get_cancelled_exc_class():
@@ -72,19 +70,15 @@ class Work:
                 raise
             # It comes from outside the block, or from a cancelled future that the task awaited.
             if on_error == "raise" or current_effective_deadline() == -inf:
-                stage.scope.mux.abort()
+                self._control.abort()
                 raise
             return None
         except BaseException as error:
             if on_error == "raise" or not isinstance(error, Exception):
-                stage.scope.mux.fail(error)
+                self._control.fail(error)
             else:
-                _log_failure(type(stage.transformer).__name__)
+                logging.getLogger("anabranch").exception("A task scheduled by %s failed", name)
             return None
         finally:
             del self._tasks[coro]
             self.done()
-
-
-def _log_failure(owner: str) -> None:
-    logging.getLogger("anabranch").exception("A task scheduled by %s failed", owner)

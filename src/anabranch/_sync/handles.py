@@ -4,7 +4,14 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from anabranch._protocol.events import Cause, LifecyclePayload, Namespace, ProtocolEvent, Status
+from anabranch._protocol.events import (
+    Cause,
+    LifecyclePayload,
+    MessagePayload,
+    Namespace,
+    ProtocolEvent,
+    Status,
+)
 from anabranch._protocol.messages import Message, ToolCall, Usage
 from anabranch._stream.channel import Projection
 from anabranch._stream.promise import Promise
@@ -33,6 +40,8 @@ class _SyncHandle:
 
 
 class SyncChatModelStream(_SyncHandle):
+    """A `ChatModelStream` in sync code. `output` and `usage` block until the reply ends."""
+
     message_id: str
     node: str | None
     namespace: list[str]
@@ -43,8 +52,14 @@ class SyncChatModelStream(_SyncHandle):
     output: Message
     usage: Usage | None
 
+    def __iter__(self) -> Reader[MessagePayload]:
+        message: ChatModelStream = self._handle
+        return aiter(message)
+
 
 class SyncToolCallStream(_SyncHandle):
+    """A `ToolCallStream` in sync code. `output` blocks until the call ends."""
+
     tool_call_id: str
     tool_name: str
     name: str
@@ -59,6 +74,8 @@ class SyncToolCallStream(_SyncHandle):
 
 
 class SyncRun[StateT](_SyncHandle):
+    """A `Run` in sync code. Read its projections with `for`. Its results block until it ends."""
+
     values: Projection[StateT]
     updates: Projection[dict[str, Any]]
     custom: Projection[Any]

@@ -7,7 +7,7 @@ from typing import Any
 
 from anyio import sleep_forever
 
-from anabranch._stream.mux import Mux, Plan
+from anabranch._stream.mux import Plan, StreamMux
 from anabranch._stream.scope import Scope
 from anabranch._sync.handles import wrap
 from anabranch._sync.portal import Loop, find_loop
@@ -23,10 +23,10 @@ class _Crossing(Loop):
 def sync_session(plan: Plan) -> Iterator[Scope]:
     loop = _Crossing(*find_loop())
     started: Future[Scope] = Future()
+    mux = StreamMux(plan=plan)
 
     async def host() -> None:
-        mux = Mux(plan, loop)
-        root = await mux.start()
+        root = await mux.start(loop)
         try:
             started.set_result(root)
             await sleep_forever()
@@ -42,6 +42,6 @@ def sync_session(plan: Plan) -> Iterator[Scope]:
             yield started.result()
     except BaseException as error:
         if started.done():
-            started.result().mux.raise_unseen(error)
+            mux.raise_unseen(error)
         raise
-    started.result().mux.raise_unseen(None)
+    mux.raise_unseen(None)

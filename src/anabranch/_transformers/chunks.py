@@ -3,24 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from anabranch._protocol.events import Namespace, ProtocolEvent, StreamPart, check_modes
+from anabranch._protocol.events import Namespace, ProtocolEvent, as_part, check_modes
 from anabranch._protocol.interrupts import INTERRUPT
 from anabranch._stream.channel import StreamChannel
 from anabranch._transformers.modes import NativeTransformer
 
 Shape = Callable[[ProtocolEvent], Any]
 
-
-def as_part(event: ProtocolEvent) -> StreamPart:
-    params = event["params"]
-    part: StreamPart = {
-        "type": event["method"],
-        "ns": tuple(params["namespace"]),
-        "data": params["data"],
-    }
-    if event["method"] == "values":
-        part["interrupts"] = params.get("interrupts", ())
-    return part
+CHUNKS = "__chunks__"
+"""The key of the projection, which no compiled-in transformer is likely to have."""
 
 
 def _v1_data(event: ProtocolEvent) -> Any:
@@ -64,7 +55,7 @@ class ChunksTransformer(NativeTransformer):
         self._channel: StreamChannel[Any] = StreamChannel()
 
     def init(self) -> dict[str, Any]:
-        return {"chunks": self._channel}
+        return {CHUNKS: self._channel}
 
     def process(self, event: ProtocolEvent) -> bool:
         self._channel.push(self._shape(event))

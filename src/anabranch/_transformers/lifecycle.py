@@ -1,6 +1,5 @@
 """`run.lifecycle`: the start and the final status of this scope and of all below it."""
 
-from sys import getsizeof
 from typing import Any
 
 from anabranch._protocol.errors import RunAborted
@@ -10,10 +9,12 @@ from anabranch._transformers.modes import NativeTransformer
 
 
 class LifecycleTransformer(NativeTransformer):
+    """Builds `run.lifecycle`: the start and end of each graph. Every run has it."""
+
     routed_methods = ("lifecycle",)
 
     def init(self) -> dict[str, Any]:
-        self._channel: StreamChannel[LifecyclePayload] = StreamChannel(size_of=getsizeof)
+        self._channel: StreamChannel[LifecyclePayload] = StreamChannel(size_of=lambda _: 300)
         return {"lifecycle": self._channel}
 
     def process(self, event: ProtocolEvent) -> bool:

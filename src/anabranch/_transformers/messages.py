@@ -1,17 +1,20 @@
 """`run.messages`: one handle per model reply of this scope."""
 
 from collections.abc import Callable, Generator, Mapping
-from sys import getsizeof
 from typing import Any
 
 from anabranch._protocol.assembler import MessageAssembler
 from anabranch._protocol.errors import SourceError, exception_behind
-from anabranch._protocol.events import ProtocolEvent, Status
+from anabranch._protocol.events import MessageMetadata, MessagePayload, ProtocolEvent, Status
 from anabranch._protocol.messages import Message, ToolCall, Usage
-from anabranch._stream.channel import StreamChannel
-from anabranch._stream.promise import Promise, ReplayChannel
+from anabranch._stream.channel import ReplayChannel, StreamChannel
+from anabranch._stream.promise import Promise
+from anabranch._stream.reader import Reader
 from anabranch._stream.transformer import Emitter
 from anabranch._transformers.modes import NativeTransformer
+
+_HANDLE_BYTES, _EVENT_BYTES = 3000, 400
+"""What a handle and each of its events hold, beside the content."""
 
 
 class Deltas[DeltaT, WholeT](ReplayChannel[DeltaT]):
@@ -63,30 +66,38 @@ class ToolCallChunk(dict[str, Any]):
 
 
 class ChatModelStream:
-    """One model reply, readable while it streams and at any time after."""
+    """One model reply, readable while it streams and at any time after.
 
-    def __init__(self, emitter: Emitter, event: ProtocolEvent) -> None:
+    Iterate it for its events, from `message-start` on. Await it for the whole `Message`.
+    """
+
+    def __init__(self, event: ProtocolEvent) -> None:
         payload, metadata = event["params"]["data"]
         self.message_id: str = payload.get("id") or metadata.get("run_id")
         self.node: str | None = metadata.get("langgraph_node")
         self.namespace = [*event["params"]["namespace"]]
         self.status: Status = "started"
         self._assembler = MessageAssembler(self.message_id, payload.get("role", "ai"))
-        self._reply = reply = _Assembled(self._assembler)
-        self._ended: StreamChannel[None] = emitter.adopt(StreamChannel())
-        self.text = emitter.adopt(TextDeltas(self._then(lambda: reply.message().text)))
-        self.reasoning = emitter.adopt(TextDeltas(self._then(lambda: reply.message().reasoning)))
-        self.tool_calls: Deltas[ToolCallChunk, list[ToolCall]] = emitter.adopt(
-            Deltas(self._then(lambda: reply.message().tool_calls))
+        self._task_id: str | None = metadata.get("task_id")
+        self._whole = whole = _Whole(self._assembler)
+        self._events: ReplayChannel[MessagePayload] = ReplayChannel()
+        self._events.push(payload)
+        self.text = TextDeltas(self._then(lambda: whole.message().text))
+        self.reasoning = TextDeltas(self._then(lambda: whole.message().reasoning))
+        self.tool_calls: Deltas[ToolCallChunk, list[ToolCall]] = Deltas(
+            self._then(lambda: whole.message().tool_calls)
         )
 
     @property
     def output(self) -> Promise[Message]:
-        return self._then(self._reply.message)
+        return self._then(self._whole.message)
 
     @property
     def usage(self) -> Promise[Usage | None]:
-        return self._then(lambda: self._reply.message().usage)
+        return self._then(lambda: self._whole.message().usage)
+
+    def __aiter__(self) -> Reader[MessagePayload]:
+        return aiter(self._events)
 
     def __await__(self) -> Generator[Any, None, Message]:
         return self.output.__await__()
@@ -95,7 +106,7 @@ class ChatModelStream:
         return f"<ChatModelStream {self.message_id} from {self.node} {self.status}>"
 
     def _then[WholeT](self, result: Callable[[], WholeT]) -> Promise[WholeT]:
-        return Promise(self._ended, result)
+        return Promise(self._events, result)
 
     def _show(self, field: str | None, index: int, delta: Mapping[str, Any]) -> None:
         """Push a delta other than text."""
@@ -113,13 +124,8 @@ class ChatModelStream:
             chunk._pieces, chunk._count = block.pieces, len(block.pieces)
             self.tool_calls.push(chunk)
 
-    def _end(self, status: Status, error: BaseException | None = None) -> None:
-        self.status = status
-        for channel in (self.text, self.reasoning, self.tool_calls, self._ended):
-            channel.close() if error is None else channel.fail(error)
 
-
-class _Assembled:
+class _Whole:
     """The finished message, assembled when it is first asked for."""
 
     def __init__(self, assembler: MessageAssembler) -> None:
@@ -133,11 +139,15 @@ class _Assembled:
 
 
 class MessagesTransformer(NativeTransformer):
+    """Builds `run.messages`: a `ChatModelStream` for each reply. Every run has it."""
+
     required_stream_modes = routed_methods = ("messages",)
     routed_depth = 0
 
     def init(self) -> dict[str, Any]:
-        self._channel: StreamChannel[ChatModelStream] = StreamChannel(size_of=getsizeof)
+        self._channel: StreamChannel[ChatModelStream] = StreamChannel(
+            size_of=lambda _: _HANDLE_BYTES
+        )
         self._open: dict[str | None, ChatModelStream] = {}
         return {"messages": self._channel}
 
@@ -145,40 +155,53 @@ class MessagesTransformer(NativeTransformer):
         self._emitter = emitter
 
     def process(self, event: ProtocolEvent) -> bool:
+        payload: MessagePayload
+        metadata: MessageMetadata
         payload, metadata = event["params"]["data"]
-        kind, key = payload["event"], metadata.get("run_id")
-        if kind == "content-block-delta":
-            if (message := self._open.get(key)) is not None:
+        key = metadata.get("run_id")
+        if payload["event"] == "message-start":
+            if key in self._open:
+                self._end(key, "failed", _unfinished())
+            if self._channel.wanted and not metadata.get("hidden"):
+                self._open[key] = ChatModelStream(event)
+                self._channel.push(self._open[key])
+        elif (message := self._open.get(key)) is not None:
+            message._events.push(payload)
+            if payload["event"] == "content-block-delta":
                 index, delta = payload["index"], payload["delta"]
                 if (field := message._assembler.add(index, delta)) == "text":
                     message.text.push(delta["text"])
                 else:
                     message._show(field, index, delta)
-        elif kind == "message-start":
-            if key in self._open:
-                self._open.pop(key)._end("failed", _cut_short())
-            if self._channel.wanted and not metadata.get("hidden"):
-                self._open[key] = ChatModelStream(self._emitter, event)
-                self._channel.push(self._open[key])
-        elif (message := self._open.get(key)) is not None:
+                return True
             message._assembler.mark(payload)
-            if kind == "message-finish":
-                self._open.pop(key)._end("completed")
-            elif kind == "error" and payload.get("code") == "interrupted":
-                self._open.pop(key)._end("interrupted")
-            elif kind == "error":
+            if payload["event"] == "message-finish":
+                self._end(key, "completed")
+            elif payload["event"] == "error" and payload.get("code") == "interrupted":
+                self._end(key, "interrupted")
+            elif payload["event"] == "error":
                 status: Status = "cancelled" if payload.get("code") == "cancelled" else "failed"
-                self._open.pop(key)._end(status, exception_behind(payload.get("message")))
+                self._end(key, status, exception_behind(payload.get("message")))
         return True
 
+    def _end(self, key: str | None, status: Status, error: BaseException | None = None) -> None:
+        message = self._open.pop(key)
+        message.status = status
+        self._channel.count(message._assembler, size=_EVENT_BYTES * len(message._events.so_far))
+        for channel in (message.text, message.reasoning, message.tool_calls, message._events):
+            if error is None:
+                channel.close()
+            else:
+                self._emitter.cut_short(channel, error, message._task_id)
+
     def finalize(self) -> None:
-        for message in self._open.values():
-            message._end("failed", _cut_short())
+        for key in list(self._open):
+            self._end(key, "failed", _unfinished())
 
     def fail(self, err: BaseException) -> None:
-        for message in self._open.values():
-            message._end("cancelled", err)
+        for key in list(self._open):
+            self._end(key, "cancelled", err)
 
 
-def _cut_short() -> SourceError:
+def _unfinished() -> SourceError:
     return SourceError("The source never finished this message.")

@@ -27,14 +27,20 @@ class _ModeTransformer(NativeTransformer):
 
 
 class ValuesTransformer(_ModeTransformer):
+    """Builds `run.values`: the state after each step. Every run has it."""
+
     required_stream_modes = routed_methods = ("values",)
 
 
 class UpdatesTransformer(_ModeTransformer):
+    """Builds `run.updates`: what each node returned. Every run has it."""
+
     required_stream_modes = routed_methods = ("updates",)
 
 
 class CustomTransformer(_ModeTransformer):
+    """Builds `run.custom`: what nodes gave the stream writer. Every run has it."""
+
     required_stream_modes = routed_methods = ("custom",)
 
 

@@ -1,10 +1,8 @@
 """The typed run, and `run.subgraphs`, whose items are runs in their turn."""
 
-from sys import getsizeof
 from typing import Any
 
-from anabranch._protocol.events import STREAM_MODES, LifecyclePayload, ProtocolEvent
-from anabranch._stream.builtin import CHILDREN, EVERY_DEPTH, Builtin, Builtins
+from anabranch._protocol.events import LifecyclePayload, ProtocolEvent
 from anabranch._stream.channel import Projection, StreamChannel
 from anabranch._stream.run import BaseRun
 from anabranch._stream.transformer import Emitter
@@ -39,12 +37,18 @@ class Run[StateT](BaseRun[StateT]):
     """Needs `DebugTransformer`."""
 
 
+_SCOPE_BYTES = 6000
+"""What a subgraph's handle holds beside its output and the items of its projections."""
+
+
 class SubgraphTransformer(NativeTransformer):
+    """Builds `run.subgraphs`: a `Run` for each direct child. Every run has it."""
+
     routed_methods = ("lifecycle",)
     routed_depth = 1
 
     def init(self) -> dict[str, Any]:
-        self._channel: StreamChannel[Run[Any]] = StreamChannel(size_of=getsizeof)
+        self._channel: StreamChannel[Run[Any]] = StreamChannel(size_of=lambda _: _SCOPE_BYTES)
         return {"subgraphs": self._channel}
 
     def on_register(self, emitter: Emitter) -> None:
@@ -53,18 +57,19 @@ class SubgraphTransformer(NativeTransformer):
     def process(self, event: ProtocolEvent) -> bool:
         params = event["params"]
         if params["data"]["event"] == "started" and len(params["namespace"]) > len(self.scope):
-            self._channel.push(self._emitter.subgraph(tuple(params["namespace"]), Run))
+            namespace = tuple(params["namespace"])
+            self._channel.push(self._emitter.subgraph(namespace, Run, kept_by=self._channel))
         return True
 
 
-BUILTINS = Builtins(
-    Builtin(ValuesTransformer, "values", "values"),
-    Builtin(UpdatesTransformer, "updates", "updates"),
-    Builtin(CustomTransformer, "custom", "custom"),
-    Builtin(MessagesTransformer, "messages", "messages"),
-    Builtin(TokensTransformer, "tokens", "messages", EVERY_DEPTH),
-    Builtin(ToolCallTransformer, "tool_calls", "tools"),
-    Builtin(SubgraphTransformer, "subgraphs", "lifecycle", CHILDREN),
-    Builtin(LifecycleTransformer, "lifecycle", "lifecycle", EVERY_DEPTH),
+BUILTINS = (
+    ValuesTransformer,
+    UpdatesTransformer,
+    CustomTransformer,
+    MessagesTransformer,
+    TokensTransformer,
+    ToolCallTransformer,
+    SubgraphTransformer,
+    LifecycleTransformer,
 )
-BUILTIN_MODES = frozenset(STREAM_MODES[:6])
+"""The transformers of every scope of `stream_events`, in the order in which they see an event."""
