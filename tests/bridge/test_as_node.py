@@ -1,5 +1,6 @@
 """A graph that another engine runs, as a node of ours or called inside one."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import Annotated, TypedDict
 
@@ -88,8 +89,9 @@ async def test_in_a_tool_its_own_subgraphs_are_below_the_call():
 
 
 @pytest.mark.parametrize("saver", [None, memory.InMemorySaver()])
-async def test_a_chat_stays_whole_and_is_not_said_again(saver):
-    graph = build(ab, bridged(talk, saver=saver)).compile(InMemorySaver())
+@pytest.mark.parametrize("how", ["node", "stream", "plain"])
+async def test_a_chat_stays_whole_and_is_not_said_again(how, saver):
+    graph = build(ab, called(bridged(talk, saver=saver), how)).compile(InMemorySaver())
     old = ab.Message("ai", "old", metadata={"mine": 1}, finish_reason="stop")
     assert await replies(graph, {"messages": [old, "hi"]}, THREAD) == ["a b"]
     assert await replies(graph, HI, THREAD) == ["a b"]
@@ -158,7 +160,7 @@ async def test_any_external_graph_is_a_node():
 
 
 def jot(state):
-    return {"notes": [lc.AIMessage("PRIVATE")], "messages": [lc.AIMessage("public")]}
+    return {"notes": [lc.AIMessage("PRIVATE"), ("ai", "too")], "messages": [lc.AIMessage("public")]}
 
 
 @pytest.mark.parametrize("owner", ["root", "parent", "child", "our parent"])
@@ -177,14 +179,35 @@ async def test_a_message_in_a_private_key_is_not_streamed(owner):
 
 async def test_a_private_message_is_streamed_once_it_is_made_public():
     builder = build(lg, jot, with_notes(lg), output_schema=lg.MessagesState)
-    builder.add_node("publish", lambda state: {"messages": state["notes"]}).add_edge("n", "publish")
-    assert await replies(from_langgraph(builder.compile())) == ["public", "PRIVATE"]
+    builder.add_node("publish", lambda state: {"messages": state["notes"]})
+    builder.add_node("review", build(lg, lambda state: None, with_notes(lg)).compile())
+    builder.add_edge("n", "review").add_edge("review", "publish")
+    assert await replies(from_langgraph(builder.compile())) == ["public", "PRIVATE", "too"]
 
 
-@pytest.mark.parametrize("say", [lc.AIMessage])
+@pytest.mark.parametrize(
+    "say",
+    [lc.AIMessage, lambda text: ("ai", text), lambda text: {"role": "assistant", "content": text}],
+)
 async def test_a_reply_beside_a_removal_is_streamed(say):
     def sum_up(state):
         return {"messages": [lc.RemoveMessage(state["messages"][0].id), say("summary")]}
 
     assert await replies(bridged(sum_up)) == ["summary"]
     assert await replies(bridged(build(lg, sum_up).compile())) == ["summary"]
+
+
+async def test_leaving_the_outer_run_stops_the_inner_one():
+    stopped = []
+
+    async def hang(state):
+        try:
+            await talk(state)
+            await asyncio.Event().wait()
+        finally:
+            stopped.append(True)
+
+    async with build(ab, bridged(hang)).compile().stream_events(HI) as run:
+        child = await anext(aiter(run.subgraphs))
+        await (await anext(aiter(child.messages))).output
+    assert (stopped, child.status) == ([True], "cancelled")

@@ -1,6 +1,6 @@
 """The base of a graph that some other engine runs."""
 
-from collections.abc import AsyncIterable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterable, Awaitable, Collection, Mapping, Sequence
 from copy import copy
 from functools import partial
 from typing import Any
@@ -52,16 +52,15 @@ class ExternalGraph[StateT](Graph[StateT]):
         finally:
             await close_source(parts)
 
-    def node_update(self, input: Mapping[str, Any], output: Any) -> Any:
-        """What the graph writes, as a node, to the state that gave it `input`: all its output."""
+    def for_node(self, input: Mapping[str, Any], output: Any) -> Any:
+        """The output as the node that gave `input` gets it. Override it to undo a conversion."""
         return output
 
-    async def _as_node(self, input: Any) -> Any:
-        if (fields := fields_of(input)) is None:  # the argument of a `Send` can be anything
-            return await super()._as_node(input)
-        keys = self.input_keys
-        input = snapshot({k: v for k, v in fields.items() if keys is None or k in keys})
-        return self.node_update(input, await super()._as_node(snapshot(input)))
+    def _as_node(self, input: Any) -> Awaitable[Any]:
+        if (fields := fields_of(input)) is not None:  # the argument of a `Send` can be anything
+            keys = self.input_keys
+            input = snapshot({k: v for k, v in fields.items() if keys is None or k in keys})
+        return super()._as_node(input)
 
     def _source(self, input: Any, config: Any) -> Source:
         async def source(sink: Sink) -> Outcome:
@@ -116,7 +115,8 @@ class ExternalGraph[StateT](Graph[StateT]):
         if replies:  # it streams its own, and may store one under another id than it streamed
             shown.update(replies, _ids_in(outcome.output))
         context.shown.update(dict.fromkeys(shown, True))
-        return outcome._replace(output=as_output(outcome.output, relay.keys, ()))
+        output = as_output(outcome.output, relay.keys, ())
+        return outcome._replace(output=self.for_node(fields_of(input) or {}, output))
 
 
 class _Relay:

@@ -18,8 +18,8 @@ from anabranch.integrations.langgraph._astream import with_handler
 from anabranch.integrations.langgraph._checking import check_input, input_keys
 from anabranch.integrations.langgraph._inputs import own_config, to_langgraph, with_originals
 from anabranch.integrations.langgraph._loop import call
-from anabranch.integrations.langgraph._private import Withheld
 from anabranch.integrations.langgraph._pump import Pump
+from anabranch.integrations.langgraph._returned import Returned
 from anabranch.integrations.langgraph._sqlite import sqlite_saver
 from anabranch.integrations.langgraph._unfinished import Thread
 from anabranch.integrations.langgraph._watcher import given_name
@@ -62,10 +62,10 @@ class LangGraphBridge(ExternalGraph[Any]):
     async def produce(self, input: Any, config: Any, feeder: PartFeeder) -> None:
         input = to_langgraph(input)
         async with self._turn(input, own_config(config)) as (config, witness):
-            withheld = Withheld(self.graph, self.output_keys)
-            await Pump(self.graph, input, config, feeder, witness, withheld, self._options).run()
+            returned = Returned(self.graph, self.output_keys)
+            await Pump(self.graph, input, config, feeder, witness, returned, self._options).run()
 
-    def node_update(self, input: Mapping[str, Any], output: Any) -> Any:
+    def for_node(self, input: Mapping[str, Any], output: Any) -> Any:
         return with_originals(input, output)
 
     @asynccontextmanager

@@ -12,7 +12,7 @@ from langgraph.pregel import Pregel
 from anabranch import PartFeeder, StreamPart
 from anabranch.integrations.langgraph._astream import astream
 from anabranch.integrations.langgraph._loop import Job, on_asyncio, on_loop
-from anabranch.integrations.langgraph._private import Withheld
+from anabranch.integrations.langgraph._returned import Returned
 from anabranch.integrations.langgraph._translator import Translator
 from anabranch.integrations.langgraph._watcher import Watcher
 from anabranch.integrations.langgraph._witness import Witness
@@ -39,7 +39,7 @@ class Pump:
         config: Any,
         feeder: PartFeeder,
         witness: Witness,
-        withheld: Withheld,
+        returned: Returned,
         options: dict[str, Any],
     ) -> None:
         self._feeder = feeder
@@ -50,7 +50,7 @@ class Pump:
         )
         self._on_asyncio = on_asyncio()
         self._start_afresh()
-        self._translator = Translator(self, watcher, witness, withheld, feeder.modes)
+        self._translator = Translator(self, watcher, witness, returned, feeder.modes)
         self._job = Job(self._pump)
         self._news, self._resumed = asyncio.Event(), asyncio.Event()
         self._paused = self._ended = False

@@ -6,8 +6,8 @@ from typing import Any
 from langchain_core.messages import AIMessageChunk, ToolMessage
 
 from anabranch import ExternalGraph, RunAborted, StreamPart
-from anabranch.integrations.langgraph._private import Withheld
 from anabranch.integrations.langgraph._replies import Replies
+from anabranch.integrations.langgraph._returned import Returned
 from anabranch.integrations.langgraph._subgraphs import Outlet, Subgraphs, error_text
 from anabranch.integrations.langgraph._watcher import CallKey, Namespace, Note, Watcher, task_of
 from anabranch.integrations.langgraph._witness import Witness
@@ -21,16 +21,17 @@ class Translator:
         outlet: Outlet,
         watcher: Watcher,
         witness: Witness,
-        withheld: Withheld,
+        returned: Returned,
         modes: Collection[str],
     ) -> None:
         self._outlet = outlet
         self._watcher = watcher
         self._wants_tools = "tools" in modes
+        self._wants_replies = "messages" in modes
         self._subgraphs = Subgraphs(outlet)
         self._replies = Replies(witness.heard)
         self._witness = witness
-        self._withheld = withheld
+        self._returned = returned
         self._tool_calls: set[CallKey] = set()
         """Those started in this step of the root, whose message has not come yet."""
         self._starting = False
@@ -53,12 +54,12 @@ class Translator:
                 message, metadata = data
                 if type(message) is not AIMessageChunk and message.type == "tool":
                     self._tool_message(namespace, message, metadata)
-                if not self._withheld.keeps(namespace, message, metadata):
+                if not self._returned.keeps(namespace, message, metadata):
                     for event in self._replies.feed(namespace, message, metadata):
                         ahead = put({"type": "messages", "ns": namespace, "data": event})
             else:
                 for reply in (
-                    self._withheld.released_by(namespace, data) if mode == "updates" else ()
+                    self._returned.due(mode, namespace, data) if self._wants_replies else ()
                 ):
                     for event in self._replies.feed(namespace, *reply):
                         put({"type": "messages", "ns": namespace, "data": event})
