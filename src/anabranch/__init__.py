@@ -3,10 +3,10 @@
 from anabranch._emitting.interrupt import interrupt
 from anabranch._emitting.message_writer import MessageWriter
 from anabranch._emitting.reply import Reply, stream_message
+from anabranch._emitting.runtime import Runtime, get_runtime
 from anabranch._emitting.tool_call import ToolWriter, get_tool_writer
 from anabranch._emitting.writer import StreamWriter, get_stream_writer
 from anabranch._engine.add_messages import MessagesState, add_messages
-from anabranch._engine.commands import END, START, Command, RunConfig, Send
 from anabranch._engine.retry import RetryPolicy
 from anabranch._engine.snapshots import StateSnapshot, TaskSnapshot
 from anabranch._graph.compiled import CompiledGraph, StateGraph
@@ -24,6 +24,7 @@ from anabranch._protocol.blocks import (
     TextBlock,
     ToolCall,
 )
+from anabranch._protocol.commands import END, START, Command, Overwrite, RunConfig, Send, Writes
 from anabranch._protocol.errors import (
     AnabranchError,
     CheckpointError,
@@ -32,6 +33,7 @@ from anabranch._protocol.errors import (
     InvalidGraphError,
     InvalidResume,
     InvalidUpdateError,
+    NodeTimeoutError,
     OpenedTooLate,
     ReaderLagged,
     RunAborted,
@@ -123,7 +125,9 @@ __all__ = [
     "MessageWriter",
     "MessagesState",
     "MessagesTransformer",
+    "NodeTimeoutError",
     "OpenedTooLate",
+    "Overwrite",
     "PartFeeder",
     "Projection",
     "Promise",
@@ -139,6 +143,7 @@ __all__ = [
     "RunAborted",
     "RunConfig",
     "RunContext",
+    "Runtime",
     "Send",
     "ServerToolCall",
     "ServerToolResult",
@@ -174,8 +179,10 @@ __all__ = [
     "UpdatesTransformer",
     "Usage",
     "ValuesTransformer",
+    "Writes",
     "add_messages",
     "convert_to_protocol_event",
+    "get_runtime",
     "get_stream_writer",
     "get_tool_writer",
     "interrupt",

@@ -50,6 +50,16 @@ def mix(state, salt):
     return Random(repr((sorted(state.items()), salt))).randrange(1_000_000)
 
 
+def calling(graph):
+    """A graph that is a node hands back its whole state on LangGraph, and here only its effect."""
+
+    async def node(state):
+        output = await graph.ainvoke(state)
+        return {key: value for key, value in output.items() if key in Wide.__annotations__}
+
+    return node
+
+
 class RandomGraph:
     def __init__(self, api, rng, depth=0):
         self.api, self.rng = api, rng
@@ -84,6 +94,7 @@ class RandomGraph:
         action = plain if kind == "plain" else asynchronous
         if kind == "graph" and depth < 2:
             action = RandomGraph(api, rng, depth + 1).builder.compile()
+            action = action if getattr(api, "graphs_as_nodes", False) else calling(action)
         self.builder.add_node(name, action, input_schema=schema)
         if rng.random() < 0.4:
             self.add_router(name, later, loops=kind not in ("silent", "graph"))

@@ -68,10 +68,10 @@ async def test_a_node_that_returns_a_bare_message():
 
 
 async def test_a_node_that_needs_an_argument_which_nothing_gives():
-    def needy(state, runtime):
-        return {"n": runtime}
+    def needy(state, store):
+        return {"n": store}
 
-    with pytest.raises(InvalidGraphError, match="'node' needs 'runtime'"):
+    with pytest.raises(InvalidGraphError, match="'node' needs 'store'"):
         chain(node=needy)
     decorated = wraps(needy)(lambda state: needy(state, 1))
 

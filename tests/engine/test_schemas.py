@@ -7,7 +7,15 @@ import pydantic
 import pytest
 from support import State, chain, collect
 
-from anabranch import END, START, Message, MessagesState, StateGraph, add_messages
+from anabranch import (
+    END,
+    START,
+    InvalidUpdateError,
+    Message,
+    MessagesState,
+    StateGraph,
+    add_messages,
+)
 
 
 class Typed(TypedDict):
@@ -55,9 +63,9 @@ async def test_nodes_get_instances_and_readers_get_dicts(schema, as_instance):
     assert seen == [schema(n=1, log=["input"])]
 
 
-async def test_a_model_validates_what_a_node_is_given():
+async def test_a_model_validates_what_a_node_writes():
     graph = chain(Model, spoil=lambda _: {"n": -1}, read=lambda _: None).compile()
-    with pytest.raises(pydantic.ValidationError, match="greater than or equal to 0"):
+    with pytest.raises(InvalidUpdateError, match=r"'n' .* 'spoil'.* greater than or equal to 0"):
         await graph.ainvoke({"n": 1})
 
 

@@ -23,7 +23,7 @@ EVENTS = [
     (("child",), "custom", "deep"),
     (("child",), "updates", {"inside": {"n": 1}}),
     (("child",), "values", {"n": 1, "log": []}),
-    ((), "updates", {"child": {"n": 1, "log": []}}),
+    ((), "updates", {"child": {"n": 1}}),
     ((), "values", {"n": 1, "log": []}),
     ((), "custom", "top"),
     ((), "updates", {"after": {"n": 2}}),

@@ -79,7 +79,7 @@ CALL = {"id": "c", "name": "double", "args": {"x": 2}}
 CASES = {
     "chain": lambda lib: (build(lib, a=bump, b=idle, c=bump), GIVEN),
     "parallel": lambda lib: (build(lib, wide=True, a=bump, b=note), GIVEN),
-    "subgraph": lambda lib: (build(lib, a=bump, b=build(lib, name="inner", c=bump)), GIVEN),
+    "subgraph": lambda lib: (build(lib, a=build(lib, name="inner", c=bump), b=bump), GIVEN),
     "model": lambda lib: (build(lib, lib.chat, a=ask(lib.model)), {"messages": ["hi"]}),
     "tool": lambda lib: (
         build(lib, lib.chat, a=lib.tools([double])),

@@ -31,7 +31,7 @@ def build(seed, how, ran):
             stops = {how: "*"} if how in ("interrupt_before", "interrupt_after") else {}
             return super().compile(how and InMemorySaver(), **stops)
 
-    api = SimpleNamespace(StateGraph=Builder, Command=Command, Send=Send)
+    api = SimpleNamespace(StateGraph=Builder, Command=Command, Send=Send, graphs_as_nodes=True)
     return GENERATOR["build"](api, seed)
 
 

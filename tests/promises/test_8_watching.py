@@ -6,7 +6,7 @@ from typing import Annotated, TypedDict
 import pytest
 from support import chain, collect, parallel
 
-from anabranch import END, START, Send, StateGraph, StreamTransformer, TasksTransformer
+from anabranch import END, START, Send, StateGraph, StreamTransformer, TasksTransformer, Writes
 
 
 def extend(left, right):
@@ -38,7 +38,8 @@ def edit(state):
 
 def wreck(state):
     for value in state.values():
-        value.clear()
+        for write in value.items if isinstance(value, Writes) else [value]:
+            write.clear()
     state.clear()
 
 

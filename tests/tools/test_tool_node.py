@@ -8,7 +8,6 @@ import pytest
 from anabranch import (
     END,
     START,
-    Command,
     Message,
     MessagesState,
     RunAborted,
@@ -105,12 +104,12 @@ async def test_a_failure_is_a_result_for_the_model(name, args, text):
     assert (handle.status, handle.error, handle.input) == ("failed", str(raised.value), args)
 
 
-async def test_a_command_is_refused():
+async def test_a_send_is_refused():
     def hand_off():
-        return Command(goto=END)
+        return Send("tools", {})
 
     [text] = texts(await agent(hand_off).ainvoke(asking("hand_off")))
-    assert "cannot return a Command" in text
+    assert "cannot return a Send" in text
 
 
 def plain_generator():

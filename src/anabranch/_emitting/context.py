@@ -8,6 +8,7 @@ from typing import Any
 from anyio import CapacityLimiter
 from anyio.lowlevel import EventLoopToken, current_token
 
+from anabranch._protocol.commands import Command
 from anabranch._protocol.errors import RunAborted
 from anabranch._protocol.ids import new_id
 from anabranch._protocol.interrupts import Ledger
@@ -32,7 +33,12 @@ class GraphContext:
     """One call of one graph: the run itself, or a subgraph."""
 
     def __init__(
-        self, sink: Sink, namespace: tuple[str, ...], config: Any, caller: TaskContext | None
+        self,
+        sink: Sink,
+        namespace: tuple[str, ...],
+        config: Any,
+        caller: TaskContext | None,
+        dependencies: Any = None,
     ) -> None:
         self.id = new_id()
         self.sink = sink
@@ -47,6 +53,12 @@ class GraphContext:
         """Ids of the run's messages. False while only a message's usage has been emitted."""
         self.tool_calls: dict[str, object] = {}
         """The calls in progress, by id."""
+        self.has_parent = False
+        """Whether it is a subgraph that can hand off with `Command.PARENT`."""
+        self.dependencies: Any = (
+            caller.graph.dependencies if caller and dependencies is None else dependencies
+        )
+        """What the run was given as `context=`."""
         self.private_keys: frozenset[str] = frozenset()
         """State keys whose messages are not streamed."""
         self.calling_thread: CallingThread | None = (
@@ -110,6 +122,8 @@ class TaskContext:
         self.position = position
         self.ended = False
         self.outbox: Outbox | None = None
+        self.handed_up: list[Command[Any]] = []
+        """The commands that the graphs which it called have sent to their parent."""
 
     @property
     def id(self) -> str:
@@ -119,7 +133,7 @@ class TaskContext:
         return get_ident() == self.graph.loop_thread
 
     def emit(self, method: str, data: Any) -> bool:
-        """Emit from any thread. True asks async code to `await graph.sink.ready()`."""
+        """Emit from any thread. True asks async code to `await demand(graph.sink)`."""
         graph = self.graph
         if get_ident() != graph.loop_thread:
             self._emit_from_thread(method, data)

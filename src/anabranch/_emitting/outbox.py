@@ -11,6 +11,7 @@ from anyio import CancelScope, from_thread, sleep
 from anyio.lowlevel import EventLoopToken
 
 from anabranch._emitting.workers import await_from_thread, probe_worker
+from anabranch._protocol.deadline import demand
 from anabranch._protocol.sink import Sink
 
 _COLLECT_EVERY = 0.001
@@ -74,7 +75,7 @@ class Outbox:
         with CancelScope() as wait:
             self._waits.add(wait)
             try:
-                await self._sink.ready()
+                await demand(self._sink)
             finally:
                 self._waits.discard(wait)
         self.full = False

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from anabranch._emitting.context import TaskContext, require_task
 from anabranch._emitting.message_writer import GO_ON, BlockWriter, cancelled, failed
+from anabranch._protocol.deadline import demand
 from anabranch._protocol.errors import RunAborted
 from anabranch._protocol.events import Status
 from anabranch._protocol.history import objection
@@ -21,7 +22,7 @@ class _Pace:
         self._sink = sink
 
     def __await__(self) -> Generator[Any]:
-        return self._sink.ready().__await__()
+        return demand(self._sink).__await__()
 
 
 class Reply(BlockWriter):
@@ -97,7 +98,7 @@ class Reply(BlockWriter):
 
     async def __aenter__(self) -> Self:
         if self._task.graph.sink.credit <= 0 and self._task.on_loop():
-            await self._task.graph.sink.ready()
+            await demand(self._task.graph.sink)
         return self.__enter__()
 
     async def __aexit__(

@@ -1,9 +1,13 @@
 """One tool call in progress: its `tools` events, and the writer for its output deltas."""
 
+from collections.abc import Iterable
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 from anabranch._emitting.context import TaskContext
+from anabranch._protocol.commands import Command
+from anabranch._protocol.deadline import demand
 from anabranch._protocol.errors import ErrorText, RunAborted
 from anabranch._protocol.events import Cause
 from anabranch._protocol.ids import new_id
@@ -15,6 +19,7 @@ class ToolCallContext:
         self.ledger = ledger
         self.task = task
         self.id = call_id
+        self.commands: list[Command[Any]] = []
         self._ended = False
         self._keys = {"tool_call_id": call_id}
 
@@ -58,6 +63,13 @@ def ledger_in(task: TaskContext) -> Ledger | None:
     return call.ledger if call is not None and call.task is task else task.ledger
 
 
+def hand_up(task: TaskContext, commands: Iterable[Command[Any]]) -> None:
+    """Give a subgraph's commands for its parent to the tool call or the task that called it."""
+    call = current_call.get()
+    kept = call.commands if call is not None and call.task is task else task.handed_up
+    kept += (replace(command, graph=None) for command in commands)
+
+
 def cause_in(task: TaskContext) -> Cause | None:
     """The cause of a graph that `task` calls now. Deeper tasks inherit the call, but are not it."""
     call = current_call.get()
@@ -81,7 +93,7 @@ class ToolWriter:
     async def send(self, delta: Any) -> None:
         """Waits while the tool is too far ahead of its readers."""
         if self._call.delta(delta):
-            await self._call.task.graph.sink.ready()
+            await demand(self._call.task.graph.sink)
 
 
 def get_tool_writer() -> ToolWriter:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from anabranch._emitting.context import TaskContext, require_task
+from anabranch._protocol.deadline import demand
 
 
 class StreamWriter:
@@ -20,7 +21,7 @@ class StreamWriter:
     async def send(self, payload: Any) -> None:
         """Waits while the node is too far ahead of its readers."""
         if self._task.emit("custom", payload):
-            await self._task.graph.sink.ready()
+            await demand(self._task.graph.sink)
 
 
 def get_stream_writer() -> StreamWriter:

@@ -14,7 +14,7 @@ class Action(NamedTuple):
     function: Callable[..., Any]
     is_async: bool
     extras: tuple[str, ...]
-    """Which of `config` and `writer` it takes."""
+    """Which of `config`, `writer` and `runtime` it takes."""
     schema: Schema | None
     """The keys that it reads. None for a router that reads the same as its node."""
 
@@ -31,12 +31,12 @@ def read_action(function: Callable[..., Any], schema: Schema | None, node: str) 
     extras = []
     for later in list(_parameters(function).values())[1:]:
         variadic = later.kind in (later.VAR_POSITIONAL, later.VAR_KEYWORD)
-        if later.name in ("config", "writer") and later.name not in bound:
+        if later.name in ("config", "writer", "runtime") and later.name not in bound:
             extras.append(later.name)
         elif later.default is later.empty and not variadic and not decorated:
             raise InvalidGraphError(
-                f"A function of {node!r} needs {later.name!r}, but gets only the state, `config` "
-                "and `writer`. Pass it in config['configurable'], or with functools.partial."
+                f"A function of {node!r} needs {later.name!r}, but gets only the state, `runtime`, "
+                "`config` and `writer`. Pass it as `context=`, or with functools.partial."
             )
     return Action(function, is_async, tuple(extras), schema)
 

@@ -3,6 +3,7 @@
 from operator import is_
 from typing import Annotated, Any, TypedDict
 
+from anabranch._protocol.commands import Overwrite, Writes
 from anabranch._protocol.errors import InvalidUpdateError
 from anabranch._protocol.messages import Message, RemoveMessage, to_message
 
@@ -36,6 +37,16 @@ def _read(item: Any) -> Message | RemoveMessage:
             "metadata": {key: value for key, value in metadata.items() if value is not None},
         }
     )
+
+
+def messages_in(write: Any) -> list[Message]:
+    """The messages that a key's value, or a write to it, holds directly."""
+    if type(write) is Overwrite:
+        return messages_in(write.value)
+    if type(write) is Writes:
+        return [message for item in write.items for message in messages_in(item)]
+    items = write if isinstance(write, list) else [write]
+    return [item for item in items if isinstance(item, Message)]
 
 
 class MessageMerger:

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from anabranch._engine.actions import Action
 from anabranch._engine.add_messages import add_messages
-from anabranch._engine.commands import END, Command, Send
 from anabranch._engine.retry import RetryPolicy
 from anabranch._engine.schema import Reducer, Schema, fields_of
+from anabranch._engine.state import as_one_write, collision
+from anabranch._protocol.commands import END, Command, Send
 from anabranch._protocol.errors import CheckpointError, InvalidGraphError, InvalidUpdateError
 from anabranch._protocol.messages import Message
 from anabranch._protocol.snapshot import detach
@@ -33,6 +34,8 @@ class Node(NamedTuple):
     """Where its `Command`s may go, each with a label. Only drawing reads it."""
     is_graph: bool = False
     """Also true of one that another engine runs, which has no `subgraph`."""
+    defer: bool = False
+    timeout: float | None = None
 
 
 class Join(NamedTuple):
@@ -50,8 +53,10 @@ class Blueprint:
         input_schema: Schema,
         output_schema: Schema,
         schemas: tuple[type, ...],
+        context_schema: type | None = None,
     ) -> None:
         self.schemas = schemas
+        self.context_schema = context_schema
         self.interrupt_before: frozenset[str] = frozenset()
         self.interrupt_after: frozenset[str] = frozenset()
         self.entry = entry
@@ -77,6 +82,7 @@ class Blueprint:
         """The output keys, or None if that is all of them."""
         self.private_keys = frozenset(keys.keys() - self.output_keys)
         self.joins = joins
+        self.defers = any(node.defer for node in nodes.values())
         self.joins_after: dict[str, list[Join]] = {}
         for join in joins:
             for source in join.sources if join.target != END else ():
@@ -85,6 +91,22 @@ class Blueprint:
     def set_breakpoints(self, before: Breakpoints, after: Breakpoints) -> None:
         self.interrupt_before = self._read_breakpoints(before, "interrupt_before")
         self.interrupt_after = self._read_breakpoints(after, "interrupt_after")
+
+    def without_nodes(self) -> Blueprint:
+        """One that knows nothing, to stand for a graph of which only the records are at hand."""
+        nothing = Schema({}, None)
+        return Blueprint(
+            Node(self.entry.name, Action(dict, False, (), nothing)),
+            {},
+            [],
+            {},
+            nothing,
+            nothing,
+            (),
+        )
+
+    def defers_to(self, node: str) -> bool:
+        return node in self.nodes and self.nodes[node].defer
 
     def may_wait_before(self, node: str) -> bool:
         return node in self.interrupt_before or bool(self.interrupt_after)
@@ -126,7 +148,7 @@ class Blueprint:
         if fields is None:
             raise InvalidUpdateError(
                 f"Node {node.name!r} returned {type(update).__name__} ({update!r:.80}). "
-                "Return a dict of the keys to update, a Command, or None."
+                "Return a dict of the keys to update, a Command or a list of them, or None."
             )
         if fields.keys() <= self.keys.keys():
             return fields
@@ -141,6 +163,24 @@ class Blueprint:
             f"Node {node.name!r} returned the key {unknown!r}, which the state does not have. "
             f"Add it to the schema, or use one of: {', '.join(self.keys)}."
         )
+
+    def join_updates(
+        self, node: Node, updates: Sequence[Mapping[str, Any]], *, last_wins: bool = False
+    ) -> dict[str, Any]:
+        """Several updates of one task, as one."""
+        writes: dict[str, list[Any]] = {}
+        for update in updates:
+            for key, value in update.items():
+                writes.setdefault(key, []).append(value)
+        joined = {}
+        for key, values in writes.items():
+            if key in self.reducers:
+                joined[key] = as_one_write(self.reducers[key], values)
+            elif last_wins or len(values) == 1:
+                joined[key] = values[-1]
+            else:
+                raise collision(f"Two commands of {node.name!r}", key)
+        return joined
 
     def read_route(self, node: Node, route: Any, router: Router | None) -> list[str | Send]:
         """The destinations in a router's answer, or in the `goto` of a Command."""

@@ -1,21 +1,29 @@
 """Collects nodes and edges, and checks them."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 from anabranch._engine.actions import Action, annotated_schema, read_action
 from anabranch._engine.blueprint import Blueprint, Join, Node, Router
-from anabranch._engine.commands import END, START
 from anabranch._engine.execution import BlueprintGraph, Invocable
 from anabranch._engine.retry import RetryPolicy
 from anabranch._engine.schema import Reducer, Schema, read_schema
+from anabranch._protocol.commands import END, START
+from anabranch._protocol.deadline import check_timeout
 from anabranch._protocol.errors import InvalidGraphError
 
 
 class GraphBuilder:
     def __init__(
-        self, schema: type, input_schema: type | None = None, output_schema: type | None = None
+        self,
+        schema: type,
+        input_schema: type | None = None,
+        output_schema: type | None = None,
+        *,
+        context_schema: type | None = None,
     ) -> None:
+        self._context_schema = context_schema
         self._keys: dict[str, Reducer | None] = {}
         self._schemas: dict[type, None] = {}
         self._schema = self._add_schema(schema)
@@ -34,10 +42,14 @@ class GraphBuilder:
         input_schema: type | None = None,
         retry_policy: RetryPolicy | Sequence[RetryPolicy] | None = None,
         destinations: Mapping[str, str] | Sequence[str] | None = None,
+        defer: bool = False,
+        timeout: float | None = None,
     ) -> Self:
         """Add an async function, a plain one or any `Graph`. A name is optional.
 
         `destinations` tells a drawing where its `Command`s go: names, or `{name: label}`.
+        With `defer`, the node waits until nothing else is left to run, and then runs once.
+        `timeout` limits each attempt to so many seconds, not counting waits for a slow reader.
         """
         name = node if isinstance(node, str) else _name_of(node)
         work = action if isinstance(node, str) else node
@@ -61,6 +73,12 @@ class GraphBuilder:
                 f"Node {name!r} needs a function or a compiled graph, "
                 f"not {type(work).__name__}.{hint}"
             )
+        check_timeout(timeout, f"node {name!r}")
+        if timeout is not None and not call.is_async:
+            raise InvalidGraphError(
+                f"Node {name!r} has a timeout, but is a plain function, which nothing can stop. "
+                "Make it async, or give the timeout to the call that it makes."
+            )
         self._nodes[name] = Node(
             name,
             call,
@@ -68,6 +86,8 @@ class GraphBuilder:
             subgraph,
             destinations=_destinations(name, destinations),
             is_graph=isinstance(work, Invocable),
+            defer=defer,
+            timeout=timeout,
         )
         return self
 
@@ -95,7 +115,7 @@ class GraphBuilder:
     ) -> Self:
         """After `source`, go where `path(state)` says: a name, a `Send`, or a list of them.
 
-        A plain `path` is called on the event loop, so make it async if it does I/O.
+        In an async run, a plain `path` is called on the event loop, so it must not block.
         """
         if not callable(path):
             raise InvalidGraphError(f"The router of {source!r} is a function, not {path!r}.")
@@ -145,6 +165,7 @@ class GraphBuilder:
             self._input,
             self._output,
             tuple(self._schemas),
+            self._context_schema,
         )
 
     def _check(self) -> None:
@@ -189,6 +210,8 @@ def _destinations(node: str, given: Any) -> dict[str, str] | None:
 
 def _name_of(action: object) -> str:
     name = getattr(action, "name", None) or getattr(action, "__name__", None)
+    if name is None and callable(action) and not isinstance(action, partial):
+        name = type(action).__name__
     if not isinstance(name, str) or name == "<lambda>":
         raise InvalidGraphError(f"{action!r} has no name of its own: use add_node('name', ...).")
     return name

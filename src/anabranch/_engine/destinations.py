@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from anabranch._engine.blueprint import Node, Router
-from anabranch._engine.commands import Command
+from anabranch._protocol.commands import Command
 from anabranch._protocol.hints import resolve, signature_of, unalias
 
 type Destinations = list[tuple[str, str]]

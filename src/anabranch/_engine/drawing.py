@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from itertools import count
 
 from anabranch._engine.blueprint import Blueprint, Node
-from anabranch._engine.commands import END, START
 from anabranch._engine.destinations import Destinations, of_commands, of_router
+from anabranch._protocol.commands import END, START
 
 # Mermaid reads Markdown, HTML and directives in labels, and finds "direction TB" even in quotes.
 _NOT_PLAIN = re.compile(r"[^\w -]|(?<![^\W_])[ _-]|[ _-](?![^\W_])|(?<=direction) ")

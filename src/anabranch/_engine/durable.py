@@ -1,6 +1,6 @@
 """Supersteps that are stored as they go, and so can pause and carry on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from datetime import UTC, datetime
@@ -11,13 +11,15 @@ from anyio import get_current_task
 
 from anabranch._emitting.context import GraphContext
 from anabranch._engine.blueprint import Blueprint, Join, Node
-from anabranch._engine.commands import START, RunConfig, Send
 from anabranch._engine.debug import emit_debug
 from anabranch._engine.drafts import Drafts
+from anabranch._engine.effect import Effect
+from anabranch._engine.schema import fields_of
 from anabranch._engine.snapshots import StateSnapshot, TaskSnapshot
 from anabranch._engine.state import State
 from anabranch._engine.supersteps import Supersteps
 from anabranch._engine.task import Task
+from anabranch._protocol.commands import START, RunConfig, Send
 from anabranch._protocol.errors import CheckpointError, ErrorText
 from anabranch._protocol.ids import new_id
 from anabranch._protocol.interrupts import INTERRUPT, Interrupt
@@ -25,7 +27,10 @@ from anabranch._protocol.sink import Outcome
 from anabranch._protocol.snapshot import snapshot
 from anabranch.checkpoint._journal import Journal, Ledger
 from anabranch.checkpoint._saver import Record
-from anabranch.checkpoint._steps import Step, encode
+from anabranch.checkpoint._steps import Step, StepLog, encode
+
+# Stored beside a subgraph's keys.
+_EFFECT, _FOR_PARENT = "__effect__", "__for_parent__"
 
 
 class DurableSupersteps(Supersteps):
@@ -38,6 +43,7 @@ class DurableSupersteps(Supersteps):
         self._last: Step | None = None
         self._planned: list[Task] = []
         self._paused: Outcome | None = None
+        self._effect_texts: list[str] = []
 
     async def _begin(self, given: Any) -> list[Task]:
         """A subgraph carries on from its last step, if it has one."""
@@ -80,13 +86,14 @@ class DurableSupersteps(Supersteps):
             await task.accept(self._blueprint, self._state, update, result)
             await self._note_result(task)
         stopped = self._context.stop_reason() is not None
-        if isinstance(error, Exception) and not self._journal.path and not stopped:
-            await ledger.note(error=str(ErrorText.of(error)))
+        if isinstance(error, Exception) and not stopped:
+            await ledger.note(error=str(ErrorText.of(error)), error_type=type(error).__name__)
 
     async def _note_result(self, task: Task) -> None:
         assert task.ledger is not None
         goto = [[to.node, to.arg] if isinstance(to, Send) else to for to in task.goto]
-        await task.ledger.note(writes=dict(task.writes or {}), goto=goto)
+        more = {"commands": list(task.for_parent)} if task.for_parent else {}
+        await task.ledger.note(writes=dict(task.writes or {}), goto=goto, **more)
 
     async def _finish_step(self, done: list[Task]) -> list[Task]:
         if any(task.writes is None for task in done):
@@ -112,21 +119,25 @@ class DurableSupersteps(Supersteps):
 
     def _pause(self, tasks: list[Task]) -> list[Task]:
         interrupts = tuple(item for task in tasks for item in task.interrupts or ())
-        values = self._with_writes([(task.node, task.writes) for task in tasks if task.writes])
+        values = self._with_writes(
+            [(task.node, task.writes) for task in tasks if task.writes], self._state.values
+        )
         sink = self._context.sink
-        if "updates" in sink.modes:
+        if "updates" in sink.modes and (interrupts or not self._journal.path):
             sink.emit("updates", {INTERRUPT: interrupts})
         if "values" in sink.modes and (interrupts or values is not self._state.values):
             sink.emit("values", self._state.show(values), interrupts)
         self._paused = Outcome("interrupted", values, interrupts=interrupts)
         return []
 
-    def _with_writes(self, step: list[tuple[str, Mapping[str, Any]]]) -> dict[str, Any]:
-        """The state as the finished tasks of an unfinished step would leave it."""
+    def _with_writes(
+        self, step: list[tuple[str, Mapping[str, Any]]], values: dict[str, Any]
+    ) -> dict[str, Any]:
+        """`values` as the finished tasks of an unfinished step would leave them."""
         if not step:
-            return self._state.values
+            return values
         trial = State(self._blueprint.reducers, None)
-        trial.values.update(snapshot(self._state.values))
+        trial.values.update(snapshot(values))
         trial.apply(step)
         return trial.values
 
@@ -161,9 +172,17 @@ class DurableSupersteps(Supersteps):
             due,
             joins,
         )
-        await self._journal.add(step, self._state.values, prune=prune)
+        await self._journal.add(step, self._stored_values(), prune=prune)
         self._last = step
         self._adopt(tasks, step)
+
+    def _stored_values(self) -> dict[str, Any]:
+        values = self._state.values
+        if self.effect is not None:  # as texts, so that each entry is encoded once
+            new = self.effect.log[len(self._effect_texts) :]
+            self._effect_texts += (encode(self._thread.codec, entry, "a write") for entry in new)
+            values = {**values, _EFFECT: self._effect_texts}
+        return {**values, _FOR_PARENT: self.for_parent} if self.for_parent else values
 
     def _adopt(self, tasks: list[Task], step: Step) -> None:
         self._planned = tasks
@@ -175,6 +194,14 @@ class DurableSupersteps(Supersteps):
 
     def _load(self, records: Sequence[Record]) -> None:
         step, values = self._journal.log.load(records)
+        logged, self.for_parent = values.pop(_EFFECT, None), values.pop(_FOR_PARENT, [])
+        if self.effect is not None:
+            self.effect.start = StepLog("", self._thread.codec).load(records[:1])[1]
+            if logged is None:
+                self.effect.infer(values)
+            else:
+                self.effect.record(map(self._thread.codec.loads, logged))
+        self._state.loaded = values.keys()
         self._state.values.update(values)
         self._last = step
         self._step = step.number + 1
@@ -190,7 +217,7 @@ class DurableSupersteps(Supersteps):
         self._adopt(tasks, step)
         for task in tasks:
             if task.ledger is not None and "writes" in (noted := task.ledger.recall()):
-                task.writes = noted["writes"]
+                task.writes, task.for_parent = noted["writes"], noted.get("commands", ())
                 task.goto = [to if isinstance(to, str) else Send(*to) for to in noted["goto"]]
                 for to in task.goto:
                     self._stored_node(to if isinstance(to, str) else to.node)
@@ -201,11 +228,67 @@ class DurableSupersteps(Supersteps):
         for task in tasks:
             if task.writes is None and (blueprint := task.spec.subgraph) is not None:
                 for journal in self._journal.ledger(task.id).stored_calls(()):
-                    below = DurableSupersteps(
-                        blueprint, copy(self._context), journal, output_only=False
-                    )
-                    below._load(self._thread.stored[journal.path])
+                    below = self._below(task.id, task.node, blueprint, journal)
                     below._check_subgraphs(below._stored_tasks())
+
+    def _writes_within(self) -> Iterator[Mapping[str, Any]]:
+        """What finished tool calls and subgraphs' nodes have written for tasks that have not.
+
+        Chats are left out, as `Leftovers` puts their messages in order.
+        """
+        blueprint = self._blueprint
+        for task_id, name, ledger in self._unfinished():
+            node, updates = blueprint.nodes[name], list[Any]()
+            for noted in ledger.call_notes():
+                updates += (each.update for each in noted.get("commands", ()) if not each.graph)
+            for journal in ledger.stored_calls(()) if node.subgraph else ():
+                assert node.subgraph is not None
+                below = self._below(task_id, name, node.subgraph, journal)
+                assert below.effect is not None
+                finished = (each.recall().get("writes") for _, each in below._due())
+                for writes in (*filter(None, finished), *below._writes_within()):
+                    with suppress(Exception):
+                        below._state.apply([(name, writes)])
+                        below.effect.record([writes])
+                updates.append(below.effect.update(below._state.values, {}))
+            for update in updates:
+                fields = (fields_of(update) or {}).items()
+                yield {
+                    k: v for k, v in fields if k in blueprint.keys and k not in blueprint.chat_keys
+                }
+
+    def _due(self) -> list[tuple[str, Ledger]]:
+        return self._journal.due_after(self._last) if self._last else []
+
+    def _unfinished(self) -> Iterator[tuple[str, str, Ledger]]:
+        """The id, node and ledger of each due task with no result, if the graph still has it."""
+        for position, (name, ledger) in enumerate(self._due()):
+            if self._last and name in self._blueprint.nodes and "writes" not in ledger.recall():
+                yield f"{self._last.plan}-{position}", name, ledger
+
+    def _with_subgraphs(self, tasks: tuple[TaskSnapshot, ...]) -> tuple[TaskSnapshot, ...]:
+        """Give each task the state of its subgraph: of the last one, if it has called several."""
+        states = {}
+        for task_id, name, ledger in self._unfinished():
+            for journal in ledger.journals()[-1:]:
+                # The records of a graph that a node calls can be read without knowing the graph.
+                blueprint = self._blueprint.nodes[name].subgraph or self._blueprint.without_nodes()
+                below = self._below(task_id, name, blueprint, journal)
+                assert below._last is not None
+                inner = below._with_subgraphs(below._tasks_of(below._last, journal))
+                states[task_id] = below._snapshot(below._last, inner)
+        return tuple(task._replace(state=states.get(task.id)) for task in tasks)
+
+    def _below(
+        self, task_id: str, node: str, blueprint: Blueprint, journal: Journal
+    ) -> DurableSupersteps:
+        """A stored subgraph that is a node, to look at."""
+        context = copy(self._context)
+        context.namespace = (*context.namespace, f"{node}:{task_id}")
+        below = DurableSupersteps(blueprint, context, journal, output_only=False)
+        below.effect = Effect(blueprint, self._blueprint)
+        below._load(self._thread.stored[journal.path])
+        return below
 
     def _stored_node(self, name: str) -> Node:
         if name not in self._blueprint.nodes:
@@ -260,9 +343,8 @@ class DurableSupersteps(Supersteps):
             noted = journal.ledger(task_id).recall()
             asked: tuple[Interrupt, ...] = noted.get("interrupts", ())
             waiting = tuple(item for item in asked if not journal.thread.is_answered(item.id))
-            tasks.append(
-                TaskSnapshot(task_id, name, noted.get("writes"), noted.get("error"), waiting)
-            )
+            result, error, kind = map(noted.get, ("writes", "error", "error_type"))
+            tasks.append(TaskSnapshot(task_id, name, result, error, waiting, kind))
         return tuple(tasks)
 
     def _snapshot(self, step: Step, tasks: tuple[TaskSnapshot, ...]) -> StateSnapshot:

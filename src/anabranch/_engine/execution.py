@@ -8,12 +8,14 @@ from typing import Any, cast
 from anyio import create_task_group, get_cancelled_exc_class, get_current_task
 
 from anabranch._emitting.context import GraphContext, TaskContext, current_task
-from anabranch._emitting.tool_call import cause_in, ledger_in
+from anabranch._emitting.tool_call import cause_in, hand_up, ledger_in
 from anabranch._engine.blueprint import Blueprint
-from anabranch._engine.commands import RunConfig, merge_config
+from anabranch._engine.effect import Effect
+from anabranch._engine.schema import fields_of
 from anabranch._engine.sinks import Both, Unwatched
 from anabranch._engine.supersteps import Supersteps
 from anabranch._engine.task import Task
+from anabranch._protocol.commands import RunConfig, merge_config
 from anabranch._protocol.errors import CheckpointError, RunAborted
 from anabranch._protocol.interrupts import Paused, as_output
 from anabranch._protocol.sink import Outcome, ScopeInfo, Sink
@@ -28,6 +30,8 @@ class Invocable(ABC):
     """What a node can be or call, whichever engine runs it."""
 
     name: str | None
+    context: Any = None
+    """What its runs get as `runtime.context`. As a subgraph, it gets its caller's by default."""
     _info: ScopeInfo
 
     def _as_node(self, input: Any) -> Awaitable[Any]:
@@ -68,7 +72,7 @@ class Invocable(ABC):
         info = self._info._replace(namespace=namespace, graph_name=name, cause=cause_in(caller))
         sink = parent.sink.open(info)
         watched = sink if watcher is None else Both(watcher, sink, namespace)
-        context = GraphContext(watched, namespace, config, caller)
+        context = GraphContext(watched, namespace, config, caller, self.context)
         if self._is_node_of(caller):  # it shares its parent's keys
             context.private_keys = parent.private_keys
         try:
@@ -105,10 +109,16 @@ class BlueprintGraph(Invocable):
         if checkpointer is not None:
             self._threads = Threads(blueprint, checkpointer)
 
+    async def _as_node(self, input: Any) -> Any:
+        await super()._as_node(input)
+        return cast(Task, current_task.get()).effect
+
     async def _execute(self, input: Any, config: RunConfig | None, sink: Sink | None) -> Outcome:
         if (caller := calling_node()) is not None:
             return await self._execute_below(caller, input, config, sink)
-        context = GraphContext(sink or Unwatched(), (), merge_config(None, config), None)
+        context = GraphContext(
+            sink or Unwatched(), (), merge_config(None, config), None, self.context
+        )
         if self._threads is not None:
             return await self._threads.run(context, input)
         return await self._unstored(context, output_only=False).run(input)
@@ -128,8 +138,10 @@ class BlueprintGraph(Invocable):
         """A subgraph is stored with its caller, and pauses it."""
         ledger: Any = ledger_in(caller)
         # As on LangGraph, a subgraph shows its private keys only if its caller streams it.
+        context.has_parent = True
         if ledger is None:
-            return await self._unstored(context, output_only=not watched).run(input)
+            steps = self._unstored(context, output_only=not watched)
+            return await self._run_for(caller, steps, input)
         blueprint, is_node = self._blueprint, self._is_node_of(caller)
         journal = ledger.subgraph(
             () if is_node else blueprint.nodes,  # a node is the same graph when its nodes change
@@ -139,9 +151,20 @@ class BlueprintGraph(Invocable):
         steps = DurableSupersteps(blueprint, context, journal, output_only=not watched)
         ledger.running += 1
         try:
-            return await steps.run(input)
+            return await self._run_for(caller, steps, input)
         finally:
             ledger.running -= 1
+
+    async def _run_for(self, caller: TaskContext, steps: Supersteps, input: Any) -> Outcome:
+        """Run a subgraph, and give its caller what it has for its parent."""
+        if isinstance(caller, Task) and self._is_node_of(caller):
+            steps.effect = Effect(self._blueprint, caller.blueprint)
+        outcome = await steps.run(input)
+        if outcome.status == "completed":
+            hand_up(caller, steps.for_parent)
+            if isinstance(caller, Task) and steps.effect is not None:
+                caller.effect = steps.effect.update(outcome.output, fields_of(input) or {})
+        return outcome
 
     async def _execute_below(
         self, caller: TaskContext, input: Any, given: RunConfig | None, watcher: Sink | None

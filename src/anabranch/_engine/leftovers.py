@@ -14,7 +14,7 @@ from functools import partial
 from time import time
 from typing import Any
 
-from anabranch._engine.add_messages import add_messages
+from anabranch._engine.add_messages import add_messages, messages_in
 from anabranch._engine.blueprint import Blueprint
 from anabranch._engine.drafts import keep_only, stored_drafts
 from anabranch._protocol.errors import InvalidUpdateError
@@ -129,7 +129,7 @@ class Leftovers:
 
     def route(self, changes: list[Change]) -> tuple[list[Change], list[Write]]:
         """Split an update of the chat as shown into the state's part and writes within the step."""
-        shown = {message.id: message for message in _messages_in(self.so_far())}
+        shown = {message.id: message for message in messages_in(self.so_far())}
         placed, writes = set[str](), list[Write]()
         for holder in self._holders:
             ids = {message.id for message in holder.messages}
@@ -150,7 +150,7 @@ class Leftovers:
     def fit(self, changes: list[Change], chat: list[Message]) -> list[Change]:
         """Leave out the repeats and removals of messages that are shown, but not in `chat`."""
         held = {message.id for message in chat}
-        only_shown = {m.id: m for m in _messages_in(self.so_far()) if m.id not in held}
+        only_shown = {m.id: m for m in messages_in(self.so_far()) if m.id not in held}
         return [
             change
             for change in changes
@@ -192,7 +192,7 @@ class Leftovers:
     def _read_subgraph(self, journal: Journal, blueprint: Blueprint | None) -> bool:
         """False if it has a chat of its own."""
         records, key = journal.thread.stored[journal.path], self._key
-        given = _messages_in(StepLog("", journal.thread.codec).load(records[:1])[1].get(key))
+        given = messages_in(StepLog("", journal.thread.codec).load(records[:1])[1].get(key))
         if blueprint is None:
             is_shared = any(m.id in self._places or m.id in self._progress for m in given)
         else:
@@ -200,13 +200,13 @@ class Leftovers:
         if not is_shared:
             return False
         step, values = journal.log.load(records)
-        chat, before = _messages_in(values.get(key)), {message.id: message for message in given}
+        chat, before = messages_in(values.get(key)), {message.id: message for message in given}
         self._progress |= {m.id: m for m in chat if before.get(m.id) != m}
         self._holders.append(_Holder(chat, partial(self._store, journal, step, values), True))
         for node, ledger in journal.due_after(step):
             if "writes" not in (noted := ledger.recall()):
                 self._read_unfinished(_Unfinished(ledger, blueprint, node))
-            elif written := _messages_in(noted["writes"].get(key)):
+            elif written := messages_in(noted["writes"].get(key)):
                 self._progress |= {m.id: m for m in written if before.get(m.id) != m}
                 self._holders.append(_Holder(written, partial(self._rewrite, ledger)))
         return True
@@ -219,7 +219,7 @@ class Leftovers:
 
     async def _rewrite(self, ledger: Ledger, messages: list[Message]) -> None:
         noted = ledger.recall()
-        await ledger.note(writes={**noted["writes"], self._key: messages}, goto=noted["goto"])
+        await ledger.note(**noted | {"writes": {**noted["writes"], self._key: messages}})
 
 
 def is_chat(value: Any) -> bool:
@@ -263,8 +263,3 @@ def _answer(
             due = found.get(message.id, [])
         answered.append(item)
     return answered + due
-
-
-def _messages_in(value: Any) -> list[Message]:
-    items = value if isinstance(value, list) else [value]
-    return [item for item in items if isinstance(item, Message)]

@@ -1,10 +1,11 @@
 """Reads a `TypedDict`, dataclass or pydantic model: its keys, and their reducers."""
 
 import dataclasses
+import inspect
 from annotationlib import Format, ForwardRef
 from collections import abc
-from collections.abc import Callable, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Collection, Mapping
+from functools import lru_cache, partial
 from typing import (
     Annotated,
     Any,
@@ -20,7 +21,7 @@ from typing import (
 from typing_extensions import is_typeddict
 
 from anabranch._protocol.errors import InvalidGraphError, InvalidUpdateError
-from anabranch._protocol.hints import unalias
+from anabranch._protocol.hints import signature_of, unalias
 
 _CONCRETE: dict[Any, type] = {
     abc.Sequence: list,
@@ -42,23 +43,45 @@ class Schema(NamedTuple):
     keys: dict[str, Reducer | None]
     build: Callable[..., Any] | None
     """Makes what a node is given from keyword arguments. None for a plain dict."""
+    defaults: Mapping[str, Callable[[dict[str, Any]], Any]] = frozendict()
+    """Makes, from the other values, each default that must be made only once for a state."""
+    validates: bool = False
+    """Whether `build` can refuse a value."""
 
     def pick(self, values: dict[str, Any]) -> dict[str, Any]:
         if values.keys() <= self.keys.keys():
             return values.copy()
         return {key: value for key, value in values.items() if key in self.keys}
 
-    def check_input(self, values: dict[str, Any], given: Mapping[str, Any]) -> None:
-        """Refuse what a pydantic model would, before it is stored and fails every later run."""
+    def check(
+        self, values: dict[str, Any], written: Collection[str], by: str, *, whole: bool
+    ) -> None:
+        """Refuse a write that the schema would, before it is stored and fails every later run.
+
+        A rule over several keys applies only to the `whole` of a step's writes.
+        """
+        if not self.validates or self.build is None:
+            return
         try:
-            if self.build is not None and not isinstance(self.build, type):
-                self.build(**self.pick(values))
-        except ValueError as error:
-            for problem in getattr(error, "errors", list)():
-                if problem["loc"] and (key := problem["loc"][0]) in given:
+            self.build(**self.pick(values))
+        except Exception as error:
+            if hasattr(error, "errors"):  # pydantic's
+                problems = [(next(iter(p["loc"]), None), p["msg"]) for p in error.errors()]
+            else:  # a dataclass's `__post_init__`, unless a required key is still to be written
+                problems = [] if _lacks_arguments(self.build, values) else [(None, str(error))]
+            for key, problem in problems:
+                if key in written or (key is None and whole):
+                    what = "The state" if key is None else f"The key {key!r}"
                     raise InvalidUpdateError(
-                        f"The input key {key!r} does not fit the state: {problem['msg']}."
+                        f"{what} does not fit the state after {by}: {problem}."
                     ) from error
+
+
+def _lacks_arguments(cls: Any, values: Mapping[str, Any]) -> bool:
+    required = (
+        f for f in dataclasses.fields(cls) if f.default is f.default_factory is dataclasses.MISSING
+    )
+    return any(field.init and field.name not in values for field in required)
 
 
 def is_schema(candidate: Any) -> bool:
@@ -74,14 +97,45 @@ def _is_model(cls: type) -> bool:
 @lru_cache(maxsize=256)
 def _read(cls: Any) -> Schema:
     if _is_model(cls):
-        hints = {name: field.rebuild_annotation() for name, field in cls.model_fields.items()}
-        return Schema(_reducers(hints), lambda **values: cls.model_validate(values, by_name=True))
+        return _read_model(cls)
     hints = get_type_hints(cls, include_extras=True, format=Format.FORWARDREF)
-    if is_typeddict(cls):
-        return Schema(_reducers(hints), None)
-    return Schema(
-        _reducers({f.name: hints[f.name] for f in dataclasses.fields(cls) if f.init}), cls
-    )
+    return Schema(_reducers(hints), None) if is_typeddict(cls) else _read_dataclass(cls, hints)
+
+
+def _read_model(cls: Any) -> Schema:
+    keys = _reducers({name: field.rebuild_annotation() for name, field in cls.model_fields.items()})
+    defaults = {
+        name: partial(_model_default, field)
+        for name, field in cls.model_fields.items()
+        if not field.is_required() and _is_made_once(keys[name], field.default_factory)
+    }
+    return Schema(keys, lambda **values: cls.model_validate(values, by_name=True), defaults, True)
+
+
+def _model_default(field: Any, values: dict[str, Any]) -> Any:
+    return field.get_default(call_default_factory=True, validated_data=values)
+
+
+def _read_dataclass(cls: Any, hints: Mapping[str, Any]) -> Schema:
+    fields = [field for field in dataclasses.fields(cls) if field.init]
+    keys = _reducers({field.name: hints[field.name] for field in fields})
+    defaults = {}
+    for field in fields:
+        factory = None if field.default_factory is dataclasses.MISSING else field.default_factory
+        has_default = factory or field.default is not dataclasses.MISSING
+        if has_default and _is_made_once(keys[field.name], factory):
+            defaults[field.name] = partial(_dataclass_default, field.default, factory)
+    validates = hasattr(cls, "__post_init__") or hasattr(cls, "__pydantic_validator__")
+    return Schema(keys, cls, defaults, validates)
+
+
+def _dataclass_default(default: Any, factory: Any, values: dict[str, Any]) -> Any:
+    return default if factory is None else factory()
+
+
+def _is_made_once(reducer: Reducer | None, factory: object) -> bool:
+    """A reducer builds on its default, and a factory may give another value each time."""
+    return reducer is not None or factory not in (None, list, dict, set)
 
 
 def read_schema(cls: Any) -> Schema:
@@ -99,7 +153,7 @@ def read_schema(cls: Any) -> Schema:
 
 
 def _reducers(hints: Mapping[str, Any]) -> dict[str, Reducer | None]:
-    return {key: _reducer(hint) for key, hint in hints.items()}
+    return {key: _reducer(key, hint) for key, hint in hints.items()}
 
 
 def _known(hint: Any) -> Any:
@@ -108,7 +162,7 @@ def _known(hint: Any) -> Any:
     return _known(hint.evaluate()) if isinstance(hint, ForwardRef) else hint
 
 
-def _reducer(hint: Any) -> Reducer | None:
+def _reducer(key: str, hint: Any) -> Reducer | None:
     combine = None
     while get_origin(hint := _known(hint)) in (Annotated, Required, NotRequired, ReadOnly):
         hint, *marks = get_args(hint)
@@ -116,6 +170,11 @@ def _reducer(hint: Any) -> Reducer | None:
         combine = combine or next((extra for extra in reversed(extras) if callable(extra)), None)
     if combine is None:
         return None
+    if not _can_reduce(combine):
+        raise InvalidGraphError(
+            f"The key {key!r} is annotated with {combine!r:.80}, which is no reducer. A reducer is "
+            "a plain function of two arguments: the key's value, and the write."
+        )
     kind = get_origin(hint) or hint
     kind = _CONCRETE.get(kind, kind)
     try:
@@ -123,6 +182,38 @@ def _reducer(hint: Any) -> Reducer | None:
     except Exception:
         return Reducer(combine, None)
     return Reducer(combine, kind)
+
+
+def _can_reduce(combine: Callable[..., Any]) -> bool:
+    if isinstance(get_origin(combine) or combine, type) or inspect.iscoroutinefunction(combine):
+        return False
+    try:
+        signature_of(combine).bind(None, None)
+    except TypeError:
+        return False
+    except ValueError:  # some built-ins, such as `max`, have no signature
+        pass
+    return True
+
+
+def read_context(cls: type | None, given: Any) -> Any:
+    """A run's context as an instance of its schema, if that is a dataclass or a model."""
+    if (
+        cls is None
+        or not is_schema(cls)
+        or is_typeddict(cls)
+        or not isinstance(given, Mapping | None)
+    ):
+        return given
+    try:
+        return cls(**given or {})
+    except (TypeError, ValueError) as error:
+        if given is None:
+            return None
+        # By its fields alone, as the values may be secrets and errors are streamed.
+        missed = [str(p["loc"][0]) for p in getattr(error, "errors", list)() if p["loc"]]
+        problem = f"see {', '.join(missed)}" if hasattr(error, "errors") else error
+        raise TypeError(f"context= does not fit {cls.__name__}: {problem}.") from None
 
 
 def fields_of(value: Any) -> Mapping[str, Any] | None:

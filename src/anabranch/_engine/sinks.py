@@ -5,6 +5,7 @@ from typing import Any
 
 from anyio.lowlevel import current_token
 
+from anabranch._protocol.deadline import own_demand
 from anabranch._protocol.sink import Outcome, ScopeInfo, Sink
 
 _EVENTS_PER_TURN = 1024
@@ -62,7 +63,7 @@ class Both:
 
     async def ready(self) -> None:
         await self._outer.ready()
-        await self._inner.ready()
+        await own_demand(self._inner)
 
     def open(self, info: ScopeInfo) -> Sink:
         outer = self._outer.open(info)

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from anabranch._engine.commands import RunConfig
+from anabranch._protocol.commands import RunConfig
 from anabranch._protocol.interrupts import Interrupt
 
 
@@ -13,6 +13,10 @@ class TaskSnapshot(NamedTuple):
     """Its writes, if it has finished while its step has not."""
     error: str | None = None
     interrupts: tuple[Interrupt, ...] = ()
+    error_type: str | None = None
+    """The name of the class of `error`."""
+    state: StateSnapshot | None = None
+    """With `subgraphs=True`, that of the graph which it has under way."""
 
 
 class StateSnapshot(NamedTuple):

@@ -1,11 +1,14 @@
 """The state of one graph call, and how writes reach it."""
 
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Mapping, Sequence, Set
+from itertools import chain
+from operator import add, concat, iadd
 from threading import Lock
 from typing import Any
 
-from anabranch._engine.add_messages import MessageMerger, add_messages
-from anabranch._engine.schema import Reducer
+from anabranch._engine.add_messages import MessageMerger, add_messages, read_messages
+from anabranch._engine.schema import Reducer, Schema
+from anabranch._protocol.commands import Overwrite, Writes
 from anabranch._protocol.errors import InvalidUpdateError
 from anabranch._protocol.snapshot import detach, snapshot
 
@@ -14,12 +17,22 @@ class State:
     def __init__(self, reducers: Mapping[str, Reducer], visible: Set[str] | None) -> None:
         self._visible = visible
         self._previewing = Lock()
+        self.loaded: Set[str] = frozenset()
+        """The keys that came from a checkpoint."""
         self.values: dict[str, Any] = {}
         self._combine: dict[str, Callable[[Any, Any], Any]] = {}
         for key, (combine, empty) in reducers.items():
             self._combine[key] = MessageMerger() if combine is add_messages else combine
             if empty is not None:
                 self.values[key] = empty()
+
+    def add_defaults(self, schema: Schema, given: Mapping[str, Any]) -> None:
+        """As in the schema's constructor, a default stands for a key that was not given."""
+        for key, make in schema.defaults.items():
+            if key not in given and key not in self.loaded:
+                value = make({**self.values, **given})
+                is_chat = type(self._combine.get(key)) is MessageMerger
+                self.values[key] = add_messages([], value or []) if is_chat else detach(value)
 
     def show(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """A copy for watchers, of the keys that they see."""
@@ -42,31 +55,67 @@ class State:
             self._write(values, node, writes)
         return values
 
-    def apply(self, step: Iterable[tuple[str, Mapping[str, Any]]]) -> None:
-        """Apply the writes of a whole step, in order."""
-        writers: dict[str, str] = {}
+    def apply(self, step: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
+        """Apply the writes of a whole step, in order. An `Overwrite` comes before the others."""
+        replacers: dict[str, str] = {}
+        for node, writes in step if len(step) > 1 else ():
+            for key, value in writes.items():
+                if key not in self._combine or _overwrites(value):
+                    if key in replacers:
+                        raise collision(
+                            f"Nodes {replacers[key]!r} and {node!r}", key, key in self._combine
+                        )
+                    replacers[key] = node
+                    self._write(self.values, node, {key: value})
         for node, writes in step:
-            for key in writes:
-                if key in writers and key not in self._combine:
-                    raise InvalidUpdateError(
-                        f"Nodes {writers[key]!r} and {node!r} both wrote {key!r} in one step. "
-                        f"Give the key a reducer, as in `{key}: Annotated[list, operator.add]`."
-                    )
-                writers[key] = node
+            if replacers:
+                writes = {
+                    key: value
+                    for key, value in writes.items()
+                    if key in self._combine and not _overwrites(value)
+                }
             self._write(self.values, node, writes)
 
     def _write(self, values: dict[str, Any], node: str, writes: Mapping[str, Any]) -> None:
-        if not self._combine:
-            values.update(writes)
-            return
         for key, value in writes.items():
             combine = self._combine.get(key)
-            try:
-                if combine is not None and key in values:
-                    value = combine(values[key], value)
-                elif combine is not None:
-                    value = detach(value)
-            except Exception as error:
-                error.add_note(f"In the reducer of {key!r}, on the write from {node!r}.")
-                raise
-            values[key] = value
+            if type(value) is Writes:
+                for item in value.items:
+                    self._write(values, node, {key: item})
+            elif type(value) is Overwrite:
+                is_chat = type(combine) is MessageMerger
+                values[key] = add_messages([], value.value) if is_chat else detach(value.value)
+            elif combine is None:
+                values[key] = value
+            else:
+                try:
+                    values[key] = combine(values[key], value) if key in values else detach(value)
+                except Exception as error:
+                    error.add_note(f"In the reducer of {key!r}, on the write from {node!r}.")
+                    raise
+
+
+def _overwrites(value: Any) -> bool:
+    return Overwrite in map(type, value.items if type(value) is Writes else (value,))
+
+
+def collision(writers: str, key: str, has_reducer: bool = False) -> InvalidUpdateError:
+    if has_reducer:
+        return InvalidUpdateError(f"{writers} both gave {key!r} an Overwrite in one step.")
+    return InvalidUpdateError(
+        f"{writers} both wrote {key!r} in one step. "
+        f"Give the key a reducer, as in `{key}: Annotated[list, operator.add]`."
+    )
+
+
+def as_one_write(reducer: Reducer, writes: Sequence[Any]) -> Any:
+    """One write that does to a key what `writes` would, in turn."""
+    items = [item for w in writes for item in (w.items if type(w) is Writes else (w,))]
+    if len(items) == 1:
+        return items[0]
+    if Overwrite not in map(type, items):
+        if reducer.combine is add_messages:
+            return [message for item in items for message in read_messages(item)]
+        if reducer.combine in (add, concat, iadd) and all(type(item) is list for item in items):
+            return [*chain.from_iterable(items)]
+    return Writes(tuple(items))

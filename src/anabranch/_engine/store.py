@@ -6,10 +6,10 @@ from typing import Any
 
 from anabranch._emitting.context import GraphContext
 from anabranch._engine.blueprint import Blueprint
-from anabranch._engine.commands import RunConfig
 from anabranch._engine.sinks import Unwatched
 from anabranch._engine.snapshots import StateSnapshot
 from anabranch._engine.thread_steps import ThreadSteps
+from anabranch._protocol.commands import RunConfig
 from anabranch._protocol.errors import CheckpointError
 from anabranch._protocol.sink import Outcome
 from anabranch.checkpoint._codec import Codec
@@ -47,12 +47,16 @@ class Threads:
         async with self.saver.claim(_thread_id_of(context.config)) as claim:
             return await (await self._open(context, claim)).run(given)
 
-    async def update(self, config: RunConfig, values: Any, as_node: str | None) -> RunConfig:
+    async def update(
+        self, config: RunConfig, values: Any, as_node: str | None, dependencies: Any
+    ) -> RunConfig:
         async with self.saver.claim(_thread_id_of(config)) as claim:
-            return await (await self._open(_unwatched(config), claim)).update(values, as_node)
+            return await (await self._open(_unwatched(config, dependencies), claim)).update(
+                values, as_node
+            )
 
-    async def state(self, config: RunConfig) -> StateSnapshot:
-        return (await self._open(_unwatched(config), None)).state()
+    async def state(self, config: RunConfig, *, subgraphs: bool = False) -> StateSnapshot:
+        return (await self._open(_unwatched(config), None)).state(subgraphs=subgraphs)
 
     async def history(self, config: RunConfig, before: RunConfig | None) -> Iterator[StateSnapshot]:
         """Newest first. Each state is decoded only when its turn comes."""
@@ -110,8 +114,8 @@ def _steps_in(records: list[Record]) -> list[Record]:
     return [record for record in records if record.path == ""]
 
 
-def _unwatched(config: RunConfig) -> GraphContext:
-    return GraphContext(Unwatched(), (), config, None)
+def _unwatched(config: RunConfig, dependencies: Any = None) -> GraphContext:
+    return GraphContext(Unwatched(), (), config, None, dependencies)
 
 
 def _count_up_to(steps: list[Record], config: RunConfig) -> int:

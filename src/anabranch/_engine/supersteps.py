@@ -2,17 +2,22 @@
 
 from collections.abc import Awaitable, Iterator
 from typing import Any
+lazy import logging
 
 from anyio import CancelScope, create_task_group
 from anyio.lowlevel import checkpoint
 
 from anabranch._emitting.context import GraphContext
 from anabranch._engine.blueprint import Blueprint, Join
-from anabranch._engine.commands import Send
+from anabranch._engine.effect import Effect
+from anabranch._engine.schema import read_context
 from anabranch._engine.state import State
 from anabranch._engine.task import Task
+from anabranch._protocol.commands import START, Command, Send
+from anabranch._protocol.deadline import demand
 from anabranch._protocol.errors import GraphRecursionError, as_one
 from anabranch._protocol.sink import Outcome
+from anabranch._protocol.snapshot import snapshot
 
 DEFAULT_RECURSION_LIMIT = 10_000
 _WAVE = 32
@@ -26,9 +31,14 @@ class Supersteps:
         self._state = State(blueprint.reducers, blueprint.public_keys if output_only else None)
         self._arrived: dict[Join, set[str]] = {}
         self._step = 0
+        self.effect: Effect | None = None
+        """Set for a graph that is a node."""
+        self.for_parent: list[Command[Any]] = []
+        """The commands with which it has handed off."""
 
     async def run(self, given: Any) -> Outcome:
         context = self._context
+        self._read_context()
         limit = steps_left = context.config.get("recursion_limit", DEFAULT_RECURSION_LIMIT)
         tasks = await self._begin(given)
         while tasks:
@@ -39,7 +49,7 @@ class Supersteps:
                     "config={'recursion_limit': ...}."
                 )
             steps_left -= 1
-            await context.sink.ready()
+            await demand(context.sink)
             if context.caller is not None:
                 context.check_wanted()
             if len(tasks) == 1 and tasks[0].writes is None:
@@ -66,6 +76,10 @@ class Supersteps:
     def _outcome(self) -> Outcome:
         return Outcome("completed", self._state.values)
 
+    def _read_context(self) -> None:
+        context = self._context
+        context.dependencies = read_context(self._blueprint.context_schema, context.dependencies)
+
     async def _enter(self, given: Any) -> Task:
         """The input, as the result of a task that has just finished."""
         blueprint = self._blueprint
@@ -74,6 +88,7 @@ class Supersteps:
         writes = blueprint.read_input(given)
         if self._context.caller is None:  # a subgraph may share no key with its parent
             blueprint.check_input_used(given, writes)
+        self._state.add_defaults(blueprint.state_schema, writes)
         await entry.accept(blueprint, self._state, writes, given)
         return entry
 
@@ -103,7 +118,7 @@ class Supersteps:
         try:
             for task in tasks:
                 if self._context.stop_reason() is not None or step.cancel_called:
-                    await self._context.sink.ready()  # raises the cancellation
+                    await demand(self._context.sink)  # raises the cancellation
                 await self._run_task(task)
         except self._context.token.backend_class.cancelled_exception_class():
             raise
@@ -117,7 +132,19 @@ class Supersteps:
             self._state.values = done[0].preview
         else:
             self._state.apply([(task.node, task.writes or {}) for task in done])
+            schema = self._blueprint.state_schema
+            if schema.validates and len(done) > 1:
+                names = ", ".join(dict.fromkeys(repr(task.node) for task in done))
+                written = {key for task in done for key in task.writes or ()}
+                schema.check(self._state.values, written, f"the writes of {names}", whole=True)
         self._step += 1
+        if self.effect is not None:
+            if done[0].node == START:
+                self.effect.start = snapshot(self._state.values)
+            else:
+                self.effect.record(task.writes or {} for task in done)
+        if self._context.has_parent:
+            self.for_parent += (command for task in done for command in task.for_parent)
 
     def _show_values(self, done: list[Task]) -> None:
         state, sink = self._state, self._context.sink
@@ -127,8 +154,10 @@ class Supersteps:
                     sink.emit("values", state.show(state.values), ())
                     return
 
-    def _plan(self, done: list[Task]) -> list[Task]:
+    def _plan(self, done: list[Task], *, others_due: bool = False) -> list[Task]:
         """Nodes in the order of their names, then sends as given: writes apply in this order."""
+        if self.for_parent:
+            return []
         names: set[str] = set()
         sends: list[Send] = []
         for task in done:
@@ -141,12 +170,34 @@ class Supersteps:
         if self._blueprint.joins_after:
             names.update(self._joined(done))
         context, nodes, step = self._context, self._blueprint.nodes, self._step
+        if self._blueprint.defers:
+            for name in [name for name in names if nodes[name].defer]:
+                names.remove(name)
+                self._arrived[Join(frozenset(), name)] = set()  # a join that the end fills
+        if self._arrived and not (names or sends or others_due):
+            names = self._last_to_run()
         tasks: list[Task] = []
         for name in sorted(names):
             tasks.append(Task(context, nodes[name], None, step, len(tasks)))
         for send in sends:
             tasks.append(Task(context, nodes[send.node], send, step, len(tasks)))
         return tasks
+
+    def _last_to_run(self) -> set[str]:
+        """With nothing else to do: the deferred nodes, and then those whose joins never filled."""
+        waiting = [join for join in self._arrived if self._blueprint.defers_to(join.target)]
+        names = {join.target for join in [join for join in waiting if not join.sources] or waiting}
+        for join in waiting:
+            if join.target in names:
+                del self._arrived[join]
+        for join, arrived in self._arrived.items() if not names else ():
+            logging.getLogger("anabranch").warning(
+                "The run ended without running %r, which still waits for %s. To run it with "
+                "whatever has arrived, add it with defer=True.",
+                join.target,
+                ", ".join(map(repr, sorted(join.sources - arrived))),
+            )
+        return names
 
     def _joined(self, done: list[Task]) -> Iterator[str]:
         touched: dict[Join, set[str]] = {}

@@ -1,6 +1,6 @@
 """One run of one node: call it, retry it, read its result, and ask its routers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from functools import partial
 from inspect import isawaitable
 from typing import Any
@@ -11,17 +11,17 @@ from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from anabranch._emitting.context import GraphContext, TaskContext, current_task, shared_loop_threads
 from anabranch._emitting.reply import emit_whole
-from anabranch._emitting.writer import StreamWriter
+from anabranch._emitting.runtime import runtime_of
 from anabranch._engine.actions import Action
-from anabranch._engine.add_messages import read_messages
+from anabranch._engine.add_messages import messages_in, read_messages
 from anabranch._engine.blueprint import Blueprint, Node, Router
-from anabranch._engine.commands import START, Command, Send
 from anabranch._engine.debug import emit_debug
 from anabranch._engine.schema import Schema
 from anabranch._engine.state import State
-from anabranch._protocol.errors import ErrorText, RunAborted
+from anabranch._protocol.commands import START, Command, Overwrite, Send, Writes
+from anabranch._protocol.deadline import time_limit
+from anabranch._protocol.errors import ErrorText, InvalidGraphError, NodeTimeoutError, RunAborted
 from anabranch._protocol.interrupts import Interrupt, failures_first, interrupts_in
-from anabranch._protocol.messages import Message
 from anabranch._protocol.snapshot import detach, snapshot
 lazy from anabranch._emitting.workers import settle
 
@@ -41,6 +41,12 @@ class Task(TaskContext):
     """The state with this task's writes, if its routers needed that."""
     late_result: Sequence[Any] = ()
     """Holds what a plain node returned after it was cancelled, as nothing stops a thread."""
+    for_parent: Sequence[Command[Any]] = ()
+    """Those of its commands that are for the parent graph."""
+    effect: Mapping[str, Any] | None = None
+    """What the graph that is its node has handed back."""
+    blueprint: Blueprint
+    """That of its graph, while it runs."""
     _decided: Future[_Decision] | None = None
 
     def __init__(
@@ -51,7 +57,7 @@ class Task(TaskContext):
         self.send = send
 
     async def run(self, blueprint: Blueprint, state: State) -> None:
-        sink = self.graph.sink
+        self.blueprint, sink = blueprint, self.graph.sink
         tracked = "tasks" in sink.modes or "debug" in sink.modes
         if tracked:
             self._emit_start(state)
@@ -93,11 +99,33 @@ class Task(TaskContext):
 
     def read_result(self, blueprint: Blueprint, result: Any) -> Mapping[str, Any]:
         """The writes in what the node returned."""
-        if not isinstance(result, Command):
+        if type(result) is dict and not self.handed_up:
             return blueprint.read_update(self.spec, result)
-        self.goto = blueprint.read_route(self.spec, result.goto, None)
-        self.commanded = bool(self.goto)
-        return blueprint.read_update(self.spec, result.update)
+        is_list = isinstance(result, list | tuple) and any(isinstance(r, Command) for r in result)
+        parts = result if is_list else [result]
+        commands = [part if isinstance(part, Command) else Command(update=part) for part in parts]
+        self.for_parent = [command for command in commands if command.graph is not None]
+        for command in self.for_parent:
+            if command.graph != Command.PARENT or not self.graph.has_parent:
+                raise InvalidGraphError(
+                    f"Node {self.node!r} returned a Command with graph={command.graph!r}. Only "
+                    "Command.PARENT is allowed, and only in a subgraph."
+                )
+        update = self._obey(blueprint, [command for command in commands if command.graph is None])
+        if self.handed_up:  # a hand-off outranks what the node that called the subgraph then did
+            handed = self._obey(blueprint, self.handed_up)
+            update = blueprint.join_updates(self.spec, [update, handed], last_wins=True)
+        return update
+
+    def _obey(self, blueprint: Blueprint, commands: Sequence[Command[Any]]) -> Mapping[str, Any]:
+        spec = self.spec
+        if routes := [
+            blueprint.read_route(spec, each.goto, None) for each in commands if each.goto
+        ]:
+            self.goto = [destination for route in routes for destination in route]
+            self.commanded = bool(self.goto)
+        updates = [blueprint.read_update(spec, command.update) for command in commands]
+        return updates[0] if len(updates) == 1 else blueprint.join_updates(spec, updates)
 
     async def accept(
         self, blueprint: Blueprint, state: State, writes: Mapping[str, Any], result: Any
@@ -112,7 +140,7 @@ class Task(TaskContext):
             writes, routes = self._decide(blueprint, state, writes, result)
         if writes and not self.ended and "messages" in self.graph.sink.modes:
             self.show_messages(writes)
-        for router, route in zip(self.spec.routers, routes, strict=True):
+        for router, route in zip(self.spec.routers, routes, strict=False):
             if router.action.is_async:
                 route = self._ask(router, result)
             if type(route) is not str and isawaitable(route):
@@ -128,9 +156,14 @@ class Task(TaskContext):
             if key in writes:
                 # Read here, once, so that a message has one id everywhere.
                 writes = {**writes, key: self._read_messages(key, writes[key])}
-        if not (routers := self.spec.routers):
+        schema, routers = blueprint.state_schema, self.spec.routers
+        if routers or (schema.validates and writes):
+            self.preview = state.preview(self.node, writes)
+        if self.preview is not None and writes:
+            by = "the input" if self.node == START else f"the write of {self.node!r}"
+            schema.check(self.preview, writes, by, whole=self.alone)
+        if not routers or self.for_parent:
             return writes, ()
-        self.preview = state.preview(self.node, writes)
         return writes, [None if r.action.is_async else self._ask(r, result) for r in routers]
 
     def _ask(self, router: Router, result: Any) -> Any:
@@ -150,8 +183,14 @@ class Task(TaskContext):
         action = self.spec.action
         argument = self._view(action, state.values) if self.send is None else self.send.arg
         if action.is_async:
-            return self._bind(action)(argument)
+            call = self._bind(action)(argument)
+            return call if self.spec.timeout is None else self._in_time(call, self.spec.timeout)
         return self._call_plain(blueprint, state, partial(self._bind(action), argument))
+
+    async def _in_time(self, call: Awaitable[Any], seconds: float) -> Any:
+        with time_limit(seconds):
+            return await call
+        raise NodeTimeoutError(f"Node {self.node!r} did not finish within {seconds:g} seconds.")
 
     async def _call_plain(self, blueprint: Blueprint, state: State, function: Any) -> Any:
         returned: list[Any] = []
@@ -189,7 +228,8 @@ class Task(TaskContext):
     def _bind(self, action: Action) -> Any:
         if not action.extras:
             return action.function
-        extras = {"config": self.graph.config, "writer": StreamWriter(self)}
+        runtime = runtime_of(self)
+        extras = {"config": self.graph.config, "writer": runtime.stream_writer, "runtime": runtime}
         return partial(action.function, **{name: extras[name] for name in action.extras})
 
     async def _as_failure(self, cancelled: BaseException) -> Exception:
@@ -214,11 +254,16 @@ class Task(TaskContext):
         policy = next((policy for policy in self.spec.retries if policy.covers(error)), None)
         if policy is None or attempt >= policy.max_attempts:
             raise error
+        self.handed_up.clear()
         await sleep(policy.delay_after(attempt))
         if self.ledger is not None:
             await self.ledger.restart()
 
-    def _read_messages(self, key: str, update: Any) -> list[Any]:
+    def _read_messages(self, key: str, update: Any) -> Any:
+        if type(update) is Overwrite:
+            return Overwrite(self._read_messages(key, update.value))
+        if type(update) is Writes:
+            return Writes(tuple(self._read_messages(key, item) for item in update.items))
         try:
             return read_messages(update)
         except (TypeError, ValueError) as error:
@@ -227,9 +272,7 @@ class Task(TaskContext):
 
     def show_messages(self, writes: Mapping[str, Any]) -> None:
         for key, value in writes.items():
-            for message in value if isinstance(value, list) else (value,):
-                if not isinstance(message, Message):
-                    continue
+            for message in messages_in(value):
                 if self.node == START:  # history, not a reply of this run
                     self.graph.shown.setdefault(message.id, True)
                 elif key not in self.graph.private_keys:

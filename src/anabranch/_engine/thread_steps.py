@@ -10,11 +10,11 @@ from typing import Any
 
 from anabranch._engine.add_messages import read_messages
 from anabranch._engine.blueprint import Node
-from anabranch._engine.commands import NO_ANSWER, START, Command, RunConfig
 from anabranch._engine.durable import DurableSupersteps
 from anabranch._engine.leftovers import Leftovers, Write, is_chat
 from anabranch._engine.snapshots import StateSnapshot
 from anabranch._engine.task import Task
+from anabranch._protocol.commands import NO_ANSWER, START, Command, Overwrite, RunConfig
 from anabranch._protocol.errors import CheckpointError, InvalidResume, InvalidUpdateError
 from anabranch.checkpoint._journal import Journal, Ledger
 from anabranch.checkpoint._saver import Record
@@ -37,14 +37,14 @@ class ThreadSteps(DurableSupersteps):
         if self._forking:
             self._journal.log.start_afresh()
 
-    def state(self) -> StateSnapshot:
+    def state(self, *, subgraphs: bool = False) -> StateSnapshot:
         if self._last is None:
             return StateSnapshot({}, (), {"configurable": {"thread_id": self._thread.id}})
         tasks = self._tasks_of(self._last, self._journal)
         if self._old_pauses:  # a fork runs all the tasks, unless it answers these questions
             paused = self._tasks_of(self._last, Journal(self._old_pauses[-1], ""))
             tasks = tuple(task._replace(result=None) for task in paused)
-        shown = self._snapshot(self._last, tasks)
+        shown = self._snapshot(self._last, self._with_subgraphs(tasks) if subgraphs else tasks)
         if not self._thread.mid_step:
             return shown
         values = self._with_finished()
@@ -57,6 +57,7 @@ class ThreadSteps(DurableSupersteps):
                 f"as_node={as_node!r} is not a node. "
                 f"Use one of: {', '.join(self._blueprint.nodes)}."
             )
+        self._read_context()
         last = self._last
         if as_node is not None or last is None:
             await self._update_as(as_node or START, values)
@@ -92,10 +93,8 @@ class ThreadSteps(DurableSupersteps):
         self._mark_history()
         entry = await self._enter(given)
         writes = entry.writes or {}
-        if unsettled or (self._blueprint.state_schema.build is not None and writes):
-            entry.preview = entry.preview or self._state.preview(START, writes)
-            self._blueprint.state_schema.check_input(entry.preview, writes)
         if unsettled:
+            entry.preview = entry.preview or self._state.preview(START, writes)
             for key, value in writes.items():
                 encode(self._thread.codec, value, f"the state key {key!r}")
             # A checkpoint of its own, so that editing the new message does not undo it.
@@ -119,14 +118,22 @@ class ThreadSteps(DurableSupersteps):
         return any(chat != before.get(key) for key, chat in chats.items())
 
     def _with_finished(self) -> dict[str, Any]:
-        """The values with the writes of the step's finished tasks."""
+        """The values with the writes of finished tasks, and of finished work in the others."""
         noted = [(node, ledger.recall()) for node, ledger in self._due()]
-        with suppress(Exception):  # writes that failed their step must not hide the thread
-            return self._with_writes([(node, n["writes"]) for node, n in noted if n.get("writes")])
-        return self._state.values
+        values, schema = self._state.values, self._blueprint.state_schema
+        steps = [[(node, n["writes"]) for node, n in noted if n.get("writes")]]
+        steps += ([("", writes)] for writes in self._writes_within())
+        for step in filter(None, steps):
+            with suppress(Exception):  # writes that failed their step must not hide the thread
+                trial = self._with_writes(step, values)
+                schema.check(trial, [key for _, writes in step for key in writes], "", whole=True)
+                values = trial
+        return values
 
-    def _due(self) -> list[tuple[str, Ledger]]:
-        return self._journal.due_after(self._last) if self._last else []
+    def _chats_in(self, writes: Mapping[str, Any]) -> set[str]:
+        """The keys to which `writes` add messages, by id."""
+        keys = self._blueprint.message_keys
+        return {key for key in keys if key in writes and type(writes[key]) is not Overwrite}
 
     def _leftovers(
         self, values: dict[str, Any], due: list[tuple[str, Ledger]] | None = None
@@ -185,15 +192,22 @@ class ThreadSteps(DurableSupersteps):
         writes = dict(self._blueprint.read_update(caller, values))
         within_step: list[Write] = []
         for key, left in self._leftovers(self._with_finished()).items():
-            if key in writes and key in self._blueprint.message_keys:
+            if key in self._chats_in(writes):
                 changes = read_messages(writes[key])
                 answers |= left.answers_after(changes, answers)
                 writes[key], below = left.route(changes)
                 within_step += below
         self._state.apply([(caller.name, writes)])
+        self._blueprint.state_schema.check(
+            self._state.values, writes, "the update", whole=bool(writes)
+        )
         self._step += 1
         due = {task.node for task in tasks if task.send is None}
-        tasks += [task for task in self._plan([added]) if task.send or task.node not in due]
+        tasks += [
+            task
+            for task in self._plan([added], others_due=bool(tasks))
+            if task.send or task.node not in due
+        ]
         source = "update" if values is not None or goto else "fork"
         returning = self._forking and self._thread.mid_step
         plan = self._last.plan if returning or not self._forking else None
@@ -206,7 +220,8 @@ class ThreadSteps(DurableSupersteps):
         for write in within_step:
             await write()
         # Finished tasks write at the end of their step, and must not undo this later update.
-        replaced = writes.keys() - self._blueprint.reducers.keys()
+        reduced = self._blueprint.reducers
+        replaced = {k for k, v in writes.items() if k not in reduced or type(v) is Overwrite}
         for task in tasks:
             if task.writes and not replaced.isdisjoint(task.writes):
                 task.writes = {k: v for k, v in task.writes.items() if k not in replaced}
@@ -221,7 +236,10 @@ class ThreadSteps(DurableSupersteps):
         is_due = not again and any(
             name == due[0] for due in (self._last.next if self._last else ())
         )
+        acting.alone = not is_due or len(self._due()) == 1
         writes = dict(blueprint.read_update(node, values))
+        if self._last is None:
+            self._state.add_defaults(blueprint.state_schema, writes)
         shown = self._with_finished()
         leftovers = self._leftovers(shown)
         if is_due:  # the other tasks start afresh, so only this one's progress stays
@@ -230,7 +248,7 @@ class ThreadSteps(DurableSupersteps):
         else:
             self._state.values, kept = shown, leftovers
         self._state.values |= {k: left.with_progress(drafts=not is_due) for k, left in kept.items()}
-        for key in leftovers.keys() & writes.keys() & set(blueprint.message_keys):
+        for key in leftovers.keys() & self._chats_in(writes):
             writes[key] = leftovers[key].fit(read_messages(writes[key]), self._state.values[key])
         await acting.accept(blueprint, self._state, writes, values)
         done, waiting = [acting], []
@@ -244,7 +262,11 @@ class ThreadSteps(DurableSupersteps):
             waiting = [task for task in tasks if task.writes is None]
         self._apply(done)
         due = {task.node for task in waiting if task.send is None}
-        planned = [task for task in self._plan(done) if task.send or task.node not in due]
+        planned = [
+            task
+            for task in self._plan(done, others_due=bool(waiting))
+            if task.send or task.node not in due
+        ]
         # After routing, as a router looks for the calls in the last message.
         for key, left in leftovers.items():
             self._state.values[key] = left.with_results(self._state.values[key])

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from anabranch._engine.blueprint import Breakpoints
 from anabranch._engine.builder import GraphBuilder
-from anabranch._engine.commands import RunConfig, merge_config
 from anabranch._engine.execution import BlueprintGraph
 from anabranch._engine.snapshots import StateSnapshot
 from anabranch._graph.interface import NO_THREADS, Graph
+from anabranch._protocol.commands import RunConfig, merge_config
 from anabranch._protocol.errors import CheckpointError
 from anabranch._stream.transformer import TransformerFactory, check_factories
 lazy from anabranch._engine.drawing import draw_mermaid
@@ -39,12 +39,12 @@ class CompiledGraph[StateT](BlueprintGraph, Graph[StateT]):
             return "none"
         return "memory" if isinstance(self.checkpointer, InMemorySaver) else "lasting"
 
-    def invoke(self, input: Any, config: RunConfig | None = None) -> StateT:
+    def invoke(self, input: Any, config: RunConfig | None = None, *, context: Any = None) -> StateT:
         """`ainvoke`, for sync code. A plain node that is alone in its step runs on this thread."""
-        return find_loop().wait_helping(partial(self.ainvoke, input, config))
+        return find_loop().wait_helping(partial(self.ainvoke, input, config, context=context))
 
-    async def aget_state(self, config: RunConfig) -> StateSnapshot:
-        return await self._stored().state(merge_config(None, config))
+    async def aget_state(self, config: RunConfig, *, subgraphs: bool = False) -> StateSnapshot:
+        return await self._stored().state(merge_config(None, config), subgraphs=subgraphs)
 
     async def load_history(
         self, config: RunConfig, before: RunConfig | None, limit: int | None
@@ -52,15 +52,18 @@ class CompiledGraph[StateT](BlueprintGraph, Graph[StateT]):
         return islice(await self._stored().history(merge_config(None, config), before), limit)
 
     async def aupdate_state(
-        self, config: RunConfig, values: Any, as_node: str | None = None
+        self, config: RunConfig, values: Any, as_node: str | None = None, *, context: Any = None
     ) -> RunConfig:
-        return await self._stored().update(merge_config(None, config), values, as_node)
+        return await self._stored().update(
+            merge_config(None, config), values, as_node, self.with_context(context).context
+        )
 
     async def adelete_thread(self, thread_id: str) -> None:
         await self._stored().saver.adelete_thread(thread_id)
 
     def with_checkpointer(self, checkpointer: Saver | None) -> Self:
-        return type(self)(self._blueprint, self.name, self.stream_transformers, checkpointer)
+        changed = type(self)(self._blueprint, self.name, self.stream_transformers, checkpointer)
+        return changed.with_context(self.context)
 
     @contextmanager
     def with_database(self, path: str) -> Iterator[Self]:
@@ -92,6 +95,8 @@ class StateGraph[StateT](GraphBuilder):
         schema: type[TypedDictT],
         input_schema: type | None = None,
         output_schema: type | None = None,
+        *,
+        context_schema: type | None = None,
     ) -> None: ...
 
     @overload
@@ -100,12 +105,19 @@ class StateGraph[StateT](GraphBuilder):
         schema: type,
         input_schema: type | None = None,
         output_schema: type | None = None,
+        *,
+        context_schema: type | None = None,
     ) -> None: ...
 
     def __init__(
-        self, schema: type, input_schema: type | None = None, output_schema: type | None = None
+        self,
+        schema: type,
+        input_schema: type | None = None,
+        output_schema: type | None = None,
+        *,
+        context_schema: type | None = None,
     ) -> None:
-        super().__init__(schema, input_schema, output_schema)
+        super().__init__(schema, input_schema, output_schema, context_schema=context_schema)
 
     def compile(
         self,

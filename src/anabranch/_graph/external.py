@@ -93,6 +93,7 @@ class ExternalGraph[StateT](Graph[StateT]):
         """The caller's saver cannot hold this engine's state, so only a thread of its own lasts."""
         own = given.get("configurable") or {}
         graph = copy(self if own.get("thread_id") is not None else self.without_threads())
+        graph.context = context.dependencies
         if (keys := self.output_keys) is not None:
             public = [key for key in keys if key not in context.private_keys]
             graph._info = graph._info._replace(output_keys=public)

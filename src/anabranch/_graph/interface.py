@@ -6,13 +6,14 @@ read a run, and every sync method, are written here once. The defaults store not
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from copy import copy
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
-from anabranch._engine.commands import RunConfig
 from anabranch._engine.execution import Invocable
 from anabranch._engine.snapshots import StateSnapshot
 from anabranch._graph.session import RunContext, open_chunks, open_flat, open_run
+from anabranch._protocol.commands import RunConfig
 from anabranch._protocol.errors import CheckpointError
 from anabranch._protocol.events import StreamMode
 from anabranch._protocol.sink import Outcome, Sink, Source
@@ -66,14 +67,16 @@ class Graph[StateT](Invocable):
         """Whether it keeps threads, and whether they outlive the process."""
         return "none"
 
-    async def ainvoke(self, input: Any, config: RunConfig | None = None) -> StateT:
+    async def ainvoke(
+        self, input: Any, config: RunConfig | None = None, *, context: Any = None
+    ) -> StateT:
         """Run to the end or to a pause, and return the state, which no transformer filters."""
-        state: StateT = await self._invoke(input, config, own_task=True)
+        state: StateT = await self.with_context(context)._invoke(input, config, own_task=True)
         return state
 
-    def invoke(self, input: Any, config: RunConfig | None = None) -> StateT:
+    def invoke(self, input: Any, config: RunConfig | None = None, *, context: Any = None) -> StateT:
         """`ainvoke`, for sync code."""
-        return run_sync(self.ainvoke, input, config)
+        return run_sync(self.with_context(context).ainvoke, input, config)
 
     def stream(
         self,
@@ -84,10 +87,13 @@ class Graph[StateT](Invocable):
         subgraphs: bool = False,
         version: Literal["v1", "v2"] = "v1",
         limits: Limits | None = None,
+        context: Any = None,
     ) -> RunContext[Reader[Any], Reader[Any]]:
         """A context manager over the raw chunks of the modes asked for."""
         chunks = ChunkFormat(stream_mode, subgraphs, version)
-        return open_chunks(self._source(input, config), self._info, chunks, limits)
+        return open_chunks(
+            self.with_context(context)._source(input, config), self._info, chunks, limits
+        )
 
     @overload
     def stream_events(
@@ -97,6 +103,7 @@ class Graph[StateT](Invocable):
         *,
         transformers: Sequence[TransformerFactory] | None = None,
         limits: Limits | None = None,
+        context: Any = None,
         version: Literal["v3"] = "v3",
     ) -> RunContext[Run[StateT], SyncRun[StateT]]: ...
 
@@ -108,6 +115,7 @@ class Graph[StateT](Invocable):
         *,
         transformers: Sequence[TransformerFactory] | None = None,
         limits: Limits | None = None,
+        context: Any = None,
         version: Literal["v1", "v2"],
     ) -> RunContext[Reader[FlatEvent], Reader[FlatEvent]]: ...
 
@@ -118,6 +126,7 @@ class Graph[StateT](Invocable):
         *,
         transformers: Sequence[TransformerFactory] | None = None,
         limits: Limits | None = None,
+        context: Any = None,
         version: str = "v3",
         stream_mode: None = None,
         subgraphs: None = None,
@@ -130,7 +139,7 @@ class Graph[StateT](Invocable):
             )
         if version not in ("v1", "v2", "v3"):
             raise ValueError(f"stream_events() takes version='v1', 'v2' or 'v3', not {version!r}.")
-        source = self._source(input, config)
+        source = self.with_context(context)._source(input, config)
         if version != "v3":
             return open_flat(source, self._info, transformers, limits, version)
         return open_run(source, self._info, transformers, limits, "graph.stream_events(...) as run")
@@ -141,8 +150,11 @@ class Graph[StateT](Invocable):
         An engine that refuses a bad input before it stores anything has nothing to check here.
         """
 
-    async def aget_state(self, config: RunConfig) -> StateSnapshot:
-        """The thread's latest checkpoint, or the one that `checkpoint_id` names."""
+    async def aget_state(self, config: RunConfig, *, subgraphs: bool = False) -> StateSnapshot:
+        """The thread's latest checkpoint, or the one that `checkpoint_id` names.
+
+        With `subgraphs`, each task has the `state` of the graph that it has under way.
+        """
         raise CheckpointError(NO_THREADS)
 
     def aget_state_history(
@@ -158,7 +170,7 @@ class Graph[StateT](Invocable):
         raise CheckpointError(NO_THREADS)
 
     async def aupdate_state(
-        self, config: RunConfig, values: Any, as_node: str | None = None
+        self, config: RunConfig, values: Any, as_node: str | None = None, *, context: Any = None
     ) -> RunConfig:
         """Write `values` through the reducers, as a new checkpoint. Returns its config."""
         raise CheckpointError(NO_THREADS)
@@ -167,9 +179,9 @@ class Graph[StateT](Invocable):
         """Forget all of a thread's checkpoints."""
         raise CheckpointError(NO_THREADS)
 
-    def get_state(self, config: RunConfig) -> StateSnapshot:
+    def get_state(self, config: RunConfig, *, subgraphs: bool = False) -> StateSnapshot:
         """`aget_state`, for sync code."""
-        return run_sync(self.aget_state, config)
+        return run_sync(self.aget_state, config, subgraphs=subgraphs)
 
     def get_state_history(
         self, config: RunConfig, *, before: RunConfig | None = None, limit: int | None = None
@@ -177,13 +189,23 @@ class Graph[StateT](Invocable):
         """`aget_state_history`, for sync code."""
         return run_sync(self.load_history, config, before, limit)
 
-    def update_state(self, config: RunConfig, values: Any, as_node: str | None = None) -> RunConfig:
+    def update_state(
+        self, config: RunConfig, values: Any, as_node: str | None = None, *, context: Any = None
+    ) -> RunConfig:
         """`aupdate_state`, for sync code."""
-        return run_sync(self.aupdate_state, config, values, as_node)
+        return run_sync(self.aupdate_state, config, values, as_node, context=context)
 
     def delete_thread(self, thread_id: str) -> None:
         """`adelete_thread`, for sync code."""
         run_sync(self.adelete_thread, thread_id)
+
+    def with_context(self, context: Any) -> Self:
+        """A copy whose runs get this as `runtime.context`. With None, the graph itself."""
+        if context is None:
+            return self
+        changed = copy(self)
+        changed.context = context
+        return changed
 
     def with_checkpointer(self, checkpointer: Saver | None) -> Self:
         """A copy that keeps its threads in this saver, or with None keeps none.

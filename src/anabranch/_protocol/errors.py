@@ -7,6 +7,7 @@ AnabranchError
 ├── SourceError
 ├── InvalidGraphError (a ValueError)
 ├── InvalidUpdateError (a ValueError)
+├── NodeTimeoutError (a TimeoutError)
 ├── GraphRecursionError (a RecursionError)
 └── CheckpointError
     ├── ThreadBusy
@@ -43,6 +44,10 @@ class InvalidGraphError(AnabranchError, ValueError):
 
 class InvalidUpdateError(AnabranchError, ValueError):
     """An input or a node's result cannot be applied to the state."""
+
+
+class NodeTimeoutError(AnabranchError, TimeoutError):
+    """An attempt of a node took longer than its `timeout`, and was cancelled."""
 
 
 class GraphRecursionError(AnabranchError, RecursionError):

@@ -3,33 +3,39 @@
 from collections.abc import AsyncGenerator, Generator, Mapping
 from contextlib import aclosing, closing
 from copy import deepcopy
+from dataclasses import replace
 from inspect import isasyncgen, isawaitable, isgenerator
-from typing import Any
+from typing import Any, NamedTuple
 
 from anyio import get_cancelled_exc_class, get_current_task
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from anabranch._emitting.context import TaskContext
 from anabranch._emitting.tool_call import ToolCallContext, ToolWriter, current_call
+from anabranch._protocol.commands import Command, Send
 from anabranch._protocol.errors import RunAborted
 from anabranch._protocol.history import Exchange
 from anabranch._protocol.interrupts import Ledger, failures_first, interrupts_in
-from anabranch._protocol.messages import Message
+from anabranch._protocol.messages import Message, to_message
 from anabranch._tools.tool import Tool
+
+
+class Answer(NamedTuple):
+    message: Message
+    commands: list[Command[Any]]
 
 
 async def answer_once(
     task: TaskContext, tools: Mapping[str, Tool], exchange: Exchange, ledger: Ledger | None
-) -> Message:
+) -> Answer:
     """On a stored thread, a call that has finished is not made again when its node reruns.
 
     An `Exception` becomes an error result. Anything else passes, and leaves the call open.
     """
     call = exchange.call
     if ledger is not None:
-        stored: Message | None = ledger.recall().get("result")
-        if stored is not None:
-            return stored
+        if "result" in (noted := ledger.recall()):
+            return Answer(noted["result"], noted.get("commands", []))
         if call["name"] in tools and not exchange.flaw:
             await ledger.note_start()
     context = ToolCallContext(task, call["id"], ledger)
@@ -38,7 +44,9 @@ async def answer_once(
     returned: list[Any] = []
     token = current_call.set(context)
     try:
-        message = _result(call, await _run(context, _find(tools, exchange), call["args"], returned))
+        message = _result(
+            context, call, await _run(context, _find(tools, exchange), call["args"], returned)
+        )
     except BaseException as error:
         aborted = isinstance(error, RunAborted) and task.graph.stop_reason() is not None
         if aborted or isinstance(error, get_cancelled_exc_class()):
@@ -56,7 +64,9 @@ async def answer_once(
 async def _stop(context: ToolCallContext, call: Mapping[str, Any], returned: list[Any]) -> None:
     """Nothing stops a thread, so a plain tool may have run to its end meanwhile."""
     try:
-        message = _result(call, returned[0]) if returned and context.ledger is not None else None
+        message = (
+            _result(context, call, returned[0]) if returned and context.ledger is not None else None
+        )
     except Exception:
         message = None
     if message is None:
@@ -67,19 +77,53 @@ async def _stop(context: ToolCallContext, call: Mapping[str, Any], returned: lis
 
 async def _end(
     context: ToolCallContext, message: Message, error: Exception | None = None
-) -> Message:
+) -> Answer:
     """Stored before it is shown: a result that someone has seen is never lost."""
+    commands = context.commands if error is None else []
     try:
         if context.ledger is not None:
-            await context.ledger.note(result=message)
+            await context.ledger.note(
+                result=message, **({"commands": commands} if commands else {})
+            )
     finally:
         context.finish(message) if error is None else context.fail(error)
-    return message
+    return Answer(message, commands)
 
 
-def _result(call: Mapping[str, Any], value: Any) -> Message:
+def _result(context: ToolCallContext, call: Mapping[str, Any], value: Any) -> Message:
+    """The message that answers the call. A `Command` may carry it, and is kept beside it."""
+    parts = value if isinstance(value, list | tuple) else [value]
+    if any(isinstance(part, Command) for part in parts):
+        results = [part for part in parts if not isinstance(part, Command)]
+        for command in [part for part in parts if isinstance(part, Command)]:
+            own, rest = _split_result(command, call["id"])
+            results += own
+            context.commands.append(rest)
+        value = results[0] if results else "Done."
+    if isinstance(value, Message) and value.role == "tool" and value.tool_call_id == call["id"]:
+        return replace(value, name=value.name or call["name"], status=value.status or "success")
     content = _content(value)
     return Message("tool", content, status="success", tool_call_id=call["id"], name=call["name"])
+
+
+def _split_result(command: Command[Any], call_id: str) -> tuple[list[Message], Command[Any]]:
+    """The result that a command's update holds for the call, and the command without it."""
+    if not isinstance(command.update, Mapping):
+        return [], command
+    for key, write in command.update.items():
+        items = write if isinstance(write, list) else [write]
+        for at, item in enumerate(items):
+            named = (
+                item.get("tool_call_id")
+                if isinstance(item, Mapping)
+                else getattr(item, "tool_call_id", None)
+            )
+            if named == call_id:
+                result = to_message(item)
+                # A parent may not share the chat. If it does, it knows the message by its id.
+                rest = [*items[:at], *([result] if command.graph else []), *items[at + 1 :]]
+                return [result], replace(command, update={**command.update, key: rest})
+    return [], command
 
 
 def _find(tools: Mapping[str, Tool], exchange: Exchange) -> Tool:
@@ -158,9 +202,8 @@ def _whole(deltas: list[Any]) -> Any:
 def _content(result: Any) -> str | list[dict[str, Any]]:
     from anabranch._tools.schema import to_json  # a Tool exists, so the extra does
 
-    # By name, as tools do not import the engine. As JSON, a Command would be silently ignored.
-    if type(result).__module__ == "anabranch._engine.commands":
-        raise TypeError(f"A tool cannot return a {type(result).__name__}. Return it from a node.")
+    if isinstance(result, Send):  # as JSON, it would be silently ignored
+        raise TypeError("A tool cannot return a Send. Return Command(goto=Send(...)).")
     if isinstance(result, Message):
         return result.content
     return result if isinstance(result, str) else to_json(result)

@@ -6,11 +6,13 @@ from typing import Any, Literal
 from anyio import CancelScope, create_task_group, get_cancelled_exc_class
 
 from anabranch._emitting.context import TaskContext, require_task
+from anabranch._protocol.commands import Command
+from anabranch._protocol.deadline import demand
 from anabranch._protocol.errors import as_one
 from anabranch._protocol.history import Exchange, last_reply_at, open_calls
 from anabranch._protocol.interrupts import Interrupt, Ledger, Paused, interrupts_in
-from anabranch._protocol.messages import Message, to_message
-from anabranch._tools.call import answer_once
+from anabranch._protocol.messages import to_message
+from anabranch._tools.call import Answer, answer_once
 from anabranch._tools.tool import Tool
 
 
@@ -36,13 +38,16 @@ class ToolNode:
                     f"Two tools are named {tool.name!r}. Rename one: Tool(function, name=...)."
                 )
 
-    async def __call__(self, state: Any) -> dict[str, list[Message]]:
+    async def __call__(self, state: Any) -> Any:
         task = require_task("A ToolNode")
         calls = _due_calls(_chat_in(state, self.messages_key), task.ledger)
-        return {self.messages_key: await self._answer_all(task, calls)}
+        answers = await self._answer_all(task, calls)
+        update = {self.messages_key: [answer.message for answer in answers]}
+        commands = [command for answer in answers for command in answer.commands]
+        return [Command(update=update), *commands] if commands else update
 
-    async def _answer_all(self, task: TaskContext, calls: list[Exchange]) -> list[Message]:
-        results: dict[int, Message] = {}
+    async def _answer_all(self, task: TaskContext, calls: list[Exchange]) -> list[Answer]:
+        results: dict[int, Answer] = {}
         asked: dict[int, tuple[Interrupt, ...]] = {}
         escaped: list[BaseException] = []
         queue = enumerate(calls)
@@ -53,7 +58,7 @@ class ToolNode:
         async def work(own: Iterable[tuple[int, Exchange]], siblings: CancelScope) -> None:
             try:
                 for position, call in own:
-                    await task.graph.sink.ready()
+                    await demand(task.graph.sink)
                     try:
                         results[position] = await answer_once(
                             task, self._by_name, call, ledgers[position]

@@ -6,7 +6,6 @@ An object whose first key starts with `$` is a tagged value. All other JSON stan
 import dataclasses
 import json
 import re
-import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from functools import cache
@@ -15,6 +14,7 @@ from math import isfinite
 from typing import Any
 
 from anabranch._protocol.blocks import BlockView, checked_blocks
+from anabranch._protocol.commands import Command, Overwrite, Send, Writes
 from anabranch._protocol.errors import CheckpointError
 from anabranch._protocol.interrupts import Interrupt
 from anabranch._protocol.messages import OPTIONS, Message, RemoveMessage
@@ -36,16 +36,15 @@ _PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _CLASS_TAGS = frozenset({"$dataclass", "$model", "$enum", "$namedtuple"})
 
 
-@cache
-def _own_classes() -> dict[str, Any]:
-    """Stored by tag, so that they can move. The engine is a layer above, and is loaded by now."""
-    commands = sys.modules["anabranch._engine.commands"]
-    return {
-        "$remove": RemoveMessage,
-        "$interrupt": Interrupt,
-        "$send": commands.Send,
-        "$command": commands.Command,
-    }
+_OWN_CLASSES: dict[str, Any] = {
+    "$remove": RemoveMessage,
+    "$interrupt": Interrupt,
+    "$send": Send,
+    "$command": Command,
+    "$overwrite": Overwrite,
+    "$writes": Writes,
+}
+"""Stored by tag, so that they can move."""
 
 
 @cache
@@ -59,7 +58,7 @@ def _own_layouts() -> dict[type, tuple[str, list[tuple[str, Any]]]]:
                 for f in dataclasses.fields(cls)
             ],
         )
-        for tag, cls in _own_classes().items()
+        for tag, cls in _OWN_CLASSES.items()
     }
 
 
@@ -257,7 +256,7 @@ class Codec:
             return read(expect(stored_as, content, tag))
         if tag == "$message":
             return _read_message(expect(dict, content, tag))
-        if cls := _own_classes().get(tag):
+        if cls := _OWN_CLASSES.get(tag):
             try:
                 value = shape_of(cls).build(True, expect(dict, content, tag))
             except Misfit as misfit:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
+from anabranch._protocol.commands import Command
 from anabranch._protocol.interrupts import Interrupt
 from anabranch._protocol.messages import Message
 from anabranch.checkpoint._codec import Codec
@@ -44,6 +45,8 @@ _NOTES: dict[str, Callable[[Any], bool]] = {
     ),
     "error": lambda value: type(value) is str,
     "result": lambda value: isinstance(value, Message),
+    "error_type": lambda value: type(value) is str,
+    "commands": lambda value: type(value) is list and all(type(c) is Command for c in value),
     "started": lambda value: value is True,
     "replies": lambda value: type(value) is list and all(map(_is_draft, value)),
 }
@@ -88,6 +91,7 @@ class Thread:
         for record in records:
             self.stored.setdefault(record.path, []).append(record)
         self.children: dict[str, list[str]] = {}
+        self.noted_below: dict[str, list[str]] = {}
         self.answers: dict[str, str] = {}
         self._answered_pauses: list[tuple[str, Pause]] = []
         self.pauses_left: list[Pause] = []
@@ -103,6 +107,7 @@ class Thread:
                 read_texts(found)
                 self.children.setdefault(path.rpartition("|")[0], []).append(path)
             elif path != "":
+                self.noted_below.setdefault(path.rpartition("|")[0], []).append(path)
                 for record in found:
                     _note_texts(record)
         if self.stored and "" not in self.stored:
@@ -161,7 +166,7 @@ class Thread:
         await self.append(make_record(_PAUSES, {"step": step_id, "records": self.within_step()}))
 
     def forget_below(self, path: str) -> None:
-        for known in (self.stored, self.children):
+        for known in (self.stored, self.children, self.noted_below):
             for key in [key for key in known if f"{key}|".startswith(f"{path}|")]:
                 del known[key]
 

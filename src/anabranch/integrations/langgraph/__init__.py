@@ -62,8 +62,9 @@ class LangGraphBridge(ExternalGraph[Any]):
     async def produce(self, input: Any, config: Any, feeder: PartFeeder) -> None:
         input = to_langgraph(input)
         async with self._turn(input, own_config(config)) as (config, witness):
+            options = {**self._options, "context": self.context}
             returned = Returned(self.graph, self.output_keys)
-            await Pump(self.graph, input, config, feeder, witness, returned, self._options).run()
+            await Pump(self.graph, input, config, feeder, witness, returned, options).run()
 
     def for_node(self, input: Mapping[str, Any], output: Any) -> Any:
         return with_originals(input, output)
@@ -110,7 +111,10 @@ class LangGraphBridge(ExternalGraph[Any]):
         thread = Thread.of(self.graph, state.config)
         return state if thread is None else await thread.shown(state)
 
-    async def aupdate_state(self, config: Any, values: Any, as_node: str | None = None) -> Any:
+    async def aupdate_state(
+        self, config: Any, values: Any, as_node: str | None = None, *, context: Any = None
+    ) -> Any:
+        """LangGraph gives an update no context."""
         return await call(partial(self.graph.aupdate_state, config, to_langgraph(values), as_node))
 
     async def adelete_thread(self, thread_id: str) -> None:
@@ -163,5 +167,5 @@ def from_langgraph(
             "from_langgraph() takes a compiled LangGraph graph, such as `builder.compile()`, "
             f"not {kind.__module__}.{kind.__name__}."
         )
-    options = {"context": context, "durability": durability}
-    return LangGraphBridge(graph, stream_transformers, options)
+    bridge = LangGraphBridge(graph, stream_transformers, {"durability": durability})
+    return bridge.with_context(context)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Final, TypedDict
+from typing import Any, ClassVar, Final, Literal, TypedDict
 
 START: Final = "__start__"
 END: Final = "__end__"
@@ -22,10 +22,32 @@ class Send:
 class Command[NodeNameT]:
     """A node's update together with where to go next. As an input, it carries a thread on."""
 
+    PARENT: ClassVar[Literal["__parent__"]] = "__parent__"
+
+    graph: Literal["__parent__"] | None = None
+    """With `Command.PARENT`, the subgraph ends after this step, and its parent obeys this."""
     update: Any = None
     goto: str | Send | Sequence[str | Send] = ()
     resume: Any = NO_ANSWER
     """The answer to the pending interrupt, or a dict of answers by interrupt id."""
+
+
+@dataclass(frozen=True, slots=True)
+class Overwrite:
+    """As a key's write, replaces its value without asking its reducer: `{"log": Overwrite([])}`."""
+
+    value: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Writes:
+    """Several writes of one task to one key, which its reducer takes in turn.
+
+    An update holds one when a subgraph, or several `Command`s, wrote a key more than once, and the
+    writes cannot simply be joined.
+    """
+
+    items: tuple[Any, ...]
 
 
 class RunConfig(TypedDict, total=False):

@@ -1,0 +1,164 @@
+"""Several commands, commands from tools, hand-offs to the parent, and `Overwrite`."""
+
+from operator import add
+from typing import Annotated
+
+import pytest
+
+from anabranch import (
+    END,
+    START,
+    Command,
+    InvalidGraphError,
+    InvalidUpdateError,
+    Message,
+    MessagesState,
+    Overwrite,
+    StateGraph,
+    ToolNode,
+    interrupt,
+)
+from anabranch.checkpoint import InMemorySaver
+
+THREAD = {"configurable": {"thread_id": "t"}}
+
+
+class Desk(MessagesState, total=False):
+    log: Annotated[list, add]
+    total: Annotated[int, add]
+    owner: str
+
+
+def starting(**nodes):
+    builder = StateGraph(Desk)
+    for name, node in nodes.items():
+        builder.add_node(name, node).add_edge(START, name)
+    return builder
+
+
+def logs(name):
+    return lambda _: {"log": [name]}
+
+
+def asking(*names):
+    return {
+        "messages": [Message("ai", tool_calls=[{"id": n, "name": n, "args": {}} for n in names])]
+    }
+
+
+async def test_a_node_can_return_several_commands():
+    commands = [Command(update={"total": 1}, goto="b"), {"total": 2}, Command(goto="c")]
+    builder = starting(a=lambda _: commands).add_node("b", logs("b")).add_node("c", logs("c"))
+    output = await builder.compile().ainvoke({"total": 10})
+    assert (output["total"], output["log"]) == (13, ["b", "c"])
+
+
+async def test_two_commands_cannot_write_one_plain_key():
+    graph = starting(a=lambda _: [Command(update={"owner": name}) for name in "xy"]).compile()
+    with pytest.raises(InvalidUpdateError, match="Two commands of 'a' both wrote 'owner'"):
+        await graph.ainvoke({"total": 0})
+
+
+async def test_an_overwrite_goes_around_the_reducer_and_loses_no_siblings_write():
+    writes = {"log": Overwrite(["z"]), "owner": Overwrite("z"), "messages": Overwrite(["new"])}
+    graph = starting(a=logs("a"), z=lambda _: writes).compile(InMemorySaver())
+    output = await graph.ainvoke({"log": ["old"], "messages": ["old"]}, THREAD)
+    assert (output["log"], output["owner"]) == (["z", "a"], "z")
+    assert output["messages"] == [Message("human", "new")]
+    await graph.aupdate_state(THREAD, {"log": Overwrite([]), "messages": Overwrite([])})
+    assert (await graph.aget_state(THREAD)).values == {
+        "log": [],
+        "messages": [],
+        "owner": "z",
+        "total": 0,
+    }
+
+
+async def test_two_overwrites_of_one_key_collide():
+    graph = starting(a=lambda _: {"log": Overwrite([])}, b=lambda _: {"log": Overwrite([])})
+    with pytest.raises(InvalidUpdateError, match="'a' and 'b' both gave 'log' an Overwrite"):
+        await graph.compile().ainvoke({"total": 0})
+
+
+def ask():
+    """Waits for a person."""
+    return interrupt("?")
+
+
+@pytest.mark.parametrize("then", [Command(resume="yes"), {"total": 0}])
+async def test_a_tools_command_survives_a_siblings_pause(then):
+    runs = []
+
+    def pay():
+        """Pays."""
+        runs.append(1)
+        receipt = Message("tool", "receipt", tool_call_id="pay")
+        return Command(update={"total": 5, "messages": [receipt]}, goto="after")
+
+    builder = starting(tools=ToolNode([pay, ask])).add_node("after", logs("after"))
+    graph = builder.compile(InMemorySaver())
+    await graph.ainvoke(asking("pay", "ask"), THREAD)
+    output = await graph.ainvoke(then, THREAD)
+    assert (runs, output["total"], output["messages"][1].text) == ([1], 5, "receipt")
+    assert len(output["messages"]) == 3
+    assert output["log"] == (["after"] if isinstance(then, Command) else [])
+
+
+def transfer():
+    """Hands the customer over."""
+    return Command(graph=Command.PARENT, goto="billing", update={"owner": "billing"})
+
+
+def as_node(agent):
+    return agent
+
+
+def as_call(agent):
+    async def node(state):
+        output = await agent.ainvoke(state)
+        return Command(update={"messages": output["messages"]}, goto=END)
+
+    return node
+
+
+@pytest.mark.parametrize("place", [as_node, as_call])
+async def test_a_tool_hands_off_to_the_parent(place):
+    agent = starting(tools=ToolNode([transfer, ask])).add_node("model", logs("model"))
+    agent = agent.add_edge("tools", "model").compile()
+    builder = starting(triage=place(agent)).add_node("billing", logs("billing"))
+    graph = builder.compile(InMemorySaver())
+    await graph.ainvoke(asking("transfer", "ask"), THREAD)
+    output = await graph.ainvoke(Command(resume="yes"), THREAD)
+    assert (output["owner"], output["log"]) == ("billing", ["billing"])
+    assert [message.text for message in output["messages"]] == ["", "Done.", "yes"]
+
+
+async def test_a_hand_off_survives_a_pause_beside_it_and_after_it():
+    agent = starting(hand=lambda _: transfer(), wait=lambda _: {"log": [ask()]}).compile()
+
+    async def triage(state):
+        output = await agent.ainvoke({"total": 0})
+        return {"log": [*output["log"], ask()]}
+
+    graph = starting(triage=triage).add_node("billing", logs("billing")).compile(InMemorySaver())
+    await graph.ainvoke({"total": 0}, THREAD)
+    await graph.ainvoke(Command(resume="one"), THREAD)
+    assert (await graph.ainvoke(Command(resume="two"), THREAD))["log"] == ["one", "two", "billing"]
+
+
+async def test_a_graph_called_in_a_tool_hands_off_to_the_tools_graph():
+    agent = starting(hand=lambda _: transfer()).compile()
+
+    async def delegate():
+        """Asks a subagent."""
+        await agent.ainvoke({"total": 0})
+        return "delegated"
+
+    builder = starting(tools=ToolNode([delegate])).add_node("billing", logs("billing"))
+    output = await builder.compile().ainvoke(asking("delegate"))
+    assert (output["messages"][-1].text, output["log"]) == ("delegated", ["billing"])
+
+
+async def test_the_outermost_graph_has_no_parent():
+    with pytest.raises(InvalidGraphError, match="only in a subgraph"):
+        await starting(a=lambda _: transfer()).compile().ainvoke({"total": 0})
