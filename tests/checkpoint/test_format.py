@@ -112,7 +112,8 @@ async def test_the_text_is_compact_and_the_same_each_time():
 
 
 class Text(str):
-    pass
+    def __init__(self, text):
+        self.source = "a plain str would lose this"
 
 
 class Zone(tzinfo):

@@ -1,5 +1,6 @@
 """Stores for the threads of a graph: `compile(checkpointer=...)`."""
 
+from anabranch.checkpoint._codec_libraries import register_type
 from anabranch.checkpoint._conformance import check_saver
 from anabranch.checkpoint._memory import InMemorySaver
 from anabranch.checkpoint._saver import Claim, Record, Saver
@@ -9,4 +10,12 @@ from anabranch.checkpoint._saver import Claim, Record, Saver
 lazy from anabranch.checkpoint._postgres import PostgresSaver as PostgresSaver
 lazy from anabranch.checkpoint._sqlite import SqliteSaver
 
-__all__ = ["Claim", "InMemorySaver", "Record", "Saver", "SqliteSaver", "check_saver"]
+__all__ = [
+    "Claim",
+    "InMemorySaver",
+    "Record",
+    "Saver",
+    "SqliteSaver",
+    "check_saver",
+    "register_type",
+]

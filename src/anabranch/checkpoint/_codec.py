@@ -18,6 +18,7 @@ from anabranch._protocol.commands import Command, Overwrite, Send, Writes
 from anabranch._protocol.errors import CheckpointError
 from anabranch._protocol.interrupts import Interrupt
 from anabranch._protocol.messages import OPTIONS, Message, RemoveMessage
+from anabranch.checkpoint import _codec_libraries as libraries
 from anabranch.checkpoint._codec_builtins import (
     PLAIN_FACTORIES,
     READERS,
@@ -26,7 +27,7 @@ from anabranch.checkpoint._codec_builtins import (
     form_of,
 )
 from anabranch.checkpoint._codec_classes import Classes
-from anabranch.checkpoint._codec_shapes import Misfit, shape_of
+from anabranch.checkpoint._codec_shapes import Misfit, shape_of, shape_type
 
 _MAX_DEPTH = 100
 _INT_LIMIT = 2**63
@@ -72,6 +73,34 @@ def _read_message(fields: dict[str, Any]) -> Message:
         return Message.from_dict(fields)
     except (TypeError, ValueError) as error:
         raise ValueError(f"a Message has a bad role, content or id: {error}") from None
+
+
+def _as_plain(value: Any) -> Any:
+    """The str or number that an instance of a subclass stands for, if it holds nothing else."""
+    kind = type(value)
+    if not isinstance(value, str | int | float) or getattr(value, "__dict__", None):
+        return None
+    has_own_form = kind in libraries.by_class or libraries.library_form_of(kind) or shape_type(kind)
+    if has_own_form or hasattr(kind, "get_secret_value"):
+        return None
+    if isinstance(value, str):
+        return str.__str__(value)
+    return int.__int__(value) if isinstance(value, int) else float.__float__(value)
+
+
+def _read_custom(name: str, stored: Any) -> Any:
+    if (registered := libraries.by_name.get(name)) is None:
+        raise CheckpointError(
+            f"Cannot load a stored {name!r:.200}: call anabranch.checkpoint.register_type() for it "
+            "before the thread is read."
+        )
+    return registered.from_stored(stored)
+
+
+_READERS = READERS | {
+    "$custom": (list, lambda content: _read_custom(*content)),
+    **{f"${form.tag}": (form.stored_as, form.read) for form in libraries.LIBRARY_FORMS},
+}
 
 
 class _Refusal(Exception):
@@ -147,6 +176,8 @@ class Codec:
                 return self._write_message(value, depth + 1)
             if layout := _own_layouts().get(kind):
                 return self._write_own(value, *layout, depth + 1)
+            if (plain := _as_plain(value)) is not None:
+                return self._write(plain, depth)
             tag, text = self._write_tagged(value, depth + 1)
         except _Refusal, RecursionError:
             raise
@@ -214,7 +245,17 @@ class Codec:
 
     def _write_tagged(self, value: Any, depth: int) -> tuple[str, str]:
         kind: Any = type(value)
-        if form := form_of(kind):
+        if registered := libraries.by_class.get(kind):
+            return (
+                "custom",
+                f"[{_quote(registered.name)},{self._write(registered.to_stored(value), depth)}]",
+            )
+        if hasattr(kind, "get_secret_value"):
+            raise Misfit(
+                "it is a secret, which would be written in the clear. Pass it as context=, or give "
+                "anabranch.checkpoint.register_type() functions that encrypt and decrypt it"
+            )
+        if form := form_of(kind) or libraries.library_form_of(kind):
             try:
                 return form.tag, self._write(form.write(value), 0)
             except _Refusal as refusal:
@@ -251,7 +292,7 @@ class Codec:
         if not tag.startswith("$"):
             return found
         (content,) = found.values()
-        if reader := READERS.get(tag):
+        if reader := _READERS.get(tag):
             stored_as, read = reader
             return read(expect(stored_as, content, tag))
         if tag == "$message":
@@ -273,6 +314,6 @@ class Codec:
                 raise Misfit(
                     f"it was stored as {tag[1:]}, and the class is of the kind {shape.tag}"
                 )
-            return shape.build(trusted, *parts)
+            return shape.build(trusted, *shape.upgraded(parts))
         except Misfit as misfit:
             raise CheckpointError(f"Cannot load a stored {name!r:.200}: {misfit}.") from None

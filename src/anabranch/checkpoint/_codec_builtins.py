@@ -6,7 +6,16 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
+from fractions import Fraction
 from functools import cache
+from ipaddress import (
+    IPv4Address,
+    IPv4Interface,
+    IPv4Network,
+    IPv6Address,
+    IPv6Interface,
+    IPv6Network,
+)
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -69,12 +78,17 @@ def _read_base64(text: str) -> bytes:
     return b64decode(text, validate=True)
 
 
+_ADDRESSES = IPv4Address, IPv4Interface, IPv4Network, IPv6Address, IPv6Interface, IPv6Network
 _FORMS: dict[type, Form] = {
     bytes: Form("bytes", str, _write_base64, _read_base64),
     bytearray: Form("bytearray", str, _write_base64, lambda v: bytearray(_read_base64(v))),
     complex: Form("complex", list, lambda v: [v.real, v.imag], lambda v: complex(*v)),
     range: Form("range", list, lambda v: [v.start, v.stop, v.step], lambda v: range(*v)),
     Decimal: Form("decimal", str, str, Decimal),
+    Fraction: Form(
+        "fraction", list, lambda v: [v.numerator, v.denominator], lambda v: Fraction(*v)
+    ),
+    **{kind: Form(kind.__name__.lower(), str, str, kind) for kind in _ADDRESSES},
     UUID: Form("uuid", str, str, UUID),
     date: Form("date", str, date.isoformat, date.fromisoformat),
     datetime: Form("datetime", list, _write_clock, lambda v: _read_clock(datetime, *v)),

@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 from collections.abc import Callable
+from copy import copy
 from enum import Enum, Flag
 from functools import lru_cache
 from types import MemberDescriptorType
@@ -13,6 +14,7 @@ from anabranch.checkpoint._codec_builtins import PLAIN_FACTORIES
 _FIELDS_SET = "__pydantic_fields_set__"
 _EXTRA = "__pydantic_extra__"
 _PRIVATE = "__pydantic_private__"
+_UPGRADE = ". To carry it over, give the class an __anabranch_upgrade__ method"
 
 
 class Misfit(Exception):
@@ -35,9 +37,25 @@ class Shape:
         """Only a `trusted` class, one that the program itself chose, has its factories called."""
         raise NotImplementedError
 
+    def upgraded(self, parts: list[Any]) -> list[Any]:
+        """What was stored, as the class's own `__anabranch_upgrade__` brings it up to date."""
+        stored, *rest = parts
+        fits = stored.keys() == set(self.names) if type(stored) is dict else stored in self.names
+        upgrade = getattr(self.cls, "__anabranch_upgrade__", None)
+        if fits or upgrade is None or type(stored) is int:
+            return parts
+        fields = upgrade(copy(stored))
+        if type(fields) is not type(stored):
+            raise Misfit(f"its __anabranch_upgrade__ must return a {type(stored).__name__}")
+        for others in rest:
+            if _FIELDS_SET in others:  # a renamed field counts as set
+                was_set = others[_FIELDS_SET] | (fields.keys() - stored.keys())
+                others[_FIELDS_SET] = was_set & fields.keys()
+        return [fields, *rest]
+
     def _check_names(self, fields: dict[str, Any]) -> None:
         if gone := fields.keys() - self.names:
-            raise Misfit(f"the class no longer has the field {min(gone)!r:.80}")
+            raise Misfit(f"the class no longer has the field {min(gone)!r:.80}{_UPGRADE}")
 
 
 def _no_default(name: str) -> Misfit:
@@ -73,7 +91,7 @@ class _EnumShape(Shape):
             combine = vars(Flag)["_missing_"].__func__  # not the class's own hook
             return known[member] if member in known else combine(self.cls, member)
         if member not in self.cls._member_map_:
-            raise Misfit(f"the enum has no member {member!r:.80}")
+            raise Misfit(f"the enum has no member {member!r:.80}{_UPGRADE}")
         return self.cls._member_map_[member]
 
 
@@ -258,6 +276,7 @@ def shape_type(cls: type) -> type[Shape] | None:
 def shape_of(cls: type) -> Shape:
     if (kind := shape_type(cls)) is None:
         raise Misfit(
-            "only plain data, dataclasses, pydantic models, enums and named tuples are stored"
+            "only plain data, dataclasses, pydantic models, enums and named tuples are stored, "
+            "and types given to anabranch.checkpoint.register_type()"
         )
     return kind(cls)
