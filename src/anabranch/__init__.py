@@ -25,6 +25,7 @@ from anabranch._protocol.blocks import (
     ToolCall,
 )
 from anabranch._protocol.commands import END, START, Command, Overwrite, RunConfig, Send, Writes
+from anabranch._protocol.control import RunControl
 from anabranch._protocol.errors import (
     AnabranchError,
     CheckpointError,
@@ -143,6 +144,7 @@ __all__ = [
     "RunAborted",
     "RunConfig",
     "RunContext",
+    "RunControl",
     "Runtime",
     "Send",
     "ServerToolCall",

@@ -9,6 +9,7 @@ from anyio import CapacityLimiter
 from anyio.lowlevel import EventLoopToken, current_token
 
 from anabranch._protocol.commands import Command
+from anabranch._protocol.control import RunControl
 from anabranch._protocol.errors import RunAborted
 from anabranch._protocol.ids import new_id
 from anabranch._protocol.interrupts import Ledger
@@ -53,6 +54,8 @@ class GraphContext:
         """Ids of the run's messages. False while only a message's usage has been emitted."""
         self.tool_calls: dict[str, object] = {}
         """The calls in progress, by id."""
+        self.control: RunControl | None = None
+        """Unset in a graph that a node calls, as to stop it would make that node run again."""
         self.has_parent = False
         """Whether it is a subgraph that can hand off with `Command.PARENT`."""
         self.dependencies: Any = (

@@ -20,6 +20,7 @@ from anabranch._engine.state import State
 from anabranch._engine.supersteps import Supersteps
 from anabranch._engine.task import Task
 from anabranch._protocol.commands import START, RunConfig, Send
+from anabranch._protocol.control import RunControl
 from anabranch._protocol.errors import CheckpointError, ErrorText
 from anabranch._protocol.ids import new_id
 from anabranch._protocol.interrupts import INTERRUPT, Interrupt
@@ -111,8 +112,16 @@ class DurableSupersteps(Supersteps):
         if (before and any(task.node in before for task in tasks)) or (
             after and tasks and any(task.node in after for task in done)
         ):
+            if self._context.control is not None:
+                self._context.control._at_breakpoint = True
             return self._pause(tasks)
         return tasks
+
+    def _drains(self, control: RunControl) -> bool:
+        if control.drain_requested:
+            control.mark_drained()
+            self._paused = Outcome("interrupted", self._state.values)
+        return self._paused is not None
 
     def _outcome(self) -> Outcome:
         return self._paused or super()._outcome()
@@ -123,7 +132,8 @@ class DurableSupersteps(Supersteps):
             [(task.node, task.writes) for task in tasks if task.writes], self._state.values
         )
         sink = self._context.sink
-        if "updates" in sink.modes and (interrupts or not self._journal.path):
+        drained = self._context.control is not None and self._context.control.drained
+        if "updates" in sink.modes and (interrupts or not (self._journal.path or drained)):
             sink.emit("updates", {INTERRUPT: interrupts})
         if "values" in sink.modes and (interrupts or values is not self._state.values):
             sink.emit("values", self._state.show(values), interrupts)
@@ -265,6 +275,20 @@ class DurableSupersteps(Supersteps):
         for position, (name, ledger) in enumerate(self._due()):
             if self._last and name in self._blueprint.nodes and "writes" not in ledger.recall():
                 yield f"{self._last.plan}-{position}", name, ledger
+
+    def _may_run_again(self) -> bool:
+        """Whether each task that a lost run may have begun has said that it can be repeated."""
+        for task_id, name, ledger in self._unfinished():
+            node, noted = self._blueprint.nodes[name], ledger.recall()
+            waits = "interrupts" in noted and "started" not in noted
+            if node.retries or waits or name in self._blueprint.tool_nodes:
+                continue
+            if node.subgraph is None:
+                return False
+            for journal in ledger.stored_calls(()):
+                if not self._below(task_id, name, node.subgraph, journal)._may_run_again():
+                    return False
+        return True
 
     def _with_subgraphs(self, tasks: tuple[TaskSnapshot, ...]) -> tuple[TaskSnapshot, ...]:
         """Give each task the state of its subgraph: of the last one, if it has called several."""

@@ -16,6 +16,7 @@ from anabranch._engine.sinks import Both, Unwatched
 from anabranch._engine.supersteps import Supersteps
 from anabranch._engine.task import Task
 from anabranch._protocol.commands import RunConfig, merge_config
+from anabranch._protocol.control import RunControl
 from anabranch._protocol.errors import CheckpointError, RunAborted
 from anabranch._protocol.interrupts import Paused, as_output
 from anabranch._protocol.sink import Outcome, ScopeInfo, Sink
@@ -32,6 +33,7 @@ class Invocable(ABC):
     name: str | None
     context: Any = None
     """What its runs get as `runtime.context`. As a subgraph, it gets its caller's by default."""
+    control: RunControl | None = None
     _info: ScopeInfo
 
     def _as_node(self, input: Any) -> Awaitable[Any]:
@@ -74,7 +76,7 @@ class Invocable(ABC):
         watched = sink if watcher is None else Both(watcher, sink, namespace)
         context = GraphContext(watched, namespace, config, caller, self.context)
         if self._is_node_of(caller):  # it shares its parent's keys
-            context.private_keys = parent.private_keys
+            context.private_keys, context.control = parent.private_keys, parent.control
         try:
             outcome = await run(context)
         except BaseException as error:
@@ -119,6 +121,7 @@ class BlueprintGraph(Invocable):
         context = GraphContext(
             sink or Unwatched(), (), merge_config(None, config), None, self.context
         )
+        context.control = self.control
         if self._threads is not None:
             return await self._threads.run(context, input)
         return await self._unstored(context, output_only=False).run(input)

@@ -55,6 +55,16 @@ class Threads:
                 values, as_node
             )
 
+    async def recover(self, config: RunConfig, *, repeat_all: bool) -> bool:
+        async with self.saver.claim(_thread_id_of(config)) as claim:
+            return await (await self._open(_unwatched(config), claim)).recover(
+                repeat_all=repeat_all
+            )
+
+    async def settle(self, config: RunConfig) -> None:
+        async with self.saver.claim(_thread_id_of(config)) as claim:
+            await (await self._open(_unwatched(config), claim)).settle()
+
     async def state(self, config: RunConfig, *, subgraphs: bool = False) -> StateSnapshot:
         return (await self._open(_unwatched(config), None)).state(subgraphs=subgraphs)
 

@@ -14,6 +14,7 @@ from anabranch._engine.schema import read_context
 from anabranch._engine.state import State
 from anabranch._engine.task import Task
 from anabranch._protocol.commands import START, Command, Send
+from anabranch._protocol.control import RunControl
 from anabranch._protocol.deadline import demand
 from anabranch._protocol.errors import GraphRecursionError, as_one
 from anabranch._protocol.sink import Outcome
@@ -52,6 +53,8 @@ class Supersteps:
             await demand(context.sink)
             if context.caller is not None:
                 context.check_wanted()
+            if context.control is not None and self._drains(context.control):
+                break
             if len(tasks) == 1 and tasks[0].writes is None:
                 tasks[0].alone = True
                 await self._run_task(tasks[0])
@@ -60,7 +63,7 @@ class Supersteps:
             tasks = await self._finish_step(tasks)
         return self._outcome()
 
-    # A graph with a checkpointer extends these four.
+    # A graph with a checkpointer extends these five.
 
     async def _begin(self, given: Any) -> list[Task]:
         return await self._finish_step([await self._enter(given)])
@@ -72,6 +75,10 @@ class Supersteps:
         self._apply(done)
         self._show_values(done)
         return self._plan(done)
+
+    def _drains(self, control: RunControl) -> bool:
+        """Whether to stop before the next step."""
+        return False
 
     def _outcome(self) -> Outcome:
         return Outcome("completed", self._state.values)

@@ -67,6 +67,20 @@ class ThreadSteps(DurableSupersteps):
             await self._update_as(last.routed_by or START, values, again=True)
         return self.state().config
 
+    async def recover(self, *, repeat_all: bool) -> bool:
+        if self._thread.has_version_1 or not (repeat_all or self._may_run_again()):
+            return False
+        for call in self._journal.calls_under_way():
+            await call.note(started=True, lost=True)
+        return True
+
+    async def settle(self) -> None:
+        if self._due():
+            self._arrived.clear()
+            self._settle({})
+            self._step += 1
+            await self._commit([], "update", None)
+
     async def _begin(self, given: Any) -> list[Task]:
         if given is not None and not isinstance(given, Command):
             return await self._begin_anew(given)

@@ -58,12 +58,19 @@ class CompiledGraph[StateT](BlueprintGraph, Graph[StateT]):
             merge_config(None, config), values, as_node, self.with_context(context).context
         )
 
+    async def arecover(self, config: RunConfig, *, repeat_all: bool = False) -> bool:
+        return await self._stored().recover(merge_config(None, config), repeat_all=repeat_all)
+
+    async def asettle(self, config: RunConfig) -> None:
+        await self._stored().settle(merge_config(None, config))
+
     async def adelete_thread(self, thread_id: str) -> None:
         await self._stored().saver.adelete_thread(thread_id)
 
     def with_checkpointer(self, checkpointer: Saver | None) -> Self:
         changed = type(self)(self._blueprint, self.name, self.stream_transformers, checkpointer)
-        return changed.with_context(self.context)
+        changed.context, changed.control = self.context, self.control
+        return changed
 
     @contextmanager
     def with_database(self, path: str) -> Iterator[Self]:

@@ -14,6 +14,7 @@ from anabranch._engine.execution import Invocable
 from anabranch._engine.snapshots import StateSnapshot
 from anabranch._graph.session import RunContext, open_chunks, open_flat, open_run
 from anabranch._protocol.commands import RunConfig
+from anabranch._protocol.control import RunControl
 from anabranch._protocol.errors import CheckpointError
 from anabranch._protocol.events import StreamMode
 from anabranch._protocol.sink import Outcome, Sink, Source
@@ -175,6 +176,19 @@ class Graph[StateT](Invocable):
         """Write `values` through the reducers, as a new checkpoint. Returns its config."""
         raise CheckpointError(NO_THREADS)
 
+    async def arecover(self, config: RunConfig, *, repeat_all: bool = False) -> bool:
+        """After a crash, prepare a thread to be carried on with `None`, if that is safe.
+
+        It is if each unfinished node has a `RetryPolicy` or is a `ToolNode`, or with `repeat_all`.
+        Tool calls that had started are then reported to the model as in doubt, and not repeated.
+        False if it is not safe, and then the thread is unchanged.
+        """
+        return False
+
+    async def asettle(self, config: RunConfig) -> None:
+        """Make history of a thread's unfinished step, as a new input would, and run nothing."""
+        raise CheckpointError(NO_THREADS)
+
     async def adelete_thread(self, thread_id: str) -> None:
         """Forget all of a thread's checkpoints."""
         raise CheckpointError(NO_THREADS)
@@ -205,6 +219,12 @@ class Graph[StateT](Invocable):
             return self
         changed = copy(self)
         changed.context = context
+        return changed
+
+    def with_control(self, control: RunControl) -> Self:
+        """A copy for one run, which `control` can stop at the end of a step."""
+        changed = copy(self)
+        changed.control = control
         return changed
 
     def with_checkpointer(self, checkpointer: Saver | None) -> Self:

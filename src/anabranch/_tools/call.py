@@ -14,7 +14,7 @@ from anabranch._emitting.context import TaskContext
 from anabranch._emitting.tool_call import ToolCallContext, ToolWriter, current_call
 from anabranch._protocol.commands import Command, Send
 from anabranch._protocol.errors import RunAborted
-from anabranch._protocol.history import Exchange
+from anabranch._protocol.history import IN_DOUBT, Exchange
 from anabranch._protocol.interrupts import Ledger, failures_first, interrupts_in
 from anabranch._protocol.messages import Message, to_message
 from anabranch._tools.tool import Tool
@@ -36,6 +36,8 @@ async def answer_once(
     if ledger is not None:
         if "result" in (noted := ledger.recall()):
             return Answer(noted["result"], noted.get("commands", []))
+        if "lost" in noted:
+            return await _lost(task, exchange, ledger)
         if call["name"] in tools and not exchange.flaw:
             await ledger.note_start()
     context = ToolCallContext(task, call["id"], ledger)
@@ -59,6 +61,13 @@ async def answer_once(
     finally:
         current_call.reset(token)
     return await _end(context, message)
+
+
+async def _lost(task: TaskContext, exchange: Exchange, ledger: Ledger) -> Answer:
+    """A call that was under way when its process died is reported, not repeated."""
+    context = ToolCallContext(task, exchange.call["id"], ledger)
+    context.start(exchange.call["name"], deepcopy(exchange.call["args"]))
+    return await _end(context, exchange.error(IN_DOUBT), RunAborted(IN_DOUBT))
 
 
 async def _stop(context: ToolCallContext, call: Mapping[str, Any], returned: list[Any]) -> None:

@@ -5,6 +5,7 @@ a question by its turn, a tool call by its id and arguments, and a subgraph by i
 """
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from hashlib import blake2b
@@ -19,6 +20,7 @@ from anabranch.checkpoint._steps import Step, StepLog, encode
 from anabranch.checkpoint._thread import Thread
 
 _MOST_CALLS_IN_VERSION_1 = 256
+_CALL_PATH = re.compile(r"\|[0-9a-f]{16}$")
 
 
 def _digest(text: str, size: int) -> str:
@@ -70,6 +72,12 @@ class Journal:
     def due_after(self, step: Step) -> list[tuple[str, Ledger]]:
         """The node and the ledger of each of a step's next tasks."""
         return [(due[0], self.ledger(f"{step.plan}-{at}")) for at, due in enumerate(step.next)]
+
+    def calls_under_way(self) -> list[Ledger]:
+        """The tool calls, at any depth, that an earlier run started and did not finish."""
+        paths = (path for below in self.thread.noted_below.values() for path in below)
+        calls = (Ledger(self.thread, path) for path in paths if _CALL_PATH.search(path))
+        return [call for call in calls if "started" in call.recall()]
 
     def ledger(self, task_id: str) -> Ledger:
         return Ledger(self.thread, f"{self.path}|{task_id}")

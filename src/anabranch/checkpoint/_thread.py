@@ -47,6 +47,7 @@ _NOTES: dict[str, Callable[[Any], bool]] = {
     "result": lambda value: isinstance(value, Message),
     "error_type": lambda value: type(value) is str,
     "commands": lambda value: type(value) is list and all(type(c) is Command for c in value),
+    "lost": lambda value: value is True,
     "started": lambda value: value is True,
     "replies": lambda value: type(value) is list and all(map(_is_draft, value)),
 }

@@ -11,6 +11,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.pregel import Pregel
+from langgraph.runtime import RunControl
 from langgraph.types import Durability, StateSnapshot
 
 from anabranch import CheckpointError, ExternalGraph, PartFeeder, checkpoint
@@ -63,8 +64,15 @@ class LangGraphBridge(ExternalGraph[Any]):
         input = to_langgraph(input)
         async with self._turn(input, own_config(config)) as (config, witness):
             options = {**self._options, "context": self.context}
+            if self.control is not None and self.storage != "none":
+                options["control"] = theirs = RunControl()
+                self.control.on_drain(theirs.request_drain)
             returned = Returned(self.graph, self.output_keys)
             await Pump(self.graph, input, config, feeder, witness, returned, options).run()
+            if self.control is not None and witness.drained:
+                self.control.mark_drained()
+                ending = {"event": "interrupted", "namespace": []}
+                feeder.feed({"type": "lifecycle", "ns": (), "data": ending})
 
     def for_node(self, input: Mapping[str, Any], output: Any) -> Any:
         return with_originals(input, output)
@@ -81,7 +89,7 @@ class LangGraphBridge(ExternalGraph[Any]):
             config = await call(partial(thread.begin, input))
         try:
             yield with_handler(config, witness), witness
-            finished = not witness.paused
+            finished = not (witness.paused or witness.drained)
         finally:
             if not finished:
                 with CancelScope(shield=True):
@@ -116,6 +124,16 @@ class LangGraphBridge(ExternalGraph[Any]):
     ) -> Any:
         """LangGraph gives an update no context."""
         return await call(partial(self.graph.aupdate_state, config, to_langgraph(values), as_node))
+
+    async def arecover(self, config: Any, *, repeat_all: bool = False) -> bool:
+        """LangGraph does not store which calls had started, so a step with open calls is unsafe."""
+        thread = Thread.of(self.graph, config)
+        return thread is not None and await call(partial(thread.may_run_again, repeat_all))
+
+    async def asettle(self, config: Any) -> None:
+        if (thread := Thread.of(self.graph, config)) is None:
+            return await super().asettle(config)
+        await call(partial(thread.begin, {}))
 
     async def adelete_thread(self, thread_id: str) -> None:
         if not isinstance(saver := self.graph.checkpointer, BaseCheckpointSaver):

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+from langgraph.errors import GraphDrained
 from langgraph.pregel import Pregel
 
 from anabranch import PartFeeder, StreamPart
@@ -42,7 +43,7 @@ class Pump:
         returned: Returned,
         options: dict[str, Any],
     ) -> None:
-        self._feeder = feeder
+        self._feeder, self._witness = feeder, witness
         self._batch: list[StreamPart] = []
         watcher, modes = Watcher(), [*{*_NEEDED_MODES, *feeder.modes}]
         self._astream = partial(
@@ -106,6 +107,9 @@ class Pump:
         try:
             async with aclosing(self._astream()) as stream:
                 await translator.read(stream)
+            translator.finish(None)
+        except GraphDrained:
+            self._witness.drained = True
             translator.finish(None)
         except Exception as error:
             translator.finish(error)

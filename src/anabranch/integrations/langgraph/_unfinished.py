@@ -104,6 +104,20 @@ class Thread:
         chat = self._chat(latest, await self._note(latest.config), closing=None)
         return state._replace(values={**state.values, "messages": chat})
 
+    async def may_run_again(self, repeat_all: bool) -> bool:
+        """Whether the step that a crash left can be carried on with no call made twice."""
+        state, live = await self._read()
+        if not live or (
+            self._chats
+            and state.tasks
+            and any(
+                each.result is None
+                for each in pair_calls(self._chat(state, _no_note(), closing=None))
+            )
+        ):
+            return False
+        return repeat_all or _all_retry(self._graph, state)
+
     async def _carry_on(self) -> None:
         """Should this run be killed, the note must not say that its calls never ran."""
         if self._chats and (saved := await self._graph.checkpointer.aget_tuple(self._latest)):
@@ -153,7 +167,7 @@ class Thread:
         self, state: StateSnapshot, note: _Note, closing: set[str] | None, live: bool = True
     ) -> list[Any]:
         """The messages as far as the step got. With `closing`, all other calls get an error."""
-        chat = list(state.values["messages"])
+        chat = list(state.values.get("messages", ()))
         known = {getattr(message, "id", None) for message in chat}
         calls: dict[str, CallState] = {}
         replies: list[BaseMessage] = []
@@ -235,6 +249,16 @@ def _unfinished(graph: Any, state: StateSnapshot) -> Iterator[tuple[PregelTask, 
             yield from _unfinished(node, task.state)
         else:
             yield task, []
+
+
+def _all_retry(graph: Any, state: StateSnapshot) -> bool:
+    for task in state.tasks:
+        node = graph.nodes[task.name]
+        if task.result is None and not (node.retry_policy or graph.retry_policy):
+            inner = task.state if isinstance(node.bound, CompiledStateGraph) else None
+            if not isinstance(inner, StateSnapshot) or not _all_retry(node.bound, inner):
+                return False
+    return True
 
 
 def _shares_messages(node: Any) -> bool:

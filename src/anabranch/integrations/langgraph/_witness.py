@@ -32,7 +32,7 @@ class Witness(GraphCallbackHandler):
     ignore_retriever = ignore_retry = ignore_custom_event = True
 
     def __init__(self) -> None:
-        self.paused = False
+        self.paused = self.drained = False
         self._tasks: dict[str, Progress] = defaultdict(lambda: Progress(calls={}, replies=[]))
         self._running: dict[UUID, tuple[str, str]] = {}
         self._hosts: set[str] = set()
