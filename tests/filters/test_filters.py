@@ -445,3 +445,49 @@ def test_blocks_that_are_written_in_turns_stay_apart():
     for payload, _ in through(parts, redact(KEY)):
         shown[payload["index"]] += payload["delta"]["text"]
     assert shown == [f"my {X} is"] * 2
+
+
+@pytest.mark.parametrize("kind", ["text", "reasoning"])
+@pytest.mark.parametrize("cut", range(1, 8))
+def test_a_match_that_another_block_interrupts_is_hidden_in_order(kind, cut):
+    writer, text = MessageWriter(), "my sk-12 is"
+    write = getattr(writer, kind)
+    write(text[:cut], index=0)
+    write(" (aside) ", index=1)
+    write(text[cut:], index=0)
+    writer.finish()
+    events = [p for p, _ in through([part("messages", d) for d in writer.take()[1:]], redact(KEY))]
+    tokens = "".join(payload["delta"][kind] for payload in events if "delta" in payload)
+    assert tokens == (
+        f"my {X} (aside)  is" if cut > 3 else f"{text[:cut]} (aside) {text[cut:3]}{X} is"
+    )
+    finished = [p["content"][kind] for p in events if p["event"] == "content-block-finish"]
+    assert sorted(finished) == [" (aside) ", f"my {X} is"]
+
+
+def test_the_finish_of_one_block_lets_go_of_no_other():
+    def mark(event, index, **content):
+        payload = {"event": f"content-block-{event}", "index": index, "content": content}
+        return part("messages", (payload, {"run_id": "m"}))
+
+    aside = [delta(" s", index=1), mark("finish", 1, type="text", text=" s")]
+    parts = [delta("sk-"), *aside, mark("start", 2, type="image"), delta("12 ")]
+    pieces = [p["delta"]["text"] for p, _ in through(parts, redact(KEY)) if "delta" in p]
+    assert "".join(pieces) == f"{X} s "
+
+
+@settings(max_examples=200, deadline=None)
+@given(
+    st.lists(st.tuples(st.integers(0, 2), st.text("ab1 ", min_size=1))), st.sampled_from(PATTERNS)
+)
+def test_blocks_in_any_turns_hide_each_match_alone_and_joined(turns, pattern):
+    letters = [(index, letter) for index, text in turns for letter in text]
+    hidden = set()
+    for indexes in ({0}, {1}, {2}, {0, 1, 2}):
+        places = [at for at, (index, _) in enumerate(letters) if index in indexes]
+        for match in re.finditer(pattern, "".join(letters[at][1] for at in places)):
+            hidden.update(places[match.start() : match.end()])
+    parts = [delta(text, index=index) for index, text in turns]
+    events = through(parts, redact(pattern, replacement=""))
+    shown = [(p["index"], letter) for p, _ in events for letter in p["delta"]["text"]]
+    assert shown == [letter for at, letter in enumerate(letters) if at not in hidden]

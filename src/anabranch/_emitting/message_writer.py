@@ -10,6 +10,7 @@ from anabranch._protocol.blocks import checked_blocks, kind_of
 from anabranch._protocol.errors import ErrorText
 from anabranch._protocol.ids import new_id
 from anabranch._protocol.messages import Message
+from anabranch._protocol.values import Walker
 
 type MessageData = tuple[dict[str, Any], dict[str, Any]]
 
@@ -219,19 +220,19 @@ class BlockWriter(ABC):
         return failure
 
 
+class _Copier(Walker):
+    def visit(self, value: Any) -> Any:
+        if type(value) is dict:
+            return {key: self.walk(part) for key, part in value.items()}
+        return [self.walk(item) for item in value] if type(value) is list else value
+
+    def cut(self, value: Any, *, cycle: bool) -> Any:
+        return value  # arguments may be deep or hold themselves, and must still arrive whole
+
+
 def _copied(value: dict[str, Any]) -> dict[str, Any]:
     """New dicts and lists for an event, so that no transformer can edit the writer's message."""
-    copies: dict[int, Any] = {id(value): dict(value)}
-    waiting = [copies[id(value)]]
-    while waiting:  # with no recursion, as arguments may be deep or hold themselves
-        holder = waiting.pop()
-        for key, part in list(holder.items() if type(holder) is dict else enumerate(holder)):
-            if type(part) in (dict, list):
-                if id(part) not in copies:
-                    copies[id(part)] = part.copy()
-                    waiting.append(copies[id(part)])
-                holder[key] = copies[id(part)]
-    return cast("dict[str, Any]", copies[id(value)])
+    return cast("dict[str, Any]", _Copier().walk(value))
 
 
 def _as_text(args: Any) -> str:

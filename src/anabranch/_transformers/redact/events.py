@@ -77,7 +77,7 @@ class Redact(Rechunker):
             for delta_type, prose in message.prose.items():
                 if payload["index"] in prose.blocks:
                     message.finishes[payload["index"]] = payload
-                    self._send_prose(message, delta_type, [])
+                    self._send_prose(message, delta_type, prose.finish(payload["index"]))
                     return False
         if kind in ("message-finish", "error"):
             del self._open[run_id]
@@ -124,11 +124,11 @@ class Redact(Rechunker):
         return False
 
     def _end_prose_before(self, payload: Mapping[str, Any], message: _OpenMessage) -> None:
-        """Prose ends with its message, or when a block of another kind follows its finish."""
+        """Prose ends with its message, or when a block of another kind follows its finishes."""
         ends_all = payload["event"] in ("message-start", "message-finish", "error")
         for kind, prose in list(message.prose.items()):
             is_more = payload.get("content", {}).get("type") == DELTA_FIELDS[kind]
-            if ends_all or (prose.latest in message.finishes and not is_more):
+            if ends_all or (prose.latest in message.finishes and not is_more and prose.finished):
                 self._end_prose(message, kind)
 
     def _end_prose(self, message: _OpenMessage, kind: str) -> None:

@@ -1,17 +1,18 @@
 """Redacts the text blocks of a streaming reply, or its reasoning blocks.
 
 A citation starts a new block in the middle of a sentence, and readers of tokens see no border
-there. So the blocks are searched as one text, and each alone too. All that is let go comes in the
-order in which it was written, under the index of its own block.
+there. A writer may also go back to an earlier block. So each block is searched alone, and all are
+searched as one text, in the order in which they were written.
 
-That takes a block to be over once the next begins. If the writer goes back to an earlier one, they
-are separate texts after all, and from then on each has a pipe of its own.
+Text is let go in that same order, under the index of its own block, once both searches are sure of
+it. So an open block whose tail could still become a match holds back all that is written after it.
 """
 
 from collections import deque
+from copy import deepcopy
 from dataclasses import dataclass, field
 
-from anabranch._transformers.redact.text import HeldText, Rules, Search, TextPipe
+from anabranch._transformers.redact.text import Matches, Rules
 
 type Piece = tuple[int, str]
 """A block's index, and text for it."""
@@ -20,83 +21,85 @@ type Piece = tuple[int, str]
 @dataclass(slots=True)
 class _Block:
     index: int
-    start: int
-    end: int
-    written: list[str] = field(default_factory=list)
+    alone: Matches
     shown: list[str] = field(default_factory=list)
 
 
 class Prose:
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
-        self._held = HeldText(rules)
-        self._joined = self._alone = Search(rules)
+        self._joined = Matches(rules)
         self.blocks: dict[int, _Block] = {}
         self.latest: int | None = None
         """The index of the block that was written to last."""
-        self._waiting: deque[_Block] = deque()
-        """The blocks that have text held back, and the latest."""
-        self._apart: dict[int, TextPipe] = {}
+        self._held: deque[tuple[_Block, list[str]]] = deque()
+        """What readers have not had, of each turn that a block was given."""
+
+    @property
+    def finished(self) -> bool:
+        """Whether every block has had its finish."""
+        return all(block.alone.ended for block in self.blocks.values())
 
     def feed(self, index: int, text: str) -> list[Piece]:
         """Take more text for a block, and give the pieces that are ready."""
-        pieces = [] if index == self.latest else self._turn_to(index)
-        block = self.blocks[index]
-        if self._apart:
-            return pieces + self._show(block, self._apart[index].feed(text))
-        block.written.append(text)
-        block.end += len(text)
-        self._held.add(text, self._joined.feed(text))
-        if self._alone is self._joined:
-            return self._release(self._joined.decided)
-        self._held.spans += self._alone.feed(text)
-        return self._release(min(self._joined.decided, self._alone.decided))
+        block = self.blocks.get(index) or self._begin(index)
+        self.latest = index
+        if self._held and self._held[-1][0] is block:
+            self._held[-1][1].append(text)
+        else:
+            self._held.append((block, [text]))
+        self._joined.add(text)
+        if block.alone is not self._joined:
+            block.alone.add(text)
+        return self._release()
+
+    def finish(self, index: int) -> list[Piece]:
+        """The pieces that are ready now that this block will have no more text."""
+        self._stop_sharing()
+        self.blocks[index].alone.end()
+        return self._release()
 
     def flush(self) -> list[Piece]:
         """All that is held, as no more text will come."""
-        if self._apart:
-            ends = ((self.blocks[at], pipe.feed("", True)) for at, pipe in self._apart.items())
-            return [piece for block, texts in ends for piece in self._show(block, texts)]
-        for search in {self._joined, self._alone}:
-            self._held.spans += search.rest()
-        return self._release(self._held.size)
+        self._joined.end()
+        for block in self.blocks.values():
+            block.alone.end()
+        return self._release()
 
     def holds(self, index: int) -> bool:
-        """Whether text of this block may still be held back."""
-        return bool(self._apart) or self.blocks[index].end > self._held.released
+        """Whether text of this block is held back."""
+        alone = self.blocks[index].alone
+        return alone.size > alone.taken
 
-    def _turn_to(self, index: int) -> list[Piece]:
-        self.latest, size = index, self._held.size
-        if index in self.blocks:
-            return [] if self._apart else self._separate()
-        if self._apart:
-            self._apart[index] = TextPipe(self._rules)
-        elif self.blocks:
-            self._held.spans += self._alone.rest()
-            self._alone = Search(self._rules, size)
-        self.blocks[index] = block = _Block(index, size, size)
-        self._waiting.append(block)
-        return []
+    def _begin(self, index: int) -> _Block:
+        self._stop_sharing()
+        self.blocks[index] = _Block(index, Matches(self._rules) if self.blocks else self._joined)
+        return self.blocks[index]
 
-    def _separate(self) -> list[Piece]:
-        pieces: list[Piece] = []
-        for index, block in self.blocks.items():
-            sent = max(min(self._held.released, block.end) - block.start, 0)
-            pipe = self._apart[index] = TextPipe(self._rules, sent)
-            pieces += self._show(block, pipe.feed("".join(block.written)))
-        return pieces
+    def _stop_sharing(self) -> None:
+        """Most replies have one block, and until it ends or another begins, one search does."""
+        first = next(iter(self.blocks.values()), None)
+        if first and first.alone is self._joined:
+            first.alone = deepcopy(self._joined, {id(self._rules): self._rules})
 
-    def _release(self, stop: int) -> list[Piece]:
+    def _release(self) -> list[Piece]:
         pieces = []
-        while stop > self._held.released:
-            block = self._waiting[0]
-            if text := self._held.release(min(block.end, stop)):
+        while self._held:
+            block, held = self._held[0]
+            if (ready := min(self._joined.ready, block.alone.ready)) <= 0:
+                break
+            text = "".join(held)
+            if ready < len(text):
+                text, held[:] = text[:ready], [text[ready:]]
+            else:
+                self._held.popleft()
+            spans, covered = self._joined.take(len(text))
+            if block.alone is not self._joined:
+                own, covered_alone = block.alone.take(len(text))
+                spans, covered = spans + own, max(covered, covered_alone)
+            if spans or covered:
+                text = self._rules.cover(text, spans, covered, len(text))[0]
+            if text:
                 block.shown.append(text)
                 pieces.append((block.index, text))
-            if block.end < stop:
-                self._waiting.popleft()
         return pieces
-
-    def _show(self, block: _Block, texts: list[str]) -> list[Piece]:
-        block.shown += texts
-        return [(block.index, text) for text in texts]

@@ -5,6 +5,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from hashlib import blake2b
+from heapq import heappop, heappush
 
 from anabranch._transformers.redact.pattern import Pattern, Span
 
@@ -74,14 +75,14 @@ class Rules:
 
 
 class Search:
-    """Finds the matches in a text that grows. Its positions count from `start`."""
+    """Finds the matches in a text that grows."""
 
-    def __init__(self, rules: Rules, start: int = 0) -> None:
+    def __init__(self, rules: Rules) -> None:
         self._rules = rules
-        self.decided = start
+        self.decided = 0
         """Every match that begins before this has been given."""
         self._text = ""
-        self._offset = start
+        self._offset = 0
         self._starts = [0] * len(rules.patterns)
         """Where in `_text` each pattern's search goes on."""
         self._unread: list[str] = []
@@ -135,51 +136,61 @@ class Search:
         return start
 
 
-class HeldText:
-    """The part of a stream that readers have not had, and the matches found in it so far."""
+class Matches:
+    """The matches in one growing text, which are taken as that text is let go."""
 
-    def __init__(self, rules: Rules, sent: int = 0) -> None:
-        self._rules = rules
-        self.size = self.released = 0
-        self._covered = sent
-        """Nothing before this is shown any more, as it was sent or is part of a match that was."""
-        self._pieces: list[str] = []
-        self.spans: list[Span] = []
+    def __init__(self, rules: Rules) -> None:
+        self._search = Search(rules)
+        self._spans: list[Span] = []
+        self._covered = 0
+        self.size = self.taken = 0
+        self.ended = False
 
-    def add(self, text: str, spans: list[Span]) -> None:
-        self._pieces.append(text)
+    @property
+    def ready(self) -> int:
+        """For how many more characters every match is known."""
+        return (self.size if self.ended else self._search.decided) - self.taken
+
+    def add(self, text: str) -> None:
         self.size += len(text)
-        self.spans += spans
+        self.ended = False
+        for span in self._search.feed(text):
+            heappush(self._spans, span)
 
-    def release(self, stop: int) -> str:
-        """The text up to `stop`, redacted. A replacement comes where its match begins."""
-        start = self.released
-        if stop <= start:
-            return ""
-        text = "".join(self._pieces)
-        self._pieces, self.released = [text[stop - start :]], stop
-        if not self.spans and self._covered <= start:
-            return text[: stop - start]
-        due = [(begin - start, end - start) for begin, end in self.spans if begin < stop]
-        self.spans = [span for span in self.spans if span[0] >= stop]
-        ready, reached = self._rules.cover(text, due, max(self._covered - start, 0), stop - start)
-        self._covered = start + reached
-        return ready
+    def end(self) -> None:
+        for span in () if self.ended else self._search.rest():
+            heappush(self._spans, span)
+        self.ended = True
+
+    def take(self, count: int) -> tuple[list[Span], int]:
+        """The matches that begin in the next characters, and how many an earlier match covers."""
+        start, covered, due = self.taken, self._covered, []
+        self.taken += count
+        while self._spans and self._spans[0][0] < self.taken:
+            begin, end = heappop(self._spans)
+            due.append((begin - start, end - start))
+            self._covered = max(self._covered, end)
+        return due, max(covered - start, 0)
 
 
 class TextPipe:
-    """Holds back only the tail that could still become a match. It skips `sent` characters."""
+    """Holds back only the tail that could still become a match."""
 
-    def __init__(self, rules: Rules, sent: int = 0) -> None:
-        self._search = Search(rules)
-        self._held = HeldText(rules, sent)
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._matches = Matches(rules)
+        self._held: list[str] = []
 
     def feed(self, text: str, final: bool = False) -> list[str]:
-        search, held = self._search, self._held
-        held.add(text, search.feed(text))
+        self._held.append(text)
+        self._matches.add(text)
         if final:
-            held.spans += search.rest()
-        ready = held.release(held.size if final else search.decided)
+            self._matches.end()
+        if (count := self._matches.ready) <= 0:
+            return []
+        text = "".join(self._held)
+        self._held = [text[count:]]
+        ready = self._rules.cover(text, *self._matches.take(count), count)[0]
         return [ready] if ready else []
 
 
