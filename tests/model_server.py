@@ -123,6 +123,8 @@ class Hold:
 
 
 def frame(event):
+    if isinstance(event, bytes):
+        return event
     name = f"event: {event['type']}\n" if "type" in event else ""
     return f"{name}data: {json.dumps(event)}\n\n".encode()
 

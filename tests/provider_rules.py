@@ -23,6 +23,8 @@ def check_chat(body):
         demand(role in ("system", "developer", "user", "assistant", "tool"), f"No role {role!r}.")
         calls = message.get("tool_calls")
         demand(calls or message.get("content") is not None, f"A {role} message has no content.")
+        for part in parts if isinstance(parts := message.get("content"), list) else ():
+            _check_chat_part(role, part)
         if role == "tool":
             answered = message["tool_call_id"]
             demand(answered in waiting, f"The result for {answered} follows no open call.")
@@ -31,9 +33,31 @@ def check_chat(body):
         demand(not waiting, f"No result follows {waiting}.")
         demand(calls != [], "`tool_calls` is an empty list.")
         for call in calls or ():
-            _check_function(call["function"])
+            if call["type"] == "function":
+                _check_function(call["function"])
+            demand(0 < len(call["id"]) <= 40, f"Bad call id {call['id']!r}.")
             waiting.append(call["id"])
     demand(not waiting, f"No result follows {waiting}.")
+
+
+def _check_chat_part(role, part):
+    kinds = {"user": ("image_url", "input_audio", "file"), "assistant": ("refusal", "thinking")}
+    kind = part["type"]
+    demand(kind in ("text", *kinds.get(role, ())), f"A {role} message cannot hold {kind!r}.")
+    demand(kind in part, f"A part of type {kind!r} lacks that field.")
+    if kind == "file" and "file_data" in part["file"]:
+        demand(part["file"].get("filename"), "A file's data has no filename.")
+
+
+_ANSWERED_BY = {
+    "function_call": "function_call_output",
+    "custom_tool_call": "custom_tool_call_output",
+    "apply_patch_call": "apply_patch_call_output",
+    "shell_call": "shell_call_output",
+    "computer_call": "computer_call_output",
+    "tool_search_call": "tool_search_output",
+    "mcp_approval_request": "mcp_approval_response",
+}
 
 
 def check_responses(body):
@@ -46,13 +70,18 @@ def check_responses(body):
     waiting = []
     for item, following in zip_longest(items, items[1:], fillvalue={}):
         match item.get("type", "message"):
-            case "function_call":
-                _check_function(item)
-                waiting.append(item["call_id"])
-            case "function_call_output":
-                answered = item["call_id"]
+            case kind if kind in _ANSWERED_BY:
+                if kind == "function_call":
+                    _check_function(item)
+                    demand(0 < len(item["call_id"]) <= 64, f"Bad call id {item['call_id']!r}.")
+                waiting.append((_ANSWERED_BY[kind], item.get("call_id", item.get("id"))))
+            case kind if kind in _ANSWERED_BY.values():
+                answered = kind, item.get("call_id", item.get("approval_request_id"))
                 demand(answered in waiting, f"The output for {answered} follows no open call.")
                 waiting.remove(answered)
+                if kind == "function_call_output" and not isinstance(item["output"], str):
+                    fits = all(part["type"].startswith("input_") for part in item["output"])
+                    demand(fits, "An output holds only input parts.")
             case "reasoning":
                 demand("summary" in item, f"The reasoning {item['id']} has no summary.")
                 demand(following.get("id"), f"The reasoning {item['id']} lacks its next item.")

@@ -48,6 +48,11 @@ class _Framing:
                     self._data.append(value.removeprefix(b" "))
                 elif field == b"event":
                     self._name = value.removeprefix(b" ")
+                elif field == b"error":  # llama.cpp's own field, which a `[DONE]` may follow
+                    error = _parse(value)
+                    error = error if "error" in error else {"error": error}
+                    self.fault = b"event: error\ndata: %b\n\n" % json.dumps(error).encode()
+                    return
                 continue
             name, lines, self._name, self._data = self._name, self._data, b"", []
             data = b"\n".join(lines)

@@ -78,7 +78,8 @@ def _portable(block: Json) -> tuple[Api | None, Json | None]:
         case {"type": "image_url", "image_url": {"url": url} | url}:
             return "chat", {"type": "image", "url": url}
         case {"type": "input_audio", "input_audio": {"data": data, "format": format}}:
-            return "chat", {"type": "audio", "base64": data, "mime_type": f"audio/{format}"}
+            mime_type = "audio/mpeg" if format == "mp3" else f"audio/{format}"
+            return "chat", {"type": "audio", "base64": data, "mime_type": mime_type}
         case {"type": "file", "file": dict(file)}:
             return "chat", {**file, "type": "file", "base64": file.get("file_data")}
         case {"type": "input_image"}:

@@ -15,16 +15,21 @@ type SyncSource = AbstractContextManager[Any]
 type AsyncSource = AbstractAsyncContextManager[Any] | Awaitable[AbstractAsyncContextManager[Any]]
 
 _ENDINGS = {
-    "stop": ("stop", "end_turn", "stop_sequence"),
-    "tool_call": ("tool_calls", "tool_use"),
+    "stop": ("stop", "end_turn", "stop_sequence", "eos"),
+    "tool_call": ("tool_calls", "tool_use", "function_call"),
     "length": ("length", "max_tokens", "max_output_tokens"),
     "context_exceeded": ("model_context_window_exceeded", "model_length"),
     "content_filter": (
         *("content_filter", "content_filtered", "guardrail_intervened"),
         *("safety", "recitation", "blocklist", "prohibited_content", "spii"),
+        *("image_safety", "image_prohibited_content", "image_recitation", "model_armor"),
+        "sensitive",
     ),
     "refusal": ("refusal",),
-    "incomplete": ("error", "abort", "server_timeout", "insufficient_system_resource"),
+    "incomplete": (
+        *("error", "abort", "server_timeout", "insufficient_system_resource", "network_error"),
+        *("malformed_function_call", "function_call_filter"),
+    ),
 }
 """The providers' words for why a reply ended, under ours. Servers borrow each other's."""
 
@@ -45,10 +50,12 @@ class Decoder:
 
     def ended_by(self, reason: str, otherwise: str = "other") -> None:
         """Record the provider's finish reason. `otherwise` stands for a word that is not known."""
-        normalized = "refusal" if self.refused else _NORMALIZED.get(reason.lower(), otherwise)
+        word = reason.lower().partition(":")[0]  # Gemini adds its own, after a colon
+        normalized = "refusal" if self.refused else _NORMALIZED.get(word, otherwise)
         self.reply.finish_reason(reason, normalized)
 
     def check_finished(self) -> None:
+        """Called once, when the stream has ended."""
         if not self.finished:
             raise ConnectionError("The model's stream ended before its reply did.")
 

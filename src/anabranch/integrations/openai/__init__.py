@@ -1,15 +1,13 @@
 """Chat Completions and Responses, from the `openai` SDK. Needs the extra `openai`."""
 
-from typing import Any
-
 from anabranch import Message, Reply
+from anabranch.integrations._events import DONE
 from anabranch.integrations._relay import AsyncSource, Decoder, SyncSource, drive, drive_sync
-from anabranch.integrations.openai._chat import ChatDecoder, chat_request
-from anabranch.integrations.openai._responses import (
-    ResponseFailed,
-    ResponsesDecoder,
-    responses_request,
-)
+from anabranch.integrations._requests import Json
+from anabranch.integrations.openai._chat_decoder import ChatDecoder
+from anabranch.integrations.openai._chat_request import chat_request
+from anabranch.integrations.openai._responses_decoder import ResponseFailed, ResponsesDecoder
+from anabranch.integrations.openai._responses_request import responses_request
 
 __all__ = ["ResponseFailed", "chat_request", "relay", "relay_sync", "responses_request"]
 
@@ -29,16 +27,24 @@ class _EitherDecoder(Decoder):
 
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
-        self._chat, self._responses = ChatDecoder(reply), ResponsesDecoder(reply)
+        self._chosen: Decoder | None = None
+        self._is_chat = False
 
-    def feed(self, event: Any) -> None:
-        if "type" not in event:
-            self._chat.feed(event)
-        elif event["type"] == "chunk":  # as the `.stream()` helper wraps it
-            self._chat.feed(event["chunk"])
-        else:
-            self._responses.feed(event)
+    def feed(self, event: Json) -> None:
+        kind = event.get("type")
+        if kind == "chunk":  # as the `.stream()` helper wraps it
+            event = event["chunk"]
+        if self._chosen is None:
+            self._is_chat = "choices" in event
+            if not (self._is_chat or kind == "error" or str(kind).startswith("response.")):
+                return  # such as a gateway's keep-alive
+            self.reply.metadata(api="chat" if self._is_chat else "responses")
+            self._chosen = (ChatDecoder if self._is_chat else ResponsesDecoder)(self.reply)
+        if not self._is_chat or kind in (None, "chunk") or "choices" in event or event is DONE:
+            self._chosen.feed(event)
 
     def check_finished(self) -> None:
-        if not self._chat.finished:
-            self._responses.check_finished()
+        if self._chosen is None:
+            super().check_finished()
+        else:
+            self._chosen.check_finished()
