@@ -178,16 +178,19 @@ type TaskPayload = TaskStarted | TaskEnded
 """The start of a node's task, or its end, which has the key `result`."""
 
 
+def envelope(method: str, namespace: Namespace, data: Any, when: int | None) -> ProtocolEvent:
+    if when is None:
+        when = time_ns() // 1_000_000
+    params: EventParams = {"namespace": [*namespace], "timestamp": when, "data": data}
+    return {"type": "event", "method": method, "params": params}
+
+
 def convert_to_protocol_event(part: StreamPart) -> ProtocolEvent:
     """Put a v2 stream part in the envelope, with the time now unless it has one of its own."""
-    params: EventParams = {
-        "namespace": [*part["ns"]],
-        "timestamp": part["timestamp"] if "timestamp" in part else time_ns() // 1_000_000,
-        "data": part["data"],
-    }
+    event = envelope(part["type"], part["ns"], part["data"], part.get("timestamp"))
     if "interrupts" in part:
-        params["interrupts"] = part["interrupts"]
-    return {"type": "event", "method": part["type"], "params": params}
+        event["params"]["interrupts"] = part["interrupts"]
+    return event
 
 
 def as_part(event: ProtocolEvent) -> StreamPart:

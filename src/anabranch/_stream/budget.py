@@ -44,6 +44,8 @@ class Budget:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._room = limit
+        self.tab = min(limit / 16_384, 2048)
+        """The bytes that a projection may run up before it is charged. Most never get there."""
         self._scale = Scale()
         self._accounts: dict[ref[Keeper], Account] = {}
         self._dropped: list[ref[Keeper]] = []
@@ -56,8 +58,6 @@ class Budget:
 
     def charge(self, account: Account, size: int, value: Any = None) -> None:
         """Count `size` bytes, and whatever `value` holds that is not counted yet."""
-        if value is not None and (small := _size_if_small(value, _SMALL_DEPTH)):
-            size, value = size + small, None
         account.estimated += size
         if value is not None:
             if self._dropped:
@@ -103,7 +103,7 @@ class Budget:
             self._room -= account.size
 
 
-def _size_if_small(value: Any, depth: int) -> int:
+def size_if_small(value: Any, depth: int = _SMALL_DEPTH) -> int:
     """The bytes of a few numbers and short texts, or else 0.
 
     The scale's record of such a value would take more memory than the value does.
@@ -118,7 +118,7 @@ def _size_if_small(value: Any, depth: int) -> int:
     total = 200
     for part in value.values() if kind is dict else value:
         if type(part) not in _NUMBERS:
-            if not (size := _size_if_small(part, depth - 1)):
+            if not (size := size_if_small(part, depth - 1)):
                 return 0
             total += size
     return total

@@ -15,6 +15,7 @@ a reply or subgraph fails, and it is not yet known whether the run will (`setbac
 from collections.abc import Callable
 from contextvars import ContextVar
 from itertools import count
+from threading import local
 from typing import Any, Protocol
 
 from anyio.abc import ObjectReceiveStream
@@ -22,7 +23,7 @@ from anyio.streams.memory import MemoryObjectStreamStatistics
 
 from anabranch._protocol.errors import OpenedTooLate
 from anabranch._protocol.events import ProtocolEvent
-from anabranch._stream.budget import Account
+from anabranch._stream.budget import Account, size_if_small
 from anabranch._stream.buffer import Buffer
 from anabranch._stream.flow import Blocking, Flow
 from anabranch._stream.reader import Reader
@@ -38,7 +39,22 @@ class Owner(Protocol):
 
 
 current_owner: ContextVar[Owner | None] = ContextVar("anabranch_channel_owner", default=None)
-"""The transformer whose code is running. A channel made meanwhile belongs to it."""
+"""The transformer whose task this is. A channel made in the task belongs to it."""
+
+
+class _Turn:
+    """The same for a plain hook, which cannot suspend, and so needs no costly context variable."""
+
+    def __init__(self) -> None:
+        self.owner: Owner | None = None
+
+
+class _PerThread(local):
+    def __init__(self) -> None:
+        self.turn = _Turn()
+
+
+this_thread = _PerThread()
 
 
 class Projection[T](ObjectReceiveStream[T]):
@@ -51,7 +67,7 @@ class Projection[T](ObjectReceiveStream[T]):
     _own_reader: Reader[Any] | None = None
     _opened = False
     _lapsed: str | None = None
-    _concluded = _finished = False
+    _finished = False
     _failure: BaseException | None = None
     """What its promises raise."""
     _error: BaseException | None = None
@@ -61,6 +77,7 @@ class Projection[T](ObjectReceiveStream[T]):
     _flow: Flow | None
     _buffer: Buffer | None
     _keeping: bool
+    _concluded: bool
     _kept: list[T]
     _arrivals: list[int]
 
@@ -186,8 +203,9 @@ class StreamChannel[T](Projection[T]):
     reader is weighed against `Limits.keep_bytes`; `size_of` replaces that with a quick estimate.
     """
 
+    _owed: int
+    """Bytes that are kept, and not yet charged to the budget."""
     _siblings: dict[StreamChannel[Any], None] | None = None
-    _diverted: tuple[Callable[[Any], None], Ending] | None = None
 
     def __init__(
         self, name: str | None = None, *, size_of: Callable[[T], int] | None = None
@@ -196,9 +214,10 @@ class StreamChannel[T](Projection[T]):
         self._size_of = size_of
         self._flow = self._buffer = None
         self._to_log: Callable[[Any], None] | None = None
-        self._keeping = True
+        self._keeping, self._concluded, self._owed = True, False, 0
+        self._diverted: tuple[Callable[[Any], None], Ending] | None = None
         self._kept, self._arrivals = [], []
-        if (owner := current_owner.get()) is not None:
+        if (owner := this_thread.turn.owner or current_owner.get()) is not None:
             owner.adopt(self)
 
     @property
@@ -237,7 +256,11 @@ class StreamChannel[T](Projection[T]):
         Call it when a handle has grown since it was pushed.
         """
         if self._keeping and (flow := self._flow) is not None:
-            flow.budget.charge(self._account or self._open_account(flow), size, value)
+            if value is not None and (small := size_if_small(value)):
+                size, value = size + small, None
+            self._owed += size
+            if value is not None or self._owed > flow.budget.tab:
+                self._pay(flow, value)
 
     def close(self) -> None:
         """End the channel. Readers still get what was pushed."""
@@ -253,9 +276,11 @@ class StreamChannel[T](Projection[T]):
         if len(self._kept) > flow.limits.keep:
             self._lapse(f"it passed {flow.limits.keep} items")
         elif self._size_of is None:
-            flow.budget.charge(self._account or self._open_account(flow), 0, item)
+            self.count(item)
         else:
-            flow.budget.charge(self._account or self._open_account(flow), self._size_of(item))
+            self._owed += self._size_of(item)
+            if self._owed > flow.budget.tab:
+                self._pay(flow, None)
 
     def _charge_all(self) -> None:
         """Count what was pushed before the channel belonged to a run."""
@@ -263,9 +288,11 @@ class StreamChannel[T](Projection[T]):
             self._arrivals = [next(_ARRIVALS) for _ in self._kept]
             self.count(self._kept.copy())
 
-    def _open_account(self, flow: Flow) -> Account:
-        self._account = flow.budget.open(self)
-        return self._account
+    def _pay(self, flow: Flow, value: Any) -> None:
+        if self._account is None:
+            self._account = flow.budget.open(self)
+        owed, self._owed = self._owed, 0
+        flow.budget.charge(self._account, owed, value)
 
     def _divert(self, push: Callable[[T], None], end: Ending) -> None:
         """Send further items and the end to these, in place of a reader."""
@@ -320,13 +347,12 @@ class RawLog(StreamChannel[ProtocolEvent]):
     _label = "the raw log"
 
     def _charge(self, item: ProtocolEvent, flow: Flow) -> None:
-        account = self._account or self._open_account(flow)
         if len(self._kept) > flow.keep_events:
             self._lapse(f"it passed {flow.keep_events} items")
         elif (size := _estimate(item)) is not None:
-            flow.budget.charge(account, _ENVELOPE + size)
+            self.count(size=_ENVELOPE + size)
         else:
-            flow.budget.charge(account, _ENVELOPE, item["params"]["data"])
+            self.count(item["params"]["data"], size=_ENVELOPE)
 
 
 def _estimate(event: ProtocolEvent) -> int | None:

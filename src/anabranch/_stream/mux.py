@@ -169,8 +169,8 @@ class StreamMux:
         root = await self.start()
         self._closing = Event()
         self._error: BaseException | None = None
-        self._began: StreamChannel[None] = root.own(StreamChannel())
-        root.channels[self._began] = None
+        self._began: StreamChannel[None] = StreamChannel()
+        root.adopt(self._began)
         try:
             await Promise(self._began, lambda: None)  # this demand starts the source
         except BaseException as error:

@@ -40,12 +40,13 @@ from anabranch._protocol.events import (
     StreamPart,
     check_modes,
     convert_to_protocol_event,
+    envelope,
 )
 from anabranch._protocol.interrupts import as_output
 from anabranch._protocol.messages import Usage, add_usage, no_usage
 from anabranch._protocol.sink import Outcome, ScopeInfo
 from anabranch._protocol.snapshot import snapshot
-from anabranch._stream.channel import RawLog, StreamChannel, current_owner
+from anabranch._stream.channel import RawLog, StreamChannel, this_thread
 from anabranch._stream.control import Control
 from anabranch._stream.lane import Delivery, Lane
 from anabranch._stream.setbacks import Setbacks, place_of
@@ -54,6 +55,7 @@ from anabranch._stream.transformer import StreamTransformer, TransformerFactory
 from anabranch._stream.work import Work
 
 _TIER = attrgetter("tier")
+_TALLIED = frozenset({"messages", "values"})
 _RUN_ATTRIBUTES = frozenset({
     "abort", "cause", "error", "extensions", "graph_name", "interleave", "interrupted",
     "interrupts", "map", "output", "output_keys", "path", "status", "usage",
@@ -78,7 +80,23 @@ class Tree:
         """The time of the latest part, if the source has times of its own."""
 
 
+class _Nursery:
+    """Owns the channels that a transformer makes in `__init__`, before it has a stage."""
+
+    channels: tuple[StreamChannel[Any], ...] = ()
+
+    def adopt(self, channel: StreamChannel[Any]) -> None:
+        self.channels += (channel,)
+
+
 class Scope:
+    __slots__ = (
+        "_announced", "_closed", "_filtered", "_kept_by", "_logs", "_required_modes", "_routes",
+        "_snapshotted", "_state", "channels", "children", "control", "depth", "ended", "error_text",
+        "extensions", "factories", "flow", "info", "interrupts", "modes", "namespace", "natives",
+        "parent", "raw_log", "run_ended", "stages", "status", "tree", "usage", "work",
+    )  # fmt: skip
+
     def __init__(
         self, tree: Tree, parent: Scope | None, info: ScopeInfo, modes: frozenset[str]
     ) -> None:
@@ -101,9 +119,12 @@ class Scope:
         self.natives: dict[str, Any] = {}
         """The projections that are also attributes of the run."""
         self.work: Work = Work(self.control, parent.work.cancelled if parent else None)
-        self.raw_log = self.own(RawLog())
-        self.ended: StreamChannel[None] = self.own(StreamChannel())
+        turn = this_thread.turn
+        outer, turn.owner = turn.owner, self
+        self.raw_log = RawLog()
+        self.ended: StreamChannel[None] = StreamChannel()
         """It has no items. Promises wait for its end."""
+        turn.owner = outer
         self.run_ended: StreamChannel[None] = parent.run_ended if parent else self.ended
         self._logs: list[RawLog] = parent._logs.copy() if parent else []
         if tree.full:
@@ -115,15 +136,13 @@ class Scope:
         self._state: Any = None
         self._filtered = self._snapshotted = self._announced = self._closed = False
         self._kept_by: tuple[StreamChannel[Any], ...] = ()
-        self._running: Stage | None = None
-        self._unowned: list[StreamChannel[Any]] = []
-        """Made in a transformer's `__init__`, before it has a stage."""
         self._routes: dict[str | tuple[Stage, str], tuple[Stage, ...]] = {}
         tree.scopes[self.namespace] = self
 
-    def own[ChannelT: StreamChannel[Any]](self, channel: ChannelT) -> ChannelT:
-        channel._flow = self.flow
-        return channel
+    def adopt(self, channel: StreamChannel[Any]) -> None:
+        """Have a channel end with this scope."""
+        channel._flow, channel._siblings = self.flow, self.channels
+        self.channels[channel] = None
 
     def output(self) -> Any:
         return snapshot(as_output(self._state, self.info.output_keys, self.interrupts.values()))
@@ -141,13 +160,17 @@ class Scope:
     def emit(self, method: str, data: Any, interrupts: tuple[Any, ...] | None = None) -> bool:
         if self._closed:
             raise RunAborted(f"A {method} event came after its graph had ended.")
-        event = self.event(method, data)
+        tree = self.tree
+        event = envelope(method, self.namespace, data, tree.source_time)
         if interrupts is not None:
             event["params"]["interrupts"] = interrupts
             self._snapshotted = True
         if (stages := self._routes.get(method)) is None:
             stages = self._route(method)
-        self._dispatch(event, stages, [])
+        if tree.lane is None:
+            self.deliver(event, stages, [], True)
+        else:
+            self._dispatch(event, stages, [])
         flow = self.flow
         flow.credit -= 1
         return flow.credit <= 0
@@ -161,9 +184,7 @@ class Scope:
     def open(self, info: ScopeInfo) -> Scope:
         if self._closed:
             raise RunAborted("A subgraph started after its parent had ended.")
-        token = current_owner.set(None)  # a transformer that calls a graph does not own its logs
         child = Scope(self.tree, self, info, self._required_modes)
-        current_owner.reset(token)
         self.children[child] = None
         self.work.pending += 1
         child.register_all()
@@ -188,7 +209,8 @@ class Scope:
     def register_all(self) -> None:
         """If a transformer cannot be built, this fails the run, ends the scope, and raises."""
         builtins, owners = self.tree.builtins, dict[str, StreamTransformer]()
-        token = current_owner.set(self)
+        turn = this_thread.turn
+        outer = turn.owner
         try:
             for factory in (*builtins, *[f for f in self.factories if f not in builtins]):
                 self._register(factory, owners, builtin=factory in builtins)
@@ -197,21 +219,21 @@ class Scope:
             self.close(Outcome("failed", error=error))
             raise
         finally:
-            self._running = None
-            current_owner.reset(token)
+            turn.owner = outer
         self._routes.clear()
 
     def _register(
         self, factory: TransformerFactory, owners: dict[str, StreamTransformer], *, builtin: bool
     ) -> None:
-        self._running = None
+        turn = this_thread.turn
+        turn.owner = nursery = _Nursery()
         transformer = factory(self.namespace)
         stage = Stage(self, transformer, BUILTIN) if builtin else self._admit(factory, transformer)
         transformer._anabranch_emitter = stage
         self.stages.append(stage)
-        while self._unowned:
-            stage.adopt(self._unowned.pop())
-        self._running = stage
+        for channel in nursery.channels:
+            stage.adopt(channel)
+        turn.owner = stage
         projections = transformer.init()
         if not isinstance(projections, dict):
             raise TypeError(
@@ -301,10 +323,11 @@ class Scope:
 
         `hidden` gathers the logs that must leave it out.
         """
-        outer, token = self._running, current_owner.set(self)
+        turn = this_thread.turn
+        outer = turn.owner
         try:
             for stage in stages:
-                self._running = stage
+                turn.owner = stage
                 try:
                     passed = stage.broke(None) if stage.broken else stage.transformer.process(event)
                 except BaseException as error:
@@ -312,20 +335,13 @@ class Scope:
                 if passed is False and self.refuse(stage, event, hidden):
                     return False
         finally:
-            self._running = outer
-            current_owner.reset(token)
+            turn.owner = outer
         if log:
-            self._tally(event)
+            if event["method"] in _TALLIED or self.tree.setbacks.waiting:
+                self._tally(event)
             if self._logs:
                 self._log(event, hidden)
         return True
-
-    def adopt(self, channel: StreamChannel[Any]) -> None:
-        """A channel that is made in a hook belongs to the stage that is running."""
-        if self._running is None:
-            self._unowned.append(channel)
-        else:
-            self._running.adopt(channel)
 
     def refuse(self, stage: Stage, event: ProtocolEvent, hidden: list[RawLog]) -> bool:
         """Act on a stage's `False`. True if the event goes no further."""
@@ -484,8 +500,7 @@ class Scope:
             self.control.on_stop.clear()
 
     def _end_channels(self, error: BaseException | None) -> None:
-        setbacks = self.tree.setbacks
-        channels: list[StreamChannel[Any]] = [self.ended, self.raw_log, *self.channels]
+        setbacks, channels = self.tree.setbacks, list(self.channels)
         if error is None or self.parent is None:
             setbacks.clear(self.namespace)
             for channel in channels:

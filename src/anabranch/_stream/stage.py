@@ -8,7 +8,7 @@ from typing import Any, Final, Protocol
 from anyio import CancelScope, TaskHandle
 
 from anabranch._protocol.events import Namespace, ProtocolEvent
-from anabranch._stream.channel import RawLog, StreamChannel, current_owner
+from anabranch._stream.channel import RawLog, StreamChannel, this_thread
 from anabranch._stream.control import Control
 from anabranch._stream.flow import Flow
 from anabranch._stream.transformer import (
@@ -123,7 +123,8 @@ class Stage:
         awaits = error is None and overrides(transformer, "afinalize")
         if awaits and work.cancelled is not None:
             error, work.cut = work.cancelled, True  # it would be cancelled as it began
-        token = current_owner.set(self)
+        turn = this_thread.turn
+        outer, turn.owner = turn.owner, self
         try:
             if error is None:
                 self.schedule(
@@ -135,7 +136,7 @@ class Stage:
                 transformer.fail(error)
         except BaseException as failure:
             self.scope.control.fail(failure)
-        current_owner.reset(token)
+        turn.owner = outer
         self.broken = True
 
     def release(self) -> None:
