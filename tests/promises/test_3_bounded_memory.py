@@ -1,12 +1,21 @@
 """Memory is bounded, whatever readers do."""
 
+from typing import TypedDict
 from weakref import WeakSet
 
 import anyio
 import pytest
-from support import chain, parallel
+from support import chain, collect, parallel
 
-from anabranch import Limits, get_stream_writer
+from anabranch import (
+    END,
+    START,
+    Limits,
+    OpenedTooLate,
+    StateGraph,
+    get_stream_writer,
+    stream_message,
+)
 
 
 class Payload:
@@ -114,3 +123,59 @@ async def test_closing_a_reader_releases_its_backlog(ended):
         assert len(flood.alive) > 1000
         await reader.aclose()
         assert len(flood.alive) <= 1  # the one that the node is sending
+
+
+class Docs(TypedDict):
+    n: int
+    docs: list
+
+
+def repeating(node):
+    builder = StateGraph(Docs).add_node("a", node).add_edge(START, "a")
+    return builder.add_conditional_edges("a", lambda state: "a" if state["n"] else END).compile()
+
+
+@pytest.mark.parametrize("depth", [0, 1, 2])
+async def test_what_nobody_reads_counts_against_one_budget(depth):
+    flood = Flood(0)
+
+    async def fetch(state):
+        doc = flood.make()
+        doc.text = "x" * (100_000 + state["n"])
+        async with stream_message() as reply:
+            await reply.text("ok")
+        return {"n": state["n"] - 1, "docs": [{"found": doc}]}
+
+    node = fetch
+    for _ in range(depth):
+        node = chain(Docs, fetch=node).compile()
+    limits = Limits(keep_bytes=2_000_000)
+    async with repeating(node).stream_events({"n": 100}, limits=limits) as run:
+        await run.output
+        assert len(await collect(run.tokens)) == 100  # small projections are spared
+        with pytest.raises(OpenedTooLate):
+            aiter(run.values)
+    assert 10 < flood.peak <= 22
+
+
+async def test_a_kept_reply_counts_its_text():
+    async def speak(state):
+        async with stream_message() as reply:
+            await reply.reasoning("x" * (100_000 + state["n"]))
+        return {"n": state["n"] - 1}
+
+    limits = Limits(keep_bytes=2_000_000)
+    async with repeating(speak).stream_events({"n": 30}, limits=limits) as run:
+        await run.output
+        with pytest.raises(OpenedTooLate):
+            aiter(run.messages)
+
+
+async def test_what_snapshots_share_counts_once():
+    async def count_down(state):
+        return {"n": state["n"] - 1}
+
+    state, limits = {"n": 100, "docs": ["x" * 1_000_000]}, Limits(keep_bytes=2_000_000)
+    async with repeating(count_down).stream_events(state, limits=limits) as run:
+        await run.output
+        assert len(await collect(run.values)) == 101

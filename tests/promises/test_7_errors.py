@@ -200,3 +200,13 @@ async def test_only_an_unseen_failure_displaces_a_native_cancellation_while_leav
                 raise error
     host.uncancel()
     assert run.status == ("failed" if fault == "node" else "cancelled")
+
+
+@pytest.mark.parametrize("name", ["Cancelled", "CancelledError"])
+async def test_an_exception_is_no_cancellation_for_its_name(name):
+    error, mine = ValueError("boom"), type(name, (Exception,), {})()
+    with pytest.raises(ExceptionGroup) as caught:
+        async with failing(error).stream_events({}) as run:
+            await anext(aiter(run.custom))
+            raise mine
+    assert set(caught.value.exceptions) == {error, mine}
