@@ -48,11 +48,11 @@ class Budget:
         """The bytes that a projection may run up before it is charged. Most never get there."""
         self._scale = Scale()
         self._accounts: dict[ref[Keeper], Account] = {}
-        self._dropped: list[ref[Keeper]] = []
-        """Keepers can be freed in any thread, so their accounts are closed at the next weighing."""
+        self.dropped: list[ref[Keeper]] = []
+        """Keepers can be freed in any thread, so their accounts are closed later, on the loop."""
 
     def open(self, keeper: Keeper) -> Account:
-        account = Account(ref(keeper, self._dropped.append))
+        account = Account(ref(keeper, self.dropped.append))
         self._accounts[account.keeper] = account
         return account
 
@@ -60,8 +60,8 @@ class Budget:
         """Count `size` bytes, and whatever `value` holds that is not counted yet."""
         account.estimated += size
         if value is not None:
-            if self._dropped:
-                self._close_dropped()
+            if self.dropped:
+                self.close_dropped()
             account.values.append(value)
             added = self._scale.add(value)
             account.weighed += added
@@ -79,12 +79,12 @@ class Budget:
         self._accounts.clear()
         self._scale = Scale()
 
-    def _close_dropped(self) -> None:
-        while self._dropped:
-            self.close(self._accounts.get(self._dropped.pop()))
+    def close_dropped(self) -> None:
+        while self.dropped:
+            self.close(self._accounts.get(self.dropped.pop()))
 
     def _make_room(self) -> None:
-        self._close_dropped()
+        self.close_dropped()
         wanted = self._limit // 4 if self._room < 0 else 0
         while self._room < wanted and self._accounts:
             missing = wanted - self._room
@@ -93,7 +93,7 @@ class Budget:
                     keeper._lapse(f"the run kept more than {self._limit} bytes")
                 if (missing := missing - account.size) <= 0:
                     break
-            self._close_dropped()
+            self.close_dropped()
             self._weigh_afresh()
 
     def _weigh_afresh(self) -> None:

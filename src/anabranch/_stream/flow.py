@@ -73,6 +73,8 @@ class Flow:
             await self.gate.wait()
         else:
             self.credit = self.limits.read_ahead
+        if self.budget.dropped:
+            self.budget.close_dropped()
 
     def open_gate(self, polled: bool = False) -> None:
         """Let producers through, if a reader is waiting or has just `polled` and found nothing."""
