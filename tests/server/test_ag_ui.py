@@ -194,7 +194,11 @@ def test_a_resumable_run_outlives_its_client(play, graph, url, thread):
         ({"messages": [1]}, 422, "messages[0]"),
         ({"messages": [{"id": "1", "role": []}]}, 422, "messages[0].role"),
         ({"messages": [{"id": "1", "role": "user", "content": 1}]}, 422, "content"),
-        ({"messages": [{"id": "1", "role": "user", "content": [{"type": "image"}]}]}, 422, "type"),
+        (
+            {"messages": [{"id": "1", "role": "user", "content": [{"type": "image"}]}]},
+            422,
+            "source",
+        ),
         ({"state": []}, 422, "state"),
         ({"tools": {}}, 422, "tools"),
         ({"forwardedProps": {"resumable": "yes"}}, 422, "forwardedProps.resumable"),

@@ -210,7 +210,7 @@ def test_a_new_thread_takes_the_whole_history(url, thread):
         ({"messages": {}}, 422, "messages"),
         ({"messages": [{"id": "1", "role": "user"}]}, 422, "messages[0].parts"),
         ({"messages": [{"id": "1", "role": "user", "parts": [{"type": "text"}]}]}, 422, "text"),
-        ({"messages": [{"id": "1", "role": "user", "parts": [{"type": "file"}]}]}, 422, "type"),
+        ({"messages": [{"id": "1", "role": "user", "parts": [{"type": "file"}]}]}, 422, "url"),
         ({"resumable": 1}, 422, "resumable"),
         ({"resume": {"x": 1}}, 409, "'x'"),
     ],

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class ServerLimits:
-    max_body_bytes: int = 4 * 2**20
+    max_body_bytes: int = 32 * 2**20
+    """A chat client sends all of a chat's attachments each time, in base64."""
     max_nesting: int = 64
     """Levels of objects and arrays in a body."""
     max_values: int = 250_000

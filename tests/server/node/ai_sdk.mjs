@@ -1,7 +1,7 @@
 // Plays a list of actions with the class behind `useChat`, and prints what it has after each.
 import { AbstractChat, DefaultChatTransport } from "ai";
 
-const [api, id, script] = process.argv.slice(2);
+let [api, id, script] = process.argv.slice(2);
 let events, watch;
 
 class Transport extends DefaultChatTransport {
@@ -29,6 +29,8 @@ const post = (path) => fetch(path, { method: "POST", headers: { "content-type": 
 
 const actions = {
   say: (text) => chat.sendMessage({ text }),
+  attach: (parts) => chat.sendMessage({ parts }),
+  move: (thread) => ((id = thread), (chat = open(chat.messages))),
   edit: ([index, text]) => chat.sendMessage({ text, messageId: chat.messages[index].id }),
   regenerate: () => chat.regenerate(),
   async approve(answers) {

@@ -5,20 +5,23 @@ from typing import Any
 from uuid import uuid4
 
 from anabranch import Message
-from anabranch.recording import to_json
 from anabranch.server._formats.chat import ChatEncoder
 from anabranch.server._formats.chat_calls import Call
+from anabranch.server._formats.chat_files import is_file, mime_type_of, texts
 from anabranch.server._formats.chat_steps import (
     BREAKPOINT,
     Block,
     ChatMessage,
     Question,
     Subagent,
+    as_text,
     given,
     token_counts,
 )
 from anabranch.server._formats.encoder import Ending, frame
 from anabranch.server._privacy.tool_errors import FAILURE
+
+_SOURCES = {"base64": "data", "url": "url", "file_id": "file"}
 
 
 class AgUiEncoder(ChatEncoder):
@@ -63,16 +66,27 @@ class AgUiEncoder(ChatEncoder):
         if reply.has_text:
             yield _event("TEXT_MESSAGE_END", reply.subagent, messageId=reply.id)
 
+    def cited(self, source_id: str, citation: dict[str, Any], block: Block) -> Iterable[str]:
+        # A reply's blocks are one text here, and the citation's indexes count in its block alone.
+        shown = {key: value for key, value in citation.items() if not key.endswith("Index")}
+        return [_activity(source_id, "citation", shown, block.reply)]
+
+    def file_appeared(
+        self, part_id: str, file: dict[str, Any], reply: ChatMessage
+    ) -> Iterable[str]:
+        return [_activity(part_id, "file", _media_part(file), reply)]
+
     def call_appeared(self, call: Call) -> Iterator[str]:
         if not call.earlier:
             yield _call_start(call)
             yield _event(
-                "TOOL_CALL_ARGS", call.subagent, toolCallId=call.id, delta=_text(call.args or {})
+                "TOOL_CALL_ARGS", call.subagent, toolCallId=call.id, delta=as_text(call.args or {})
             )
             yield _event("TOOL_CALL_END", call.subagent, toolCallId=call.id)
 
     def call_answered(self, call: Call, output: Any, *, failed: bool) -> Iterable[str]:
-        result = {"messageId": str(uuid4()), "toolCallId": call.id, "content": _text(output)}
+        content = _result_content(output)
+        result = {"messageId": str(uuid4()), "toolCallId": call.id, "content": content}
         if failed:  # the event has no field for it
             return [_event("TOOL_CALL_RESULT", call.subagent, **result, metadata={"failed": True})]
         return [_event("TOOL_CALL_RESULT", call.subagent, **result)]
@@ -114,11 +128,34 @@ def _event(kind: str, subagent: str | None, /, **fields: Any) -> str:
 
 def _call_start(call: Call) -> str:
     fields = given(toolCallId=call.id, toolCallName=call.name, parentMessageId=call.reply)
+    if call.by_provider:
+        fields["metadata"] = {"providerExecuted": True}
     return _event("TOOL_CALL_START", call.subagent, **fields)
 
 
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else to_json(value)
+def _activity(part_id: str, kind: str, content: dict[str, Any], reply: ChatMessage) -> str:
+    """A reply is only text and calls. An activity is the message that holds anything else."""
+    fields = {"activityType": kind, "content": {**content, "parentMessageId": reply.id}}
+    return _event("ACTIVITY_SNAPSHOT", reply.subagent, messageId=part_id, **fields)
+
+
+def _media_part(file: dict[str, Any]) -> dict[str, Any]:
+    known = texts(file, *_SOURCES)
+    field = next(iter(known))
+    source = {"type": _SOURCES[field], "value": known[field], "mimeType": mime_type_of(file)}
+    kind = "document" if file["type"] == "file" else file["type"]
+    return given(type=kind, source=source, metadata=texts(file, "filename") or None)
+
+
+def _result_content(output: Any) -> Any:
+    if not (isinstance(output, list) and any(map(is_file, output))):
+        return as_text(output)
+    return [_media_part(item) if is_file(item) else _text_part(item) for item in output]
+
+
+def _text_part(item: Any) -> dict[str, Any]:
+    is_text = isinstance(item, dict) and item.get("type") == "text"
+    return {"type": "text", "text": as_text(item.get("text", "") if is_text else item)}
 
 
 def _interrupt(question: Question) -> dict[str, Any]:

@@ -7,10 +7,13 @@ from uuid import uuid4
 from anabranch import Message
 from anabranch.server._formats.chat import ChatEncoder
 from anabranch.server._formats.chat_calls import Call
+from anabranch.server._formats.chat_files import link_to, mime_type_of
 from anabranch.server._formats.chat_steps import (
     Block,
+    ChatMessage,
     Question,
     Subagent,
+    as_text,
     given,
     token_counts,
 )
@@ -58,17 +61,36 @@ class AiSdkEncoder(ChatEncoder):
             return self.call_appeared(block.call)
         return [_chunk(f"{block.kind}-end", id=block.id)]
 
+    def cited(self, source_id: str, citation: dict[str, Any], block: Block) -> Iterable[str]:
+        source = {"sourceId": source_id, **given(title=citation.get("title"))}
+        more = {key: value for key, value in citation.items() if key not in ("url", "title")}
+        origin = _origin(messageId=block.reply.id, subagent=block.reply.subagent, **more)
+        if "url" in citation:
+            return [_chunk("source-url", **source, url=citation["url"], **origin)]
+        needed = {"title": "Untitled", "mediaType": "text/plain"}  # that of the cited text
+        return [_chunk("source-document", **needed | source, **origin)]
+
+    def file_appeared(
+        self, part_id: str, file: dict[str, Any], reply: ChatMessage
+    ) -> Iterable[str]:
+        fields = given(mediaType=mime_type_of(file), filename=file.get("filename"))
+        if (url := link_to(file)) is None:  # which a `file` part must have
+            return [_chunk("data-file", id=part_id, data={**fields, "fileId": file["file_id"]})]
+        origin = _origin(messageId=reply.id, subagent=reply.subagent)
+        return [_chunk("file", url=url, **fields, **origin)]
+
     def call_appeared(self, call: Call) -> Iterable[str]:
         # An earlier call is told again, as a client that joins this run starts from nothing.
-        if isinstance(call.args, Mapping):
+        if isinstance(call.args, Mapping) and not call.flaw:
             return [_chunk("tool-input-available", **_naming(call), input=call.args)]
-        problem = "The arguments are not a whole JSON object."
+        problem = call.flaw or "The arguments are not a whole JSON object."
         return [_chunk("tool-input-error", **_naming(call), input=call.args, errorText=problem)]
 
     def call_answered(self, call: Call, output: Any, *, failed: bool) -> Iterable[str]:
+        fields = given(toolCallId=call.id, providerExecuted=call.by_provider or None)
         if failed:
-            return [_chunk("tool-output-error", toolCallId=call.id, errorText=output)]
-        return [_chunk("tool-output-available", toolCallId=call.id, output=output)]
+            return [_chunk("tool-output-error", **fields, errorText=as_text(output))]
+        return [_chunk("tool-output-available", **fields, output=output)]
 
     def subagent_started(self, subagent: Subagent) -> Iterable[str]:
         return self.subagent_ended(subagent, "started")
@@ -119,4 +141,7 @@ def _origin(**fields: Any) -> dict[str, Any]:
 
 
 def _naming(call: Call) -> dict[str, Any]:
-    return {"toolCallId": call.id, "toolName": call.name, **_origin(subagent=call.subagent)}
+    fields = given(
+        toolCallId=call.id, toolName=call.name, providerExecuted=call.by_provider or None
+    )
+    return fields | _origin(subagent=call.subagent)

@@ -9,8 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, get_args
 
 from anabranch import Message, ProtocolEvent, Span, StreamMode, Tracker
+from anabranch.history import Exchange
 from anabranch.recording import to_json
 from anabranch.server._formats.chat_calls import Call, Calls, Ids
+from anabranch.server._formats.chat_files import FILE_KINDS, citations_in, is_file, texts
 from anabranch.server._formats.chat_steps import (
     BREAKPOINT,
     Block,
@@ -27,7 +29,9 @@ from anabranch.server._privacy.tool_errors import FAILURE, is_fixed
 _MODES = frozenset(get_args(StreamMode))
 _TRACKED = frozenset({"messages", "tools", "lifecycle"})
 _DELTAS = {"text-delta": "text", "reasoning-delta": "reasoning", "tool-call-delta": "args"}
+_WHOLE = (*FILE_KINDS, "server_tool_call", "server_tool_result")
 _UNFINISHED = "The call did not finish."
+_NO_OBJECT = "The arguments are not a whole JSON object."
 
 
 class ChatEncoder(Encoder, ChatSteps):
@@ -35,6 +39,10 @@ class ChatEncoder(Encoder, ChatSteps):
         self._ids = Ids(message.id for message in history)
         self._calls = Calls(history)
         self._tracker = Tracker()
+        self._unjudged: dict[Call, Block] = {}
+        """Whole calls whose reply has not yet said how it ended, and so whether they may run."""
+        self._by_provider: dict[str, Call] = {}
+        """The provider's calls that lack a result, by its own ids. A later reply may have it."""
         self._open_replies = 0
         self._state = "{}"
 
@@ -53,14 +61,16 @@ class ChatEncoder(Encoder, ChatSteps):
             elif (reply := span.attached) is None:
                 continue
             elif phase == "end":
-                yield from self._close_reply(reply, whole=span.status == "completed")
+                yield from self._close_reply(reply, payload or {}, span.status == "completed")
             elif payload["event"] == "content-block-delta":
                 delta = payload["delta"]
                 block, name = reply.blocks.get(payload["index"]), _DELTAS.get(delta["type"])
                 if block and name and (piece := delta[name]):
                     yield block.delta(piece)
+                elif delta["type"] == "block-delta":
+                    yield from self._on_fields(reply, payload["index"], delta["fields"])
             elif payload["event"] == "content-block-start":
-                yield from self._open_block(reply, payload["index"], payload["content"])
+                yield from self._start_block(reply, payload["index"], payload["content"])
             elif payload["event"] == "content-block-finish":
                 yield from self._finish_block(reply, payload["index"], payload["content"])
 
@@ -68,11 +78,14 @@ class ChatEncoder(Encoder, ChatSteps):
         left = [span for _, span, _ in self._tracker.close(ending.status) if span.attached]
         for span in left:
             if span.kind == "message":
-                yield from self._close_reply(span.attached, whole=False)
-        if ending.status in ("failed", "cancelled"):
-            for call in self._calls.all():
-                if not call.earlier:
-                    yield from self._answer(call, _UNFINISHED, failed=True)
+                yield from self._close_reply(span.attached, {}, False)
+        broke_off = ending.status in ("failed", "cancelled")
+        for call in self._calls.all():
+            # A client runs a call that is left without a result, if it has a tool of that name.
+            if not call.earlier and (broke_off or call.flaw):
+                yield from self._answer(call, call.flaw or _UNFINISHED, failed=True)
+        for call in self._by_provider.values() if broke_off else ():
+            yield from self.call_answered(call, _UNFINISHED, failed=True)
         for span in left:
             if span.kind == "graph":
                 yield from self.subagent_ended(span.attached, ending.status)
@@ -105,6 +118,15 @@ class ChatEncoder(Encoder, ChatSteps):
             reply_id = self._ids.unique(str(span.id))
             span.attached = ChatMessage(reply_id, span.namespace, self._subagent(span.namespace))
 
+    def _start_block(self, reply: ChatMessage, index: Any, content: Any) -> Iterator[str]:
+        # Most finishes come only at the reply's end, too late to keep a whole block in its place.
+        yield from self._tell_whole(reply, reply.newest)
+        reply.newest = index
+        if content.get("type") in _WHOLE:
+            reply.contents[index] = {}
+        yield from self._open_block(reply, index, content)
+        yield from self._on_fields(reply, index, content)
+
     def _open_block(self, reply: ChatMessage, index: Any, content: Any) -> Iterable[str]:
         kind, named = content.get("type"), content.get("id") and content.get("name")
         if kind in ("text", "reasoning"):
@@ -114,28 +136,81 @@ class ChatEncoder(Encoder, ChatSteps):
             call.reply = reply.id
             reply.calls.append(call)
             block = Block(call.id, "call", reply, call)
+        elif kind == "server_tool_call" and len(texts(content, "id", "name")) == 2:
+            call = Call(self._calls.ids.unique(content["id"]), content["name"], by_provider=True)
+            call.subagent, call.reply = reply.subagent, reply.id
+            self._by_provider[content["id"]] = call
+            block = Block(call.id, "call", reply, call)
         else:
             return ()  # a call that has no id or name yet is sent whole, at its finish
         reply.blocks[index] = block
         block.delta_head = self.empty_delta(block).removesuffix('""}')
         return self.block_started(block)
 
+    def _on_fields(self, reply: ChatMessage, index: Any, fields: Any) -> Iterator[str]:
+        if index in reply.contents:
+            reply.contents[index].update(fields)
+        elif (block := reply.blocks.get(index)) and block.kind == "text":
+            told = reply.told.setdefault(index, set())
+            for citation in citations_in(fields):
+                if (key := to_json(citation)) not in told:
+                    told.add(key)
+                    yield from self.cited(f"{block.id}:{len(told)}", citation, block)
+
+    def _tell_whole(self, reply: ChatMessage, index: Any) -> Iterator[str]:
+        """Sends a file or a provider's result, unless the client has it as it stands."""
+        content = reply.contents.get(index, {})
+        if is_file(content):
+            file = texts(content, "type", "url", "base64", "file_id", "mime_type", "filename")
+            if file != reply.told.get(index):
+                reply.told[index] = file
+                yield from self.file_appeared(f"{reply.id}:{index}", file, reply)
+        elif content.get("type") == "server_tool_result":
+            call = self._by_provider.pop(str(content.get("tool_call_id")), None)
+            if call is None:
+                return
+            for at in [at for at, block in reply.blocks.items() if block.call is call]:
+                yield from self._end_block(reply.blocks.pop(at), reply.contents[at])
+            output, failed = content.get("output"), content.get("status") == "error"
+            yield from self.call_answered(call, output, failed=failed)
+
     def _finish_block(self, reply: ChatMessage, index: Any, content: Any) -> Iterator[str]:
-        if index not in reply.blocks:
-            yield from self._open_block(reply, index, content)
-        if (block := reply.blocks.pop(index, None)) is None:
-            return
-        whole = content.get("args" if block.call else block.kind)
-        if block.call:
-            block.call.args = whole
+        if index not in reply.blocks and index not in reply.contents:
+            yield from self._start_block(reply, index, content)
+        yield from self._on_fields(reply, index, content)
+        if block := reply.blocks.pop(index, None):
+            yield from self._end_block(block, content)
+        yield from self._tell_whole(reply, index)
+        reply.contents.pop(index, None)
+
+    def _end_block(self, block: Block, content: Any) -> Iterator[str]:
+        call = block.call
+        whole = content.get("args" if call else block.kind)
+        if call:
+            call.args = whole = (whole or {}) if call.by_provider else whole
         if block.empty and whole not in (None, ""):
             yield block.delta(whole if isinstance(whole, str) else to_json(whole))
-        yield from self.block_ended(block)
-
-    def _close_reply(self, reply: ChatMessage, *, whole: bool) -> Iterator[str]:
-        self._open_replies -= 1
-        for block in reply.blocks.values():
+        if call and not call.by_provider:
+            call.flaw = None if isinstance(whole, Mapping) else content.get("error") or _NO_OBJECT
+            self._unjudged[call] = block
+        else:
             yield from self.block_ended(block)
+
+    def _close_reply(self, reply: ChatMessage, finish: Any, whole: bool) -> Iterator[str]:
+        self._open_replies -= 1
+        yield from self._tell_whole(reply, reply.newest)
+        for index, block in reply.blocks.items():
+            yield from self._end_block(block, reply.contents.get(index, {}))
+        ended = Message(
+            "ai",
+            finish_reason=finish.get("finish_reason"),
+            normalized_finish_reason=finish.get("normalized_finish_reason"),
+        )
+        for call in reply.calls:
+            if call in self._unjudged:
+                flaw = call.flaw or Exchange(ended, {"args": call.args}).flaw
+                call.flaw = flaw if whole else _UNFINISHED
+                yield from self.block_ended(self._unjudged.pop(call))
         yield from self.reply_ended(reply)
         if not whole:
             for call in set(reply.calls).intersection(self._calls.all()):
@@ -153,6 +228,8 @@ class ChatEncoder(Encoder, ChatSteps):
             call = self._calls.waiting(data["tool_call_id"], scope)
             told = call is not None and not call.earlier
             call = span.attached = call or self._new_call(data["tool_call_id"], span.name, scope)
+            if call in self._unjudged:
+                yield from self.block_ended(self._unjudged.pop(call))
             call.scope, call.subagent, call.running = scope, self._subagent(scope), True
             call.parent, call.task = _caller(span), data.get("task_id")
             if not told:

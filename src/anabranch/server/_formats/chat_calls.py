@@ -7,6 +7,8 @@ from typing import Any
 
 from anabranch import Interrupt, Message
 
+_KINDS = ("tool_call", "server_tool_call")
+
 
 class Ids:
     """Clients need unique ids, which retries and some model servers do not give."""
@@ -44,13 +46,18 @@ class Call:
     task: str | None = None
     parent: Call | None = None
     """The call whose subagent makes this one."""
+    by_provider: bool = False
+    """The model's provider runs it, so neither the graph nor the client does."""
+    flaw: str | None = None
+    """Why it may not run, if it may not."""
 
 
 class Calls:
     """Holds those without a result, in the order in which they were asked for."""
 
     def __init__(self, history: Sequence[Message]) -> None:
-        self.ids = Ids(call["id"] for message in history for call in message.tool_calls)
+        blocks = (block for message in history for block in message.blocks)
+        self.ids = Ids(block["id"] for block in blocks if block.get("type") in _KINDS)
         self._open: dict[str, list[Call]] = {}
         self._order: dict[Call, None] = {}
         earlier: dict[str, Call] = {}

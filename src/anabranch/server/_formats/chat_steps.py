@@ -38,6 +38,12 @@ class ChatMessage:
     blocks: dict[Any, Block] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
     has_text: bool = False
+    contents: dict[Any, dict[str, Any]] = field(default_factory=dict)
+    """By index, the fields so far of each open block that does not stream in pieces."""
+    newest: Any = None
+    """The index of the block that began last."""
+    told: dict[Any, Any] = field(default_factory=dict)
+    """By index, what the client has had of such a block, or of a text block's citations."""
 
 
 @dataclass(slots=True)
@@ -59,6 +65,10 @@ class Block:
 def given(**fields: Any) -> dict[str, Any]:
     """Both formats refuse `null` for an optional field."""
     return {key: value for key, value in fields.items() if value is not None}
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else to_json(value)
 
 
 def token_counts(ending: Ending) -> dict[str, Any] | None:
@@ -85,6 +95,14 @@ class ChatSteps(ABC):
 
     @abstractmethod
     def block_ended(self, block: Block) -> Iterable[str]: ...
+
+    @abstractmethod
+    def cited(self, source_id: str, citation: dict[str, Any], block: Block) -> Iterable[str]: ...
+
+    @abstractmethod
+    def file_appeared(
+        self, part_id: str, file: dict[str, Any], reply: ChatMessage
+    ) -> Iterable[str]: ...
 
     @abstractmethod
     def call_appeared(self, call: Call) -> Iterable[str]:

@@ -12,6 +12,9 @@ from starlette.requests import ClientDisconnect, Request
 from anabranch.server._http.fields import Fields
 from anabranch.server._limits import ServerLimits
 
+_MARKS = 2**22
+"""The commas and opening brackets that any body may have, with those inside its text."""
+
 
 async def read_body(request: Request, limits: ServerLimits) -> Fields:
     """No body at all counts as an empty object."""
@@ -19,6 +22,9 @@ async def read_body(request: Request, limits: ServerLimits) -> Fields:
     raw = await _read(request, limits.max_body_bytes) if kind in ("", "application/json") else None
     if raw is None or (raw and not kind):
         raise HTTPException(415, "Send JSON, with Content-Type: application/json.")
+    # Parsing takes time and memory for each value, so a flood of them is refused before it.
+    if sum(map(raw.count, b",[{")) > max(_MARKS, 2 * limits.max_values):
+        raise _too_many(limits)
     try:
         body = parse_json(raw.decode() or "{}")
         _check_shape(body, limits)
@@ -63,8 +69,12 @@ def _check_shape(body: Any, limits: ServerLimits) -> None:
             return
         level = list(islice(chain.from_iterable(map(_children, parents)), room + 1))
         if (room := room - len(level)) < 0:
-            raise HTTPException(422, f"The body holds more than {limits.max_values} values.")
+            raise _too_many(limits)
     raise _too_deep(limits)
+
+
+def _too_many(limits: ServerLimits) -> HTTPException:
+    return HTTPException(422, f"The body holds more than {limits.max_values} values.")
 
 
 def _too_deep(limits: ServerLimits) -> HTTPException:

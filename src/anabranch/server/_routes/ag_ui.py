@@ -8,11 +8,19 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from anabranch import Message, ToolCall
+from anabranch import Message
 from anabranch.server._formats.ag_ui import AgUiEncoder
 from anabranch.server._http.body import parse_json
 from anabranch.server._http.fields import Fields
 from anabranch.server._routes import chat_runs
+from anabranch.server._routes.chat_content import (
+    Block,
+    clients_reply,
+    inline_file,
+    linked_file,
+    provider_result,
+    read_parts,
+)
 from anabranch.server._routes.chat_turns import Turn
 from anabranch.server._service.service import service_of
 
@@ -49,35 +57,59 @@ async def join(request: Request) -> Response:
 
 
 def _messages(body: Fields) -> Iterator[tuple[Message, str | None]]:
-    for item in body.objects("messages"):
+    items = list(body.objects("messages"))
+    by_provider: dict[str | None, Message] = {}
+    for item in items:
         role: Any = item.choice("role", *_ROLES)
-        if role not in ("reasoning", "activity"):
-            message = Message(
-                role,
-                _text(item),
-                id=item.id("id"),
-                name=item.get("name", str),
-                tool_calls=[*map(_call, item.objects("toolCalls"))],
-                tool_call_id=item.id("toolCallId") if role == "tool" else None,
-            )
+        if role in ("reasoning", "activity"):
+            continue
+        blocks = _blocks(item, newest=item is items[-1])
+        names: Any = {"id": item.id("id"), "name": item.get("name", str)}
+        if role == "assistant":
+            calls = [*map(_call, item.objects("toolCalls"))]
+            message = clients_reply(blocks + calls, FORMAT, **names)
+            by_provider |= {c["id"]: message for c in calls if c["type"] == "server_tool_call"}
+        else:
+            call_id = item.id("toolCallId") if role == "tool" else None
+            message = Message(role, blocks, tool_call_id=call_id, **names)
+        if reply := by_provider.pop(message.tool_call_id, None):
+            reply.blocks.append(provider_result(message))
+        else:
             yield message, item.get("subagentRunId", str)
 
 
-def _text(message: Fields) -> Any:
-    if not isinstance(message.values.get("content"), list):
-        return message.get("content", str, default="")
-    parts = message.objects("content")
-    return "\n".join(part.need("text", str) for part in parts if part.choice("type", "text"))
+def _blocks(message: Fields, *, newest: bool) -> list[Block]:
+    if isinstance(message.values.get("content"), list):
+        return read_parts(message.objects("content"), _content, newest=newest)
+    return [{"type": "text", "text": message.get("content", str, default="")}]
 
 
-def _call(call: Fields) -> ToolCall:
+def _content(part: Fields) -> Block:
+    kind = part.choice("type", "text", "image", "audio", "video", "document")
+    if kind == "text":
+        return {"type": "text", "text": part.need("text", str)}
+    source, metadata = part.object("source"), part.values.get("metadata")
+    filename = part.object("metadata").get("filename", str) if type(metadata) is dict else None
+    # Not a provider's file id: with the server's key, it could name another user's file.
+    if source.choice("type", "data", "url") == "data":
+        return inline_file(source, "value", source.id("value"), source.id("mimeType"), filename)
+    file = linked_file(source, "value", source.get("mimeType", str), filename)
+    return file if kind == "document" else {**file, "type": kind}
+
+
+def _call(call: Fields) -> Block:
     function = call.object("function")
     try:
         args = parse_json(function.need("arguments", str))
     except ValueError:
         args = None  # a stopped reply leaves half a call in the client's history
-    name = function.need("name", str)
-    return {"id": call.id("id"), "name": name, "args": args if isinstance(args, dict) else {}}
+    by_provider = call.object("metadata").values.get("providerExecuted")
+    return {
+        "type": "server_tool_call" if by_provider else "tool_call",
+        "id": call.id("id"),
+        "name": function.need("name", str),
+        "args": args if isinstance(args, dict) else {},
+    }
 
 
 ROUTES = [

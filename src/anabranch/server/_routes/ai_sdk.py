@@ -8,11 +8,18 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from anabranch import Message, ToolCall
-from anabranch.recording import to_json
+from anabranch import Message
 from anabranch.server._formats.ai_sdk import AiSdkEncoder
+from anabranch.server._formats.chat_steps import as_text, given
 from anabranch.server._http.fields import Fields
 from anabranch.server._routes import chat_runs
+from anabranch.server._routes.chat_content import (
+    Block,
+    clients_reply,
+    linked_file,
+    provider_result,
+    read_parts,
+)
 from anabranch.server._routes.chat_turns import Turn
 from anabranch.server._service.service import service_of
 
@@ -26,7 +33,7 @@ async def chat(request: Request) -> Response:
     body.get("messageId", str)
     body.need("messages", list)
     items = list(body.objects("messages"))
-    own = [message for item in items for message in _messages(item, subagents=False)]
+    own = [message for item in items for message in _messages(item, newest=item is items[-1])]
     answers, encoder = {}, AiSdkEncoder()
     if items and items[-1].values["role"] == "assistant":  # the client carries this message on
         answers = dict(_approvals(items[-1]))
@@ -45,25 +52,43 @@ async def join(request: Request) -> Response:
     return await service_of(request).join(request, run, AiSdkEncoder())
 
 
-def _messages(item: Fields, *, subagents: bool) -> Iterator[Message]:
+def _messages(item: Fields, *, newest: bool = False, subagents: bool = False) -> Iterator[Message]:
     """An assistant's message holds a whole turn: a reply and its results for each step."""
     role: Any = item.choice("role", "user", "assistant", "system")
     message_id = item.id("id")
     item.need("parts", list)
     parts = [part for part in item.objects("parts") if subagents or not _of_subagent(part)]
     if role != "assistant":
-        for part in parts:
-            if not part.id("type").startswith("data-"):
-                part.choice("type", "text")
-        yield Message(role, _text(parts), id=message_id)
+        content = (part for part in parts if not part.id("type").startswith("data-"))
+        yield Message(role, read_parts(content, _content, newest=newest), id=message_id)
         return
     for _, group in groupby(parts, lambda part: part.id("type") == "step-start"):
         step = list(group)
-        tools = [part for part in step if _is_tool(part)]
-        if (text := _text(step)) or tools:
-            yield Message("ai", text, tool_calls=[*map(_call, tools)])
-        for part in tools:
-            yield from _result(part)
+        if blocks := _reply_blocks(step):
+            yield clients_reply(blocks, FORMAT)
+        for part in step:
+            if _is_tool(part) and not part.get("providerExecuted", bool):
+                yield from _result(part)
+
+
+def _reply_blocks(parts: list[Fields]) -> list[Block]:
+    blocks: list[Block] = []
+    text: Block = {}
+    for part in parts:
+        kind = part.id("type")
+        if kind == "text" and part.need("text", str):
+            blocks.append(text := _content(part))
+        elif kind == "file":
+            blocks += read_parts([part], _content, newest=False)
+        elif kind in ("source-url", "source-document"):
+            note = given(type="citation", url=part.get("url", str), title=part.get("title", str))
+            text.setdefault("annotations", []).append(note)
+        elif _is_tool(part) and part.get("providerExecuted", bool):
+            blocks.append({**_call(part), "type": "server_tool_call"})
+            blocks += map(provider_result, _result(part))
+        elif _is_tool(part):
+            blocks.append(_call(part))
+    return blocks
 
 
 def _of_subagent(part: Fields) -> bool:
@@ -75,21 +100,23 @@ def _is_tool(part: Fields) -> bool:
     return part.id("type").startswith("tool-") or part.id("type") == "dynamic-tool"
 
 
-def _text(parts: list[Fields]) -> str:
-    return "\n".join(part.need("text", str) for part in parts if part.id("type") == "text")
+def _content(part: Fields) -> Block:
+    if part.choice("type", "text", "file") == "text":
+        return {"type": "text", "text": part.need("text", str)}
+    return linked_file(part, "url", part.get("mediaType", str), part.get("filename", str))
 
 
-def _call(part: Fields) -> ToolCall:
+def _call(part: Fields) -> Block:
     name, args = part.get("toolName", str) or part.id("type")[5:], part.values.get("input")
-    return {"id": part.id("toolCallId"), "name": name, "args": args if type(args) is dict else {}}
+    call = {"type": "tool_call", "id": part.id("toolCallId"), "name": name}
+    return {**call, "args": args if type(args) is dict else {}}
 
 
 def _result(part: Fields) -> Iterator[Message]:
     state, call_id = part.id("state"), part.id("toolCallId")
     if state == "output-available":
         output = part.values.get("output")
-        text = output if isinstance(output, str) else to_json(output)
-        yield Message("tool", text, tool_call_id=call_id, status="success")
+        yield Message("tool", as_text(output), tool_call_id=call_id, status="success")
     elif state in ("output-error", "output-denied"):
         text = part.get("errorText", str, default="The call was denied.")
         yield Message("tool", text, tool_call_id=call_id, status="error")
