@@ -153,7 +153,8 @@ class Projection[T](ObjectReceiveStream[T]):
 
     def _let_go(self) -> None:
         self._keeping = False
-        self._kept, self._arrivals = [], []
+        self._kept.clear()
+        self._arrivals.clear()
         if self._account is not None:
             self._bound_flow().budget.close(self._account)
             self._account = None

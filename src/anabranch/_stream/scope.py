@@ -136,7 +136,7 @@ class Scope:
         self._state: Any = None
         self._filtered = self._snapshotted = self._announced = self._closed = False
         self._kept_by: tuple[StreamChannel[Any], ...] = ()
-        self._routes: dict[str | tuple[Stage, str], tuple[Stage, ...]] = {}
+        self._routes: dict[str | tuple[Stage | int, str], tuple[Stage, ...]] = {}
         tree.scopes[self.namespace] = self
 
     def adopt(self, channel: StreamChannel[Any]) -> None:
@@ -289,19 +289,23 @@ class Scope:
 
     def _route(self, method: str) -> tuple[Stage, ...]:
         if (route := self._routes.get(method)) is None:
-            stages: list[Stage] = []
-            scope: Scope | None = self
-            while scope is not None:
-                distance = self.depth - scope.depth
-                for stage in scope.stages:
-                    if (stage.reach is None or distance <= stage.reach) and (
-                        stage.methods is None or method in stage.methods
-                    ):
-                        stages.append(stage)
-                scope = scope.parent
-            stages.sort(key=_TIER)
-            route = self._routes[method] = tuple(stages)
+            route = self._routes[method] = tuple(sorted(self._reached(method, 0), key=_TIER))
         return route
+
+    def _reached(self, method: str, distance: int) -> tuple[Stage, ...]:
+        """The stages here and above that see such an event from `distance` levels below."""
+        if (stages := self._routes.get((distance, method))) is None:
+            stages = tuple([
+                stage
+                for stage in self.stages
+                if (stage.methods is None or method in stage.methods)
+                and (stage.reach is None or distance <= stage.reach)
+            ])  # fmt: skip
+            if self.parent is not None:
+                stages += self.parent._reached(method, distance + 1)
+            if distance:  # sibling subgraphs all ask the same
+                self._routes[distance, method] = stages
+        return stages
 
     def _dispatch(
         self,

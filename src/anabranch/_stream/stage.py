@@ -120,7 +120,7 @@ class Stage:
         if not self.registered:
             return
         transformer, work = self.transformer, self.scope.work
-        awaits = error is None and overrides(transformer, "afinalize")
+        awaits = error is None and type(transformer).afinalize is not StreamTransformer.afinalize
         if awaits and work.cancelled is not None:
             error, work.cut = work.cancelled, True  # it would be cancelled as it began
         turn = this_thread.turn
