@@ -102,11 +102,18 @@ def check_anthropic(body):
         demand(message["role"] in ("user", "assistant"), f"No role {message['role']!r}.")
         is_prefill = message is messages[-1] and message["role"] == "assistant"
         demand(message["content"] or is_prefill, "A message is empty.")
-    waiting, made = [], []
+    for block in anthropic_blocks(body.get("system", "")):
+        demand(block["type"] == "text", "The system prompt holds only text.")
+        _check_block("system", block)
+    waiting, made, running, served = [], [], set(), set()
     for role, run in groupby(messages, lambda message: message["role"]):  # the API joins these
         blocks = [block for message in run for block in anthropic_blocks(message["content"])]
         for block in blocks:
             _check_block(role, block)
+            _check_server_tool(role, block, running, served)
+        if role == "assistant" and blocks:
+            kinds = [block["type"] for block in blocks]
+            demand(not kinds[-1].endswith("thinking"), "A reply ends in thinking.")
         answered = [block["tool_use_id"] for block in blocks if block["type"] == "tool_result"]
         demand(sorted(answered) == sorted(waiting), f"{waiting} are answered by {answered}.")
         leading = blocks[: len(answered)]
@@ -126,20 +133,51 @@ def anthropic_blocks(content):
     return content
 
 
+def _check_server_tool(role, block, running, served):
+    """A call that the server runs has its result before the user says more than results."""
+    caller = block.get("caller", {}).get("tool_id")
+    demand(not caller or caller in served, f"The caller {caller} is not in the history.")
+    if block["type"] in ("server_tool_use", "mcp_tool_use"):
+        running.add(block["id"])
+        served.add(block["id"])
+    elif block["type"].endswith("_tool_result"):
+        demand(block["tool_use_id"] in running, f"{block['tool_use_id']} follows no server call.")
+        running.remove(block["tool_use_id"])
+    elif role == "user" and block["type"] != "tool_result":
+        demand(not running, f"No result follows the server's calls {running}.")
+
+
+_SOURCES = {
+    "image": ("image/jpeg", "image/png", "image/gif", "image/webp"),
+    "document": ("application/pdf", "text/plain"),
+}
+_NOT_ANTHROPICS = ("reasoning", "tool_call", "server_tool_call", "server_tool_result", "file")
+
+
 def _check_block(role, block):
+    demand(block["type"] not in _NOT_ANTHROPICS, f"There is no block of type {block['type']}.")
+    demand(not block.keys() & {"extras", "annotations", "index"}, f"Unknown fields in {block}.")
     match block["type"]:
         case "text":
             demand(block["text"].strip(), "A text block is blank.")
+            for citation in block.get("citations", ()):
+                demand("file_id" not in citation, "A citation cannot name a file.")
+        case "image" | "document" as kind:
+            demand(role == "user" and "source" in block, f"A misplaced or sourceless {kind}.")
+            if "data" in (source := block["source"]):
+                demand(source["media_type"] in _SOURCES[kind], f"No {source['media_type']} {kind}.")
         case "thinking":
             demand(role == "assistant" and block.get("signature"), "Thinking is not signed.")
         case "tool_use":
             demand(role == "assistant", "Only the assistant makes calls.")
             demand(re.fullmatch(r"[a-zA-Z0-9_-]+", block["id"]), f"Bad call id {block['id']!r}.")
-            demand(block["name"], "A call has no name.")
+            demand(re.fullmatch(r"[a-zA-Z0-9_-]+", block["name"]), f"Bad name {block['name']!r}.")
             demand(isinstance(block["input"], dict), "A call's input is not an object.")
         case "tool_result":
             demand(role == "user", "Only the user gives results.")
             demand(block.get("content") or not block.get("is_error"), "An error result is empty.")
+            for part in anthropic_blocks(block.get("content", "")):
+                _check_block(role, part)
 
 
 def _check_function(function):

@@ -129,6 +129,53 @@ async def test_encrypted_reasoning_goes_back_to_responses(node):
     assert sent == [event("reasoning", summary=[part], **item)]
 
 
+async def test_server_tools_and_citations_go_back_to_their_provider_alone(node):
+    source = {"cited_text": "High.", "url": "https://example.com", "title": "Tides"}
+    cited = event("web_search_result_location", encrypted_index="i", **source)
+    search = event("server_tool_use", id="s1", name="web_search", input={})
+    page = event("web_search_result", url="u", title="Tides", encrypted_content="e")
+    found = event("web_search_tool_result", tool_use_id="s1", content=[page])
+    pieces = [event("input_json_delta", partial_json=piece) for piece in ('{"q"', ": 1}")]
+    start, high = event("text", text=""), event("text_delta", text="High")
+    reply = anthropic_message(
+        [
+            *anthropic_block(0, start, event("text_delta", text="Looking.")),
+            *anthropic_block(1, search, *pieces),
+            *anthropic_block(2, found),
+            *anthropic_block(3, start, event("citations_delta", citation=cited), high),
+            *anthropic_block(4, start, event("text_delta", text=", it says.")),
+        ],
+        output_tokens=1,
+    )
+    requests = []
+    with model_server(reply, requests=requests) as url:
+        model = node(langchain_model("anthropic", url, thinking={"type": "adaptive"}))
+        more = graph(a=model, b=lambda _: {"messages": ["More"]}, c=model)
+        chat = (await more.ainvoke(HELLO))["messages"]
+    assert chat[1].text == "Looking.\n\nHigh, it says."
+    looking, searched, result, claim, _ = requests[1]["messages"][1]["content"]
+    assert (looking["text"], searched) == ("Looking.", search | {"input": {"q": 1}})
+    assert (result["content"][0]["url"], claim["citations"]) == ("u", [cited])
+    assert to_langchain(chat, provider="openai")[1].content == chat[1].text
+
+
+async def test_a_running_total_of_usage_is_not_summed(node):
+    def counted(word, made):
+        usage = {"prompt_tokens": 5, "completion_tokens": made, "total_tokens": 5 + made}
+        return chat_chunk({"role": "assistant", "content": word}) | {"usage": usage}
+
+    with model_server([counted("a", 1), counted("b", 2), chat_chunk({}, "stop")]) as url:
+        state = await graph(m=node(langchain_model("chat", url))).ainvoke(HELLO)
+    assert state["messages"][-1].usage == {"input_tokens": 5, "output_tokens": 2, "total_tokens": 7}
+
+
+async def test_chat_openai_does_not_pass_on_a_streamed_refusal(node):
+    """The manual says so. When this fails, it can stop."""
+    with model_server([chat_chunk({"role": "assistant", "refusal": "No."}, "stop")]) as url:
+        reply = (await graph(m=node(langchain_model("chat", url))).ainvoke(HELLO))["messages"][-1]
+    assert (reply.text, reply.normalized_finish_reason) == ("", "stop")
+
+
 async def test_a_failed_request_fails_the_message_with_the_models_error(node):
     with model_server(500) as url:
         async with graph(m=node(langchain_model("chat", url))).stream_events(HELLO) as run:

@@ -80,13 +80,37 @@ async def test_interleaved_calls_are_joined_and_parsed_at_the_end():
     assert [(call["id"], call["args"]) for call in message.invalid_tool_calls] == [("c1", '{"b":')]
 
 
-async def test_usage_adds_up_even_after_the_finish_reason():
-    counted = chunk(usage_metadata={**USAGE, "input_token_details": {"cache_read": 1}})
+@pytest.mark.parametrize("input_again", [0, 5], ids=["increment", "running total"])
+async def test_usage_is_whole_even_after_the_finish_reason(input_again):
+    def counted(given, made):
+        usage = {"input_tokens": given, "output_tokens": made, "total_tokens": given + made}
+        return chunk(usage_metadata=usage)
+
     stop = chunk(response_metadata={"finish_reason": "stop"})
-    [message] = await convert(counted, stop, counted, last())
-    doubled = {key: 2 * count for key, count in USAGE.items()}
-    assert message.usage == {**doubled, "input_token_details": {"cache_read": 2}}
+    later = counted(input_again, 3 if input_again else 2)
+    [message] = await convert(counted(5, 1), stop, later, last())
+    assert message.usage == {"input_tokens": 5, "output_tokens": 3, "total_tokens": 8}
     assert message.finish_reason == "stop"
+
+
+async def test_blocks_of_every_kind_are_streamed_in_order():
+    image = {"type": "image", "url": "https://example.com/a.png"}
+    search = {"type": "server_tool_call_chunk", "index": 1}
+    contents = [
+        {"type": "text", "text": "a", "index": 0},
+        search | {"id": "s", "name": "search", "args": '{"q"'},
+        search | {"args": ": 1}"},
+        image,
+        {"type": "text", "text": "b", "index": 2},
+    ]
+    [message] = await convert(*(chunk([block]) for block in contents), last())
+    call = {"type": "server_tool_call", "id": "s", "name": "search", "args": {"q": 1}}
+    assert message.blocks == [
+        {"type": "text", "text": "a"},
+        call,
+        image,
+        {"type": "text", "text": "b"},
+    ]
 
 
 async def test_of_whole_messages_only_replies_are_expanded():

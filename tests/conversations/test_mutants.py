@@ -10,7 +10,8 @@ from anabranch._engine.leftovers import Leftovers
 from anabranch._protocol import history
 from anabranch._tools import node
 from anabranch.history import NEVER_RAN
-from anabranch.integrations import _requests, anthropic
+from anabranch.integrations import _requests
+from anabranch.integrations.anthropic import _request
 from anabranch.integrations.openai import _chat, _responses
 from conversations.agents import Agent
 from conversations.ledger import Fault
@@ -21,7 +22,7 @@ def sends_no_error_results(patch):
     def turns(*given):
         return [message for message in _requests.history(*given) if message.status != "error"]
 
-    for module in (_chat, _responses, anthropic):
+    for module in (_chat, _responses, _request):
         patch(module, "history", turns)
 
 

@@ -126,6 +126,7 @@ def sent_back(name, error):
         event("text", text="On it"),
         event("tool_use", id="c1", name="double", input={"n": 2}),
         event("tool_use", id="c2", name="double", input={"invalid_json": "{oops"}),
+        event("server_tool_use", id="s", name="web_search", input={}),
     ]
     results = [
         event("tool_result", tool_use_id="c1", content="4"),
@@ -223,7 +224,7 @@ async def test_calls_with_no_index_stay_apart_and_nan_is_invalid(apis):
             "length",
         ),
         ("anthropic", anthropic_message([], "refusal"), "", "refusal"),
-        ("anthropic", anthropic_message([], "pause_turn"), "", "other"),
+        ("anthropic", anthropic_message([], "pause_turn"), "", "paused"),
     ],
 )
 async def test_finish_reasons(apis, name, events, text, reason):

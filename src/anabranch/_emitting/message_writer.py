@@ -89,7 +89,10 @@ class BlockWriter(ABC):
         index: Hashable = None,
         **fields: Any,
     ) -> Awaitable[None]:
-        """The next piece of a call's JSON arguments. Later pieces need only `index` or `id`."""
+        """The next piece of a call's JSON arguments. Later pieces need only `index` or `id`.
+
+        A call that is given an `error` is invalid, and does not run.
+        """
         block = self._find_call(id, name, index)
         if block is None:
             block = self._start({"type": "tool_call_chunk", "id": id, "name": name, "args": ""})

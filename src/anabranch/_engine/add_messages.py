@@ -5,7 +5,11 @@ from typing import Annotated, Any, TypedDict
 
 from anabranch._protocol.commands import Overwrite, Writes
 from anabranch._protocol.errors import InvalidUpdateError
+from anabranch._protocol.langchain import is_langchain
 from anabranch._protocol.messages import Message, RemoveMessage, to_message
+
+_ALL = "__remove_all__"
+"""The id that removes every message: LangGraph's `REMOVE_ALL_MESSAGES`."""
 
 
 def read_messages(update: Any) -> list[Message | RemoveMessage]:
@@ -14,29 +18,9 @@ def read_messages(update: Any) -> list[Message | RemoveMessage]:
 
 
 def _read(item: Any) -> Message | RemoveMessage:
-    """LangChain's messages are known by their standard blocks, which are also ours."""
-    if not hasattr(item, "content_blocks"):
-        return to_message(item)
-    if item.type == "remove":
+    if is_langchain(item) and item.type == "remove":
         return RemoveMessage(item.id)
-    fields, about = vars(item), item.response_metadata
-    blocks = [{k: v for k, v in block.items() if k != "index"} for block in item.content_blocks]
-    for block in blocks:
-        if block.get("type") == "reasoning" and "model_provider" in about:
-            block["model_provider"] = about["model_provider"]  # the only one that takes it back
-    metadata = {"model": about.get("model_name"), "artifact": fields.get("artifact")}
-    return to_message(
-        {
-            **{key: fields.get(key) for key in ("id", "name", "tool_call_id", "status")},
-            "role": fields.get("role") or item.type.removesuffix("MessageChunk").lower(),
-            "blocks": blocks,
-            "tool_calls": fields.get("tool_calls") or None,
-            "invalid_tool_calls": fields.get("invalid_tool_calls") or None,
-            "usage": fields.get("usage_metadata"),
-            "finish_reason": about.get("finish_reason") or about.get("stop_reason"),
-            "metadata": {key: value for key, value in metadata.items() if value is not None},
-        }
-    )
+    return to_message(item)
 
 
 def messages_in(write: Any) -> list[Message]:
@@ -64,10 +48,14 @@ class MessageMerger:
         ):
             self._index([to_message(message) for message in left])
         messages, positions = self._messages, self._positions
-        removed = set()
+        removed: set[str] = set()
         for message in read_messages(right):
             position = positions.get(message.id)
             if isinstance(message, RemoveMessage):
+                if position is None and message.id == _ALL:
+                    self._index([])
+                    messages, positions, removed = self._messages, self._positions, set()
+                    continue
                 if position is None:
                     raise InvalidUpdateError(f"There is no message {message.id!r} to remove.")
                 removed.add(message.id)

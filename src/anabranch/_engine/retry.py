@@ -1,7 +1,11 @@
 """When, and how soon, a failed node runs again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from math import isfinite
+from time import time
+lazy from email.utils import mktime_tz, parsedate_tz
 lazy from random import random
 
 from anabranch._protocol.errors import AnabranchError
@@ -26,13 +30,40 @@ _MISTAKES = (
 def may_pass(error: Exception) -> bool:
     """The default `retry_on`: all but programming mistakes and refused HTTP requests."""
     status = getattr(getattr(error, "response", None), "status_code", None)
+    if _header(error, "x-should-retry") == "true":
+        return True
     if isinstance(status, int) and status >= 400:  # an error in mid-stream comes with 200
         return status >= 500 or status in (408, 429)
     return isinstance(error, ConnectionError | TimeoutError) or not isinstance(error, _MISTAKES)
 
 
+def _header(error: Exception, name: str) -> str:
+    """From the HTTP response that an SDK's error holds. Empty if there is none."""
+    headers = getattr(getattr(error, "response", None), "headers", None)
+    return str(headers.get(name, "")) if isinstance(headers, Mapping) else ""
+
+
+def _asked_wait(error: Exception) -> float:
+    """The seconds that the server asks for, or 0."""
+    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+        with suppress(ValueError):
+            seconds = float(_header(error, name)) / per_second
+            return seconds if isfinite(seconds) else 0
+    if header := _header(error, "retry-after"):
+        with suppress(ValueError, OverflowError):
+            if date := parsedate_tz(header):
+                return mktime_tz(date) - time()
+    return 0
+
+
 @dataclass(frozen=True, slots=True)
 class RetryPolicy:
+    """Runs a failed node again, after a wait that grows with each attempt.
+
+    If the error holds an HTTP response, the wait is the one that `Retry-After` asks for. There is
+    no retry if that is longer than `max_interval`, or if `x-should-retry` is `false`.
+    """
+
     initial_interval: float = 0.5
     backoff_factor: float = 2.0
     max_interval: float = 128.0
@@ -61,7 +92,14 @@ class RetryPolicy:
             return isinstance(error, retry_on)
         return retry_on(error) if callable(retry_on) else isinstance(error, tuple(retry_on))
 
-    def delay_after(self, attempt: int) -> float:
+    def delay_after(self, attempt: int, error: Exception | None = None) -> float | None:
+        """The seconds to wait after this attempt failed. None if there is to be no other."""
+        if error is not None:
+            asked = _asked_wait(error)
+            if asked > self.max_interval or _header(error, "x-should-retry") == "false":
+                return None
+            if asked > 0:
+                return asked
         growth = self.backoff_factor ** min(attempt - 1, 64)
         delay = min(self.max_interval, self.initial_interval * growth)
         return delay * (1 + random()) if self.jitter else delay

@@ -254,8 +254,10 @@ class Task(TaskContext):
         policy = next((policy for policy in self.spec.retries if policy.covers(error)), None)
         if policy is None or attempt >= policy.max_attempts:
             raise error
+        if (delay := policy.delay_after(attempt, error)) is None:
+            raise error
         self.handed_up.clear()
-        await sleep(policy.delay_after(attempt))
+        await sleep(delay)
         if self.ledger is not None:
             await self.ledger.restart()
 

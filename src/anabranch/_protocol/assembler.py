@@ -52,7 +52,7 @@ class GrowingBlock:
         if not content.get("id"):
             content["id"] = self.spare_id = self.spare_id or new_call_id()
         content["name"] = content.get("name") or ""
-        if objection:
+        if objection := objection or content.get("error"):
             return {**content, "type": "invalid_tool_call", "error": objection}
         return parse_call(content)
 

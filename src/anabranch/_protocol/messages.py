@@ -21,6 +21,7 @@ from anabranch._protocol.blocks import (
 )
 from anabranch._protocol.blocks import ToolCall as ToolCall
 from anabranch._protocol.ids import new_id
+from anabranch._protocol.langchain import is_langchain, langchain_dict
 
 Role = Literal["human", "ai", "system", "tool"]
 
@@ -265,8 +266,10 @@ def _outline(block: Block, content_is_text: bool) -> Block:
 
 def _for_pydantic(value: Any) -> Message:
     try:
-        if isinstance(value, Message | Mapping):
-            return to_message(value if isinstance(value, Message) else {"content": None, **value})
+        if isinstance(value, Mapping):
+            return to_message({"content": None, **value})
+        if isinstance(value, Message) or is_langchain(value):
+            return to_message(value)
     except TypeError as error:  # pydantic reports only a ValueError as bad input
         raise ValueError(str(error)) from None
     raise ValueError(f"Give a Message or a dict, not {type(value).__name__}.")
@@ -280,7 +283,7 @@ class RemoveMessage:
 
 
 def to_message(value: Any) -> Message:
-    """Read a `Message`, a user's text, a `(role, content)` pair or a dict."""
+    """Read a `Message`, a user's text, a `(role, content)` pair, a dict or LangChain's message."""
     match value:
         case Message():
             return value
@@ -299,6 +302,8 @@ def to_message(value: Any) -> Message:
             if value.get("content") or "blocks" not in options:
                 options["content"] = value.get("content") or ""
             return _checked(Message.from_dict({"role": role, **options}))
+        case _ if is_langchain(value):
+            return to_message(langchain_dict(value))
     raise TypeError(
         f"Cannot read {value!r:.80} as a message. Give a Message, a string, "
         "a (role, content) pair, or a dict with 'role' and 'content'."

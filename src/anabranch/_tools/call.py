@@ -16,6 +16,7 @@ from anabranch._protocol.commands import Command, Send
 from anabranch._protocol.errors import RunAborted
 from anabranch._protocol.history import IN_DOUBT, Exchange
 from anabranch._protocol.interrupts import Ledger, failures_first, interrupts_in
+from anabranch._protocol.langchain import is_langchain
 from anabranch._protocol.messages import Message, to_message
 from anabranch._tools.tool import Tool
 
@@ -109,6 +110,8 @@ def _result(context: ToolCallContext, call: Mapping[str, Any], value: Any) -> Me
             results += own
             context.commands.append(rest)
         value = results[0] if results else "Done."
+    if is_langchain(value):
+        value = to_message(value)
     if isinstance(value, Message) and value.role == "tool" and value.tool_call_id == call["id"]:
         return replace(value, name=value.name or call["name"], status=value.status or "success")
     content = _content(value)

@@ -88,8 +88,13 @@ class ToolNode:
 
 
 def tools_condition(state: Any, messages_key: str = "messages") -> Literal["tools", "__end__"]:
-    """Route to `tools` if the last message has calls, valid or not, and else to the end."""
-    return "tools" if open_calls(_chat_in(state, messages_key)[-1:]) else "__end__"
+    """Route to `tools` if the last message has calls, valid or not, and else to the end.
+
+    A reply that its provider paused goes to `tools` too, and so back to the model, to go on.
+    """
+    last = to_message(_chat_in(state, messages_key)[-1])
+    goes_on = last.normalized_finish_reason == "paused" or open_calls([last])
+    return "tools" if goes_on else "__end__"
 
 
 def _due_calls(chat: list[Any], ledger: Ledger | None) -> list[Exchange]:

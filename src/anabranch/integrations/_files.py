@@ -94,6 +94,10 @@ def _portable(block: Json) -> tuple[Api | None, Json | None]:
             kind = "file" if kind == "document" else kind
             fields = {"type": kind, "base64": data, "mime_type": source.get("media_type")}
             return "anthropic", source | fields
+        case {"type": "text-plain"} | {"type": "file", "source_type": "text"}:  # LangChain's
+            text = block.get("text")
+            data = b64encode(text.encode()).decode() if text else block.get("base64")
+            return None, {"mime_type": "text/plain", **block, "type": "file", "base64": data}
         case {"type": kind, "source_type": source} if kind in _KINDS:  # LangChain's older form
             file_id = block.get("id") if source == "id" else None
             return None, {**block, "base64": block.get("data"), "file_id": file_id}

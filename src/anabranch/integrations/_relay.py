@@ -26,6 +26,7 @@ _ENDINGS = {
         "sensitive",
     ),
     "refusal": ("refusal",),
+    "paused": ("pause_turn", "compaction"),
     "incomplete": (
         *("error", "abort", "server_timeout", "insufficient_system_resource", "network_error"),
         *("malformed_function_call", "function_call_filter"),

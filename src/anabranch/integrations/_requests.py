@@ -14,6 +14,7 @@ lazy from hashlib import sha256
 
 from anabranch import Message, ToolCall, add_messages
 from anabranch.history import NO_RESULT, Exchange, pair_calls
+from anabranch.integrations._paragraphs import as_written
 lazy from anabranch import Tool, ToolNode
 
 type Tools = Iterable[Any] | ToolNode
@@ -99,7 +100,7 @@ def _reply(
             result = exchange.result or exchange.error(block.get("error") or NO_RESULT)
             results.append(_with(result, _content(result), call_id))
         elif not is_foreign:
-            blocks.append(_typed(block))
+            blocks.append(_typed(as_written(block) if kind == "text" else block))
         elif kind == "text":
             blocks.append(_typed({"type": "text", "text": block["text"]}))
     return [_with(reply, blocks), *results] if _says_something(blocks) else []
@@ -119,7 +120,7 @@ def _call(block: Json, call_id: str, is_foreign: bool) -> Json:
     """Servers parse past arguments, so broken ones go back inside an object."""
     args = block.get("args")
     if not isinstance(args, Mapping):
-        args = _as_object(str(args or ""))
+        args = as_object(str(args or ""))
     call = {"type": "tool_call", "id": call_id, "name": legal_name(block.get("name")), "args": args}
     return call if is_foreign else {k: v for k, v in block.items() if k != "error"} | call
 
@@ -189,7 +190,7 @@ def calls_of(message: Message) -> list[ToolCall]:
     return list(message.tool_calls)
 
 
-def _as_object(text: str) -> Json:
+def as_object(text: str) -> Json:
     with suppress(ValueError, RecursionError):
         if isinstance(args := json.loads(text or "{}"), dict):
             json.dumps(args, allow_nan=False)  # Python reads NaN, which no request can carry
@@ -218,6 +219,11 @@ def describe(tools: Tools, schema_key: str) -> list[Json]:
 def cannot_send(what: object, api: Api, advice: str) -> ValueError:
     """The error for a part of a history that `api` has no form for."""
     return ValueError(f"Cannot send {what} to {_TITLES[api]}. {advice}")
+
+
+def without(fields: Mapping[str, Any], *names: str) -> Json:
+    """`fields` less those of these names, and less those that are None."""
+    return {key: value for key, value in fields.items() if value is not None and key not in names}
 
 
 def without_empty(**fields: Any) -> Json:

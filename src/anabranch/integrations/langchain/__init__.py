@@ -41,7 +41,7 @@ def relay_sync(stream: Iterator[AIMessage], *, hidden: bool = False) -> Message:
 class _ChunkDecoder(Decoder):
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
-        self._reader = ChunkReader(reply)
+        self._reader = ChunkReader(reply, apart=True)
 
     def feed(self, event: Any) -> None:
         if not isinstance(event, AIMessage):

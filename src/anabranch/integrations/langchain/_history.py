@@ -1,50 +1,95 @@
 """Our messages as LangChain's."""
 
-from dataclasses import replace
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 
 from anabranch import Message
-from anabranch.integrations._requests import Json, calls_of, history, without_empty
+from anabranch.integrations._requests import Json, history, without, without_empty
+from anabranch.integrations._server_calls import ServerCalls
+
+_CALLS = ("tool_call", "invalid_tool_call")
 
 
-def to_langchain(messages: Any) -> list[BaseMessage]:
-    """The input for a chat model, from anything that `add_messages` takes."""
-    return [
-        langchain_message(replace(message, tool_calls=calls_of(message), invalid_tool_calls=[]))
-        for message in history(messages, "langchain")
-    ]
+def to_langchain(messages: Any, *, provider: str | None = None) -> list[BaseMessage]:
+    """The input for a chat model, from anything that `add_messages` takes.
+
+    In a chat that changes providers, give the model's `provider`, such as `"anthropic"`. Another
+    provider's replies then have only their text and calls.
+    """
+    chat = history(messages, "langchain")
+    server_calls = ServerCalls(chat, "langchain")
+    return [langchain_message(message, provider, server_calls) for message in chat]
 
 
-def langchain_message(message: Message, id: str | None = None) -> BaseMessage:
-    fields: Json = {"content": message.content, "name": message.name, "id": id}
+def langchain_message(
+    message: Message, provider: str | None = None, server_calls: ServerCalls | None = None
+) -> BaseMessage:
+    """With `server_calls`, a reply of Anthropic's has only those that it takes back."""
+    kept = {key: message.metadata.get(key) for key in ("additional_kwargs", "response_metadata")}
+    content = message.content
+    fields: Json = {"content": content, "name": message.name, "id": message.id, **without(kept)}
     match message.role:
         case "human":
             return HumanMessage(**fields)
         case "system":
             return SystemMessage(**fields)
         case "tool":
-            status = message.status or "success"
-            return ToolMessage(**fields, tool_call_id=message.tool_call_id, status=status)
-    calls = [{"id": c["id"], "name": c["name"], "args": c["args"]} for c in message.tool_calls]
-    # Given the provider, LangChain sends reasoning back to it and to no other.
-    if reasoning := [block for block in message.reasoning_blocks if block.get("model_provider")]:
-        provider = reasoning[0]["model_provider"]
-        fields["response_metadata"] = {"model_provider": provider, "output_version": "v1"}
-        fields["content"] = [
-            *map(_reasoning_block, reasoning),
-            *([{"type": "text", "text": message.text}] if message.text else ()),
-            *({"type": "tool_call", **call} for call in calls),
-        ]
-    invalid = message.invalid_tool_calls
+            return ToolMessage(
+                **fields,
+                tool_call_id=message.tool_call_id,
+                status=message.status or "success",
+                artifact=message.metadata.get("artifact"),
+            )
     return AIMessage(
-        **fields, tool_calls=calls, invalid_tool_calls=invalid, usage_metadata=message.usage
+        **fields | _reply_fields(message, provider, server_calls),
+        tool_calls=[{key: c[key] for key in ("id", "name", "args")} for c in message.tool_calls],
+        invalid_tool_calls=[
+            {key: call.get(key) for key in ("id", "name", "args", "error")}
+            for call in message.invalid_tool_calls
+        ],
+        usage_metadata=message.usage,
     )
 
 
-def _reasoning_block(block: Json) -> Json:
+def _reply_fields(reply: Message, provider: str | None, server_calls: ServerCalls | None) -> Json:
+    """LangChain turns standard blocks back into a provider's, if told whose they are."""
+    about, api = reply.metadata.get("response_metadata", {}), reply.metadata.get("api")
+    marks = (block.get("model_provider") for block in reply.reasoning_blocks)
+    origin = about.get("model_provider") or next(filter(None, marks), None)
+    if api not in (None, "langchain") or (provider and origin and origin != provider):
+        return {"content": reply.text, "additional_kwargs": {}, "response_metadata": {}}
+    if not (api or origin):
+        return {}
+    blocks = server_calls.paired(reply) if server_calls and origin == "anthropic" else reply.blocks
+    blocks = _for_openai(blocks) if origin == "openai" else blocks
+    blocks = [_standard(block) for block in blocks]
+    if all(map(_is_plain, blocks)) and isinstance(reply.content, str):
+        return {}
+    standard = without_empty(model_provider=origin, output_version="v1")
+    return {"content": blocks, "response_metadata": about | standard}
+
+
+def _for_openai(blocks: list[Json]) -> list[Json]:
+    """Less what `ChatOpenAI` would send twice, as a custom tool's call, or in no API's form."""
+    values = [block.get("value", {}) for block in blocks]
+    twice = {value["call_id"] for value in values if "call_id" in value}
+    return [
+        block
+        for block, value in zip(blocks, values, strict=True)
+        if not (block["type"] in _CALLS and block["id"] in twice)
+        and value.get("type") != "thinking"
+    ]
+
+
+def _is_plain(block: Json) -> bool:
+    if block["type"] == "text":
+        return len(block) == 2
+    return block["type"] in _CALLS and "extras" not in block
+
+
+def _standard(block: Json) -> Json:
     if "non_standard" in block:
         return {"type": "non_standard", "value": block["non_standard"]}
-    kept = without_empty(id=block.get("id"), extras=block.get("extras"))
-    return {"type": "reasoning", "reasoning": block["reasoning"], **kept}
+    empty = [key for key in ("extras", "reasoning") if not block.get(key)]
+    return without(block, "model_provider", *empty)

@@ -70,4 +70,4 @@ def _value(value: Any) -> Any:
 def _item(item: Any) -> Any:
     if isinstance(item, RemoveMessage):
         return theirs.RemoveMessage(id=item.id)
-    return langchain_message(item, id=item.id) if isinstance(item, Message) else item
+    return langchain_message(item) if isinstance(item, Message) else item

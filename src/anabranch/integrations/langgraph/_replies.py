@@ -90,6 +90,7 @@ class Replies:
     ) -> list[tuple[Namespace, Data]]:
         events: list[tuple[Namespace, Data]] = []
         for reply in map(self._forget, keys):
+            reply.reader.close()
             self._heard(reply.task_id, reply.writer.message)
             if error is None and not is_from_model(reply.source):
                 reply.writer.finish()
