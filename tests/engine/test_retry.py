@@ -1,3 +1,5 @@
+from email.utils import formatdate
+from time import time
 from types import SimpleNamespace
 
 import anyio
@@ -11,9 +13,9 @@ def at_once(**options):
     return RetryPolicy(initial_interval=0, **options)
 
 
-def http_error(status):
+def http_error(status, headers=None):
     error = Exception(status)
-    error.response = SimpleNamespace(status_code=status)
+    error.response = SimpleNamespace(status_code=status, headers=headers)
     return error
 
 
@@ -87,3 +89,30 @@ async def test_the_wait_between_attempts_can_be_cancelled():
 def test_a_bad_policy_names_its_argument(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         RetryPolicy(**options)
+
+
+@pytest.mark.parametrize(
+    ("headers", "wait"),
+    [
+        ({"retry-after": "7"}, 7),
+        ({"retry-after": "7", "retry-after-ms": "1500"}, 1.5),
+        *(({"retry-after": odd}, 0.5) for odd in ("soon", "-1", "nan", "inf", formatdate(0))),
+        ({"retry-after": "129"}, None),
+    ],
+)
+def test_the_wait_is_the_one_that_the_server_asks_for(headers, wait):
+    assert RetryPolicy(jitter=False).delay_after(1, http_error(429, headers)) == wait
+
+
+def test_the_server_may_name_a_date():
+    error = http_error(503, {"retry-after": formatdate(time() + 100, usegmt=True)})
+    assert 40 < RetryPolicy().delay_after(1, error) <= 100
+
+
+async def test_the_server_says_whether_and_when_to_retry():
+    asked = http_error(400, {"x-should-retry": "true", "retry-after-ms": "1"})
+    with anyio.fail_after(20):
+        state = await flaky([asked], RetryPolicy(initial_interval=100)).ainvoke({})
+    assert state["log"] == ["done"]
+    with pytest.raises(Exception, match="500"):
+        await flaky([http_error(500, {"x-should-retry": "false"})], at_once()).ainvoke({})

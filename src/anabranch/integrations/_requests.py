@@ -12,7 +12,7 @@ from math import isfinite
 from typing import Any, Literal
 lazy from hashlib import sha256
 
-from anabranch import Message, ToolCall, add_messages
+from anabranch import Message, add_messages
 from anabranch.history import NO_RESULT, Exchange, pair_calls
 from anabranch.integrations._paragraphs import as_written
 lazy from anabranch import Tool, ToolNode
@@ -184,10 +184,6 @@ def _with(message: Message, blocks: list[Json], call_id: str | None = None) -> M
         normalized_finish_reason=message.normalized_finish_reason,
         metadata=message.metadata,
     )
-
-
-def calls_of(message: Message) -> list[ToolCall]:
-    return list(message.tool_calls)
 
 
 def as_object(text: str) -> Json:
