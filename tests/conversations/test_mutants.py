@@ -12,7 +12,7 @@ from anabranch._tools import node
 from anabranch.history import NEVER_RAN
 from anabranch.integrations import _requests
 from anabranch.integrations.anthropic import _request
-from anabranch.integrations.openai import _chat, _responses
+from anabranch.integrations.openai import _chat_request, _responses_request
 from conversations.agents import Agent
 from conversations.ledger import Fault
 from conversations.player import play
@@ -22,7 +22,7 @@ def sends_no_error_results(patch):
     def turns(*given):
         return [message for message in _requests.history(*given) if message.status != "error"]
 
-    for module in (_chat, _responses, _request):
+    for module in (_chat_request, _responses_request, _request):
         patch(module, "history", turns)
 
 

@@ -1,10 +1,11 @@
 """Our messages as LangChain's."""
 
+from dataclasses import replace
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 
-from anabranch import Message
+from anabranch import Message, add_messages
 from anabranch.integrations._requests import Json, history, without, without_empty
 from anabranch.integrations._server_calls import ServerCalls
 
@@ -17,14 +18,25 @@ def to_langchain(messages: Any, *, provider: str | None = None) -> list[BaseMess
     In a chat that changes providers, give the model's `provider`, such as `"anthropic"`. Another
     provider's replies then have only their text and calls.
     """
+    if provider:
+        messages = [_as_seen_by(provider, message) for message in add_messages([], messages)]
     chat = history(messages, "langchain")
     server_calls = ServerCalls(chat, "langchain")
-    return [langchain_message(message, provider, server_calls) for message in chat]
+    return [langchain_message(message, server_calls) for message in chat]
 
 
-def langchain_message(
-    message: Message, provider: str | None = None, server_calls: ServerCalls | None = None
-) -> BaseMessage:
+def _as_seen_by(provider: str, message: Message) -> Message:
+    origin = _provider_of(message)
+    return message if origin in (None, provider) else replace(message, metadata={"api": origin})
+
+
+def _provider_of(reply: Message) -> str | None:
+    """It is in the `response_metadata`, or else in a reasoning block."""
+    holders = (reply.metadata.get("response_metadata", {}), *reply.reasoning_blocks)
+    return next(filter(None, (holder.get("model_provider") for holder in holders)), None)
+
+
+def langchain_message(message: Message, server_calls: ServerCalls | None = None) -> BaseMessage:
     """With `server_calls`, a reply of Anthropic's has only those that it takes back."""
     kept = {key: message.metadata.get(key) for key in ("additional_kwargs", "response_metadata")}
     content = message.content
@@ -42,7 +54,7 @@ def langchain_message(
                 artifact=message.metadata.get("artifact"),
             )
     return AIMessage(
-        **fields | _reply_fields(message, provider, server_calls),
+        **fields | _reply_fields(message, server_calls),
         tool_calls=[{key: c[key] for key in ("id", "name", "args")} for c in message.tool_calls],
         invalid_tool_calls=[
             {key: call.get(key) for key in ("id", "name", "args", "error")}
@@ -52,12 +64,11 @@ def langchain_message(
     )
 
 
-def _reply_fields(reply: Message, provider: str | None, server_calls: ServerCalls | None) -> Json:
+def _reply_fields(reply: Message, server_calls: ServerCalls | None) -> Json:
     """LangChain turns standard blocks back into a provider's, if told whose they are."""
     about, api = reply.metadata.get("response_metadata", {}), reply.metadata.get("api")
-    marks = (block.get("model_provider") for block in reply.reasoning_blocks)
-    origin = about.get("model_provider") or next(filter(None, marks), None)
-    if api not in (None, "langchain") or (provider and origin and origin != provider):
+    origin = _provider_of(reply)
+    if api not in (None, "langchain"):
         return {"content": reply.text, "additional_kwargs": {}, "response_metadata": {}}
     if not (api or origin):
         return {}
