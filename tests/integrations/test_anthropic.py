@@ -203,6 +203,7 @@ AWKWARD = {
     "an empty failure": ["Hi", called("c"), Message("tool", " ", tool_call_id="c", status="error")],
     "what JSON cannot carry": ["\ud83d", called("c", a=float("nan"), b={1: "\udc00"}, c={2})],
     "data for a result": ["Hi", called("c"), Message("tool", [{"rows": 2}], tool_call_id="c")],
+    "odd extras": [Message("human", [text("Hi", extras=1), event("image", url="u", extras=1)])],
     "another API's blocks": ["Hi", Message("ai", blocks=FOREIGN, metadata={"api": "responses"})],
     "a node's own blocks": ["Hi", Message("ai", blocks=FOREIGN[1:])],
 }

@@ -50,7 +50,8 @@ def file_in(block: Json, api: Api) -> File | None:
     if form == api or fields is None:
         return None
     url, data, mime_type = fields.get("url"), fields.get("base64"), fields.get("mime_type")
-    file_id, extras = fields.get("file_id"), fields.get("extras") or {}
+    file_id = fields.get("file_id")
+    extras = fields["extras"] if isinstance(fields.get("extras"), dict) else {}
     filename = fields.get("filename") or extras.get("filename")
     what = f"a block of type {block['type']!r}"
     if not all(isinstance(part, str | None) for part in (url, data, mime_type, file_id, filename)):

@@ -144,8 +144,8 @@ def _text(block: Json) -> Json:
 
 
 def _options(block: Json, *names: str) -> Json:
-    extras = block.get("extras") or {}
-    return {name: extras[name] for name in names if name in extras}
+    extras = block.get("extras")  # a client may have put anything here
+    return {name: extras[name] for name in names if isinstance(extras, dict) and name in extras}
 
 
 def _without_blanks(blocks: list[Json]) -> list[Json]:
