@@ -178,6 +178,10 @@ async def test_every_item_goes_back_as_it_came(reply_to, events):
     reply = await reply_to("responses", events)
     assert (reply.text, reply.reasoning) == ("Looking.\n\nHere", "One.\n\nTwo.")
     assert [call["id"] for call in reply.tool_calls] == ["c1"]
+    ((text, (citation, _)),) = [
+        (block["text"], block["annotations"]) for block in reply.blocks if "annotations" in block
+    ]
+    assert text[citation["start_index"] : citation["end_index"]] == "Here"
     assert event("image", id="ig_1", mime_type="image/png", base64="aGk=") in reply.blocks
     results = [block for block in reply.blocks if block["type"] == "server_tool_result"]
     assert {b["tool_call_id"]: b["status"] == "error" for b in results} == {

@@ -7,8 +7,8 @@ from typing import Any
 from anabranch import Reply
 from anabranch.integrations._events import DONE
 from anabranch.integrations._relay import Decoder
-from anabranch.integrations._requests import Json, without_empty
-from anabranch.integrations.openai._common import citation_of, omit, write_usage
+from anabranch.integrations._requests import Json, without, without_empty
+from anabranch.integrations.openai._common import citation_of, write_usage
 
 REASONING_FIELDS = ("reasoning_content", "reasoning")
 """Where compatible servers put reasoning. OpenAI's own sends none in this format."""
@@ -119,7 +119,7 @@ class ChatDecoder(Decoder):
             self.reply.block(part)
             self._run += 1
             return
-        if (fields := omit(part, "type", "thinking")) or self._thinking_run != self._run:
+        if (fields := without(part, "type", "thinking")) or self._thinking_run != self._run:
             self._thinking_run = self._run
             self.reply.reasoning(index=self._run, extras={"part": fields})
         thought = part.get("thinking") or ""
@@ -130,7 +130,7 @@ class ChatDecoder(Decoder):
     def _call(self, call: Json) -> None:
         self._calls = True
         function, index = call.get("function") or {}, call.get("index")
-        extras = without_empty(**omit(call, "index", "id", "type", "function", "custom"))
+        extras = without_empty(**without(call, "index", "id", "type", "function", "custom"))
         if custom := call.get("custom"):  # its input is free text
             function, extras = {"name": custom.get("name")}, extras | {"type": "custom"}
             self._custom_inputs.setdefault(index, []).append(custom.get("input") or "")
@@ -150,7 +150,7 @@ class ChatDecoder(Decoder):
         self.reply.block(call, index=call_id)
         if tool.get("output") is not None:
             result = {"type": "server_tool_result", "tool_call_id": call_id, "status": "success"}
-            output = omit(tool, "index", "type", "arguments")
+            output = without(tool, "index", "type", "arguments")
             self.reply.block(result | {"output": output}, index=(call_id, "result"))
 
     def _end_without_reason(self) -> None:
@@ -176,7 +176,7 @@ class ChatDecoder(Decoder):
             reply.reasoning(index="field", extras=extras)
         # An annotation has its fields under the name of its type.
         notes = _joined(pieces.pop("annotations", [[]]))
-        notes = [omit(n, n.get("type")) | (n.get(n.get("type")) or {}) for n in notes]
+        notes = [without(n, n.get("type")) | (n.get(n.get("type")) or {}) for n in notes]
         notes += [{"url": s} if isinstance(s, str) else s for s in self._sources]
         if notes:
             reply.text(index=self._run, annotations=list(map(citation_of, notes)))
@@ -226,6 +226,6 @@ def _image(url: str) -> Json:
 def _audio(pieces: list[Json]) -> Json:
     """Each piece is base64 of its own. The API streams audio only as 16-bit PCM."""
     data = b64encode(b"".join([b64decode(piece.get("data") or "") for piece in pieces])).decode()
-    fields = omit(_joined(pieces), "data", "transcript")
+    fields = without(_joined(pieces), "data", "transcript")
     block = {"type": "audio", "base64": data, "mime_type": "audio/pcm"}
     return block | without_empty(id=fields.pop("id", None), extras=fields)

@@ -12,10 +12,11 @@ from anabranch.integrations._requests import (
     describe,
     history,
     marked_result,
+    without,
     without_empty,
 )
 from anabranch.integrations.openai._chat_decoder import REASONING_FIELDS
-from anabranch.integrations.openai._common import ROLES, extras_of, function_of, omit
+from anabranch.integrations.openai._common import ROLES, extras_of, function_of
 
 _AUDIO_FORMATS = {
     **dict.fromkeys(("audio/wav", "audio/wave", "audio/x-wav", "audio/vnd.wave"), "wav"),
@@ -79,7 +80,7 @@ def _text(text: str) -> Json:
 def _part(block: Json) -> Json:
     """A block of a kind that is not known passes whole, for a server that knows it."""
     if block["type"] in ("text", "input_text"):
-        return omit(block, "id", "index", "extras", "annotations") | {"type": "text"}
+        return without(block, "id", "index", "extras", "annotations") | {"type": "text"}
     file = file_in(block, "chat")
     return block if file is None else _file_part(file)
 

@@ -34,10 +34,17 @@ def _details(reported: Json | None) -> dict[str, int]:
     }
 
 
-def citation_of(annotation: Json) -> Json:
-    """An annotation as a `Citation`, whose `extras` hold the rest of it."""
+def citation_of(annotation: Json, lead: int = 0) -> Json:
+    """An annotation as a `Citation`, whose `extras` hold the rest of it.
+
+    `lead` is the length of what was put ahead of the text that it cites.
+    """
     portable = {key: annotation[key] for key in _PORTABLE if key in annotation}
     extras = {key: value for key, value in annotation.items() if key not in _PORTABLE}
+    for key in ("start_index", "end_index") if lead else ():
+        if isinstance(portable.get(key), int):
+            extras[key] = portable[key]
+            portable[key] += lead
     named = without_empty(title=extras.get("filename"))
     return {"type": "citation", **named, **portable, **without_empty(extras=extras)}
 
@@ -54,10 +61,6 @@ def annotation_of(citation: Json) -> Json:
 def extras_of(block: Json) -> Json:
     extras = block.get("extras")
     return extras if isinstance(extras, dict) else {}
-
-
-def omit(fields: Json, *names: str) -> Json:
-    return {name: value for name, value in fields.items() if name not in names}
 
 
 def function_of(call: Json) -> Json:

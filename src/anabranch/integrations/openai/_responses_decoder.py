@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from openai import OpenAIError
 
 from anabranch import Reply
+from anabranch.integrations._paragraphs import Paragraphs
 from anabranch.integrations._relay import Decoder
-from anabranch.integrations._requests import Json, without_empty
-from anabranch.integrations.openai._common import citation_of, omit, write_usage
+from anabranch.integrations._requests import Json, without, without_empty
+from anabranch.integrations.openai._common import citation_of, write_usage
 from anabranch.integrations.openai._responses_items import (
     blocks_of,
     call_args,
@@ -17,7 +18,7 @@ from anabranch.integrations.openai._responses_items import (
 )
 
 GAP = "\n\n"
-"""Stands between two texts that would otherwise run together. It does not go back to the API."""
+"""Stands between the texts of one reasoning item. It does not go back to the API."""
 
 
 class ResponseFailed(OpenAIError):
@@ -49,8 +50,7 @@ class ResponsesDecoder(Decoder):
         self._items: dict[int | None, _Item] = {}
         self._written: dict[int | None, _Item] = {}
         """The items that have a block, in the order of their blocks."""
-        self._texts: dict[tuple[int | None, int], Json] = {}
-        """The `extras` of each text block."""
+        self._paragraphs = Paragraphs(reply)
         self._call_ids: dict[str | None, str] = {}
         self._logprobs: list[Json] = []
 
@@ -99,15 +99,11 @@ class ResponsesDecoder(Decoder):
                 return
             pieces = self._begin_text(item, at)
         pieces.append(text)
-        self.reply.text(text, index=(item.index, at))
+        self._paragraphs.write(text, (item.index, at))
 
     def _begin_text(self, item: _Item, at: int) -> list[str]:
-        if self._texts:  # at the end of the last text, where it moves no citation
-            last = next(reversed(self._texts))
-            self._texts[last]["gap"] = True
-            self.reply.text(GAP, index=last, extras=dict(self._texts[last]))
-        extras = self._texts[item.index, at] = without_empty(phase=item.fields.get("phase"))
-        fields = without_empty(id=item.fields.get("id"), extras=dict(extras))
+        phase = without_empty(phase=item.fields.get("phase"))
+        fields = without_empty(id=item.fields.get("id"), extras=phase)
         self.reply.text(index=(item.index, at), **fields)
         self._written[item.index] = item
         return item.parts.setdefault(("content", at), [])
@@ -174,10 +170,12 @@ class ResponsesDecoder(Decoder):
             self.refused |= is_refusal
             text = part.get("refusal" if is_refusal else "text")
             self._text(item, at, _rest(item, ("content", at), text))
-            if (extras := self._texts.get((item.index, at))) is not None:
-                extras |= about | without_empty(refusal=is_refusal)
-                cited = list(map(citation_of, part.get("annotations") or ()))
-                fields = without_empty(extras=dict(extras), annotations=cited)
+            if ("content", at) in item.parts:
+                added = self._paragraphs.extras((item.index, at))
+                lead = len(added.get("lead", ""))
+                cited = [citation_of(each, lead) for each in part.get("annotations") or ()]
+                extras = about | added | without_empty(refusal=is_refusal)
+                fields = without_empty(extras=extras, annotations=cited)
                 self.reply.text(index=(item.index, at), **fields)
         last = next(reversed(self._written.values()), item)
         if named and last is not item and last.fields.get("type") == "reasoning" and not item.parts:
@@ -188,7 +186,7 @@ class ResponsesDecoder(Decoder):
             for at, part in enumerate(item.fields.get(name) or ()):
                 self._reasoning(item, (name, at), _rest(item, (name, at), part.get("text")))
         parts = [[name, sum(map(len, pieces))] for (name, _), pieces in item.parts.items()]
-        rest = omit(item.fields, "type", "id", "summary", "content", "status", "created_by")
+        rest = without(item.fields, "type", "id", "summary", "content", "status", "created_by")
         self.reply.reasoning(index=item.index, extras=without_empty(**rest, parts=parts))
 
     def _describe(self, response: Json) -> None:

@@ -8,8 +8,8 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from anabranch.integrations._requests import Json, without_empty
-from anabranch.integrations.openai._common import extras_of, function_of, omit
+from anabranch.integrations._requests import Json, without, without_empty
+from anabranch.integrations.openai._common import extras_of, function_of
 
 _CLIENT_ARGS = {
     "custom_tool_call": ("input",),
@@ -41,9 +41,9 @@ def is_for_program(item: Json, tools: list[Json]) -> bool:
 def call_fields(item: Json) -> Json:
     """The `id`, `name` and `extras` of the `tool_call` for an item."""
     kind = item["type"]
-    extras = omit(item, "call_id", "name", "created_by", *_CLIENT_ARGS.get(kind, ("arguments",)))
+    extras = without(item, "call_id", "name", "created_by", *_CLIENT_ARGS.get(kind, ("arguments",)))
     if kind == "function_call":
-        own = omit(extras, "type", "status")
+        own = without(extras, "type", "status")
         return {"id": item.get("call_id"), "name": item.get("name"), "extras": own}
     name = item.get("name") or kind.removesuffix("_call")
     return {"id": item.get("call_id"), "name": name, "extras": extras}
@@ -75,7 +75,7 @@ def output_item(call: Json, output: str | list[Json], failed: bool) -> Json | No
     if call["type"] == "computer_call":
         for part in parts:
             if part["type"] == "input_image":
-                return head | {"output": omit(part, "detail") | {"type": "computer_screenshot"}}
+                return head | {"output": without(part, "detail") | {"type": "computer_screenshot"}}
     if not isinstance(output, str):
         return None
     match call["type"]:
@@ -114,12 +114,14 @@ def blocks_of(item: Json, call_ids: dict[str | None, str]) -> list[Json]:
     result = {"type": "server_tool_result", "status": "error" if failed else "success"}
     if kind.endswith("_output"):
         call_id = call_ids.get(item.get("call_id")) or item.get("call_id") or ""
-        return [result | {"tool_call_id": call_id, "output": omit(item, *_ABOUT), "extras": about}]
+        return [
+            result | {"tool_call_id": call_id, "output": without(item, *_ABOUT), "extras": about}
+        ]
     if not is_server_call(item):
         return [item]
     call_id = call_ids[item.get("call_id")] = item.get("id") or item.get("call_id") or kind
     name = item.get("name") or kind.removesuffix("_call")
-    args = omit(item, *_ABOUT, *_RESULTS)
+    args = without(item, *_ABOUT, *_RESULTS)
     blocks = [{"type": "server_tool_call", "id": call_id, "name": name, "args": args}]
     blocks[0]["extras"] = about
     output = {key: item[key] for key in _RESULTS if key in item}
@@ -147,4 +149,4 @@ def add_server_block(block: Json, items: list[Json], calls: dict[str, Json]) -> 
         case {"type": "image", "id": call_id, "base64": data}:
             calls.get(call_id, {})["result"] = data
         case _:
-            items.append(omit(block, "created_by"))
+            items.append(without(block, "created_by"))

@@ -18,9 +18,10 @@ from anabranch.integrations._requests import (
     describe,
     history,
     marked_result,
+    without,
     without_empty,
 )
-from anabranch.integrations.openai._common import ROLES, annotation_of, extras_of, omit
+from anabranch.integrations.openai._common import ROLES, annotation_of, extras_of
 from anabranch.integrations.openai._responses_decoder import GAP
 from anabranch.integrations.openai._responses_items import add_server_block, call_item, output_item
 
@@ -77,7 +78,7 @@ def _part(block: Json) -> Json:
     """A block of a kind that is not known passes whole, for a server that knows it."""
     if block["type"] == "text":
         unknown_here = ("id", "index", "extras", "annotations", "cache_control", "citations")
-        return omit(block, *unknown_here) | {"type": "input_text"}
+        return without(block, *unknown_here) | {"type": "input_text"}
     file = file_in(block, "responses")
     return block if file is None else _file_part(file)
 
@@ -134,10 +135,10 @@ def _plain_items(reply: Message) -> Iterator[Json]:
     spoken: Json | None = None
     for block in reply.blocks:
         if block["type"] == "text" and block["text"]:
-            phase = without_empty(phase=extras_of(block).get("phase") if is_own else None)
-            if spoken is not None and spoken.get("phase") == phase.get("phase"):
+            if spoken is not None and not is_own:  # another API may cut a sentence into blocks
                 spoken["content"] += block["text"]
             else:
+                phase = without_empty(phase=is_own and extras_of(block).get("phase"))
                 spoken = {"type": "message", "role": "assistant", "content": block["text"], **phase}
                 yield spoken
         elif block["type"] == "tool_call":
@@ -145,7 +146,7 @@ def _plain_items(reply: Message) -> Iterator[Json]:
             space = extras_of(block).get("namespace") if is_own else None
             yield call_item(block, without_empty(namespace=space))
         elif block["type"] == "compaction" and is_own and block.get("encrypted_content"):
-            yield omit(block, "id", "created_by")
+            yield without(block, "id", "created_by")
 
 
 def _own_items(blocks: list[Json]) -> list[Json]:
@@ -173,7 +174,7 @@ def _message(item_id: str | None, phase: str | None = None) -> Json:
 
 
 def _output_part(block: Json, extras: Json) -> Json:
-    text = block["text"].removesuffix(GAP) if extras.get("gap") else block["text"]
+    text = block["text"]
     if extras.get("refusal"):
         return {"type": "refusal", "refusal": text}
     annotations = map(annotation_of, block.get("annotations") or ())
@@ -192,7 +193,7 @@ def _reasoning(item_id: str | None, text: str, extras: Json) -> Json:
         part = {"type": _TEXT_TYPES[name], "text": text[start : start + length]}
         item.setdefault(name, []).append(part)
         start += length + len(GAP)
-    return item | omit(extras, "parts")
+    return item | without(extras, "parts")
 
 
 def _stored_items(blocks: list[Json]) -> list[Json]:
