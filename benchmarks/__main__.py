@@ -22,6 +22,7 @@ MODULES = [
     "relay",
     "redact",
     "checkpoints",
+    "postgres",
     "bridge",
     "cli",
     "server",

@@ -19,6 +19,8 @@ def rows_of(name, result):
     figures, unit = result["figures"], UNITS[result["measure"]]
     costs = [f"{short(figures[side])} {unit}" if side in figures else "" for side in (OURS, TRIO)]
     lead = [name, f"{result['size']:,}", *costs]
+    if not result["ratios"]:
+        yield "| " + " | ".join([*lead, "", "", ""]) + " |"
     for peer, ratio in result["ratios"].items():
         median, goal = ratio["median"], result["goals"].get(peer)
         cell = f"{median:.2f}x" if median < 3 else f"{short(median)}x"

@@ -2,28 +2,27 @@
 
 import signal
 
-import psycopg
 from checkpoint.saver_support import on, three_steps
 
 from anabranch import CheckpointError
-from anabranch.checkpoint import PostgresSaver
+from anabranch.checkpoint import PostgresSaver, _postgres
 
 
 def freeze_in_step_b(pipe, url, moment, lease):
-    """Stops itself in the transaction that stores "b", and reports how the run ended."""
-    real, armed = getattr(psycopg.Connection, moment), []
+    """Stops itself before the trip that has `moment` and stores "b". Reports how the run ended."""
+    real, armed = _postgres.exchange, []
 
-    def freeze(connection, *args, **options):
-        if armed and (moment == "commit" or args[0].startswith("INSERT")):
+    def freeze(connection, queries, patience):
+        if armed and any(sql.startswith(moment) for sql, _ in queries):
             armed.clear()
             pipe.send("freezing")
             signal.raise_signal(signal.SIGSTOP)
-        return real(connection, *args, **options)
+        return real(connection, queries, patience)
 
     async def arm():
         armed.append(True)
 
-    setattr(psycopg.Connection, moment, freeze)
+    _postgres.exchange = freeze
     with PostgresSaver(url, lease=lease, timeout=60) as saver:
         try:
             pipe.send(three_steps(saver, arm).invoke({}, on("t")))

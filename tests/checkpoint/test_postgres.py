@@ -7,9 +7,11 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from uuid import uuid4
 
 import anyio
@@ -17,10 +19,10 @@ import psycopg
 import pytest
 from checkpoint.postgres_support import freeze_in_step_b
 from checkpoint.saver_support import busy_graph, on, start_or_resume, three_steps
-from services import PostgresServer
+from services import PgBouncer, PostgresServer, PostgresStandby, Proxy
 
 from anabranch import CheckpointError, ThreadBusy
-from anabranch.checkpoint import InMemorySaver, PostgresSaver, Record, check_saver
+from anabranch.checkpoint import InMemorySaver, PostgresSaver, Record, _postgres, check_saver
 
 DONE = {"log": ["a", "b", "c"]}
 
@@ -121,7 +123,7 @@ def frozen_owner(*args):
 
 
 @pytest.mark.parametrize(
-    ("moment", "message"), [("execute", "no longer holds"), ("commit", "lost in a commit")]
+    ("moment", "message"), [("BEGIN", "no longer holds"), ("COMMIT", "lost in a commit")]
 )
 def test_a_paused_owner_blocks_nobody_and_cannot_overwrite_its_successor(url, moment, message):
     with frozen_owner(url, moment, 600) as (process, pipe), PostgresSaver(url) as saver:
@@ -138,7 +140,7 @@ def test_a_paused_owner_blocks_nobody_and_cannot_overwrite_its_successor(url, mo
 
 
 def test_the_thread_of_a_killed_owner_resumes(url):
-    with frozen_owner(url, "execute", 600):
+    with frozen_owner(url, "COMMIT", 600):
         pass
     with PostgresSaver(url) as saver:
         assert three_steps(saver).invoke(None, on("t")) == DONE
@@ -159,31 +161,130 @@ async def test_a_thread_that_waits_for_its_lock_holds_up_no_other(url):
 
 
 @pytest.fixture
-def lose_next_answer(monkeypatch):
-    armed = []
-
-    def commit(connection, real=psycopg.Connection.commit):
-        real(connection)
-        if armed:
-            armed.clear()
-            connection.close()
-            raise psycopg.OperationalError("server closed the connection unexpectedly")
-
-    monkeypatch.setattr(psycopg.Connection, "commit", commit)
-    return lambda: armed.append(True)
+def proxy(server):
+    with Proxy(server.port) as proxy:
+        yield proxy
 
 
-async def test_a_commit_that_gets_no_answer_is_not_stored_twice(url, lose_next_answer):
-    async with PostgresSaver(url) as saver:
+def through(proxy, url):
+    return url.replace(f":{proxy.target}/", f":{proxy.port}/")
+
+
+async def test_a_commit_that_gets_no_answer_is_not_stored_twice(url, proxy):
+    async with PostgresSaver(through(proxy, url)) as saver:
         await saver.read("t")
-        lose_next_answer()  # taking a claim is safe to repeat
+        proxy.cut_after = b"INSERT"  # taking a claim is safe to repeat
         async with saver.claim("t") as claim:
-            lose_next_answer()
+            assert proxy.cut_after is None
+            proxy.cut_after = b"INSERT"
             for _ in range(2):
                 with pytest.raises(CheckpointError, match="may have been stored"):
                     await claim.append(Record("", "once"))
         assert await saver.read("t") == [Record("", "once")]
         await saver.adelete_thread("t")
+
+
+async def test_calls_that_wait_together_share_round_trips(url, proxy):
+    async def run(thread):
+        assert await graph.ainvoke({}, on(thread)) == DONE
+
+    async with PostgresSaver(through(proxy, url), lease=600) as saver:
+        graph = three_steps(saver)
+        await run("first")
+        proxy.round_trips = 0
+        await run("alone")
+        alone, proxy.round_trips, proxy.delay = proxy.round_trips, 0, 0.002
+        assert alone == 1 + 2 * 6  # a read; the claim, four steps and the release
+        async with anyio.create_task_group() as group:
+            for thread in range(100):
+                group.start_soon(run, thread)
+        assert proxy.round_trips < 100 * alone / 3
+
+
+async def test_changes_that_share_a_commit_keep_their_order(url, proxy):
+    paths = ["|0", "|a|1", "|a", "|a|2", "|b|1", "|b"]
+    saver = PostgresSaver(through(proxy, url))
+    async with saver, saver.claim("t") as one, saver.claim("u") as two:
+        async with anyio.create_task_group() as group:
+            proxy.delay = 0.05  # so that the later ones gather
+            for path in paths:
+                for claim in (one, two):
+                    group.start_soon(partial(claim.append, Record(path, ""), prune=len(path) == 2))
+                await anyio.wait_all_tasks_blocked()
+        proxy.delay = 0
+        for thread in "tu":
+            assert [path for path, *_ in await saver.read(thread)] == ["|0", "|a", "|a|2", "|b"]
+
+
+async def test_reads_and_renewals_go_on_while_a_write_is_stuck(url, monkeypatch):
+    stuck, go_on = threading.Event(), threading.Event()
+
+    def exchange(connection, queries, patience, real=_postgres.exchange):
+        if queries[0][0].startswith("INSERT INTO anabranch_records"):  # with the thread locked
+            stuck.set()
+            go_on.wait()
+        return real(connection, queries, patience)
+
+    monkeypatch.setattr(_postgres, "exchange", exchange)
+    async with PostgresSaver(url, lease=0.15) as saver, saver.claim("t") as claim:
+        async with anyio.create_task_group() as group:
+            group.start_soon(claim.append, Record("", "late"))
+            await anyio.to_thread.run_sync(stuck.wait)
+            try:
+                assert await saver.read("t") == []
+                expiries = set()
+                while len(expiries) < 3:
+                    expiries.update(query(url, "SELECT expires FROM anabranch_claims"))
+                    await anyio.sleep(0.02)
+            finally:
+                go_on.set()
+        assert await saver.read("t") == [Record("", "late")]
+
+
+def test_no_run_fails_behind_pgbouncer(require, server, tmp_path):
+    def run(thread):
+        return three_steps(saver).invoke({}, on(thread))
+
+    server.start()
+    require(PgBouncer.available(), "PgBouncer is not installed")
+    with PgBouncer(tmp_path, server) as pooler:
+        with PostgresSaver(pooler.url, lease=0.3) as saver, ThreadPoolExecutor(8) as pool:
+            assert list(pool.map(run, range(40))) == [DONE] * 40
+        left = "SELECT current_setting('lock_timeout'), count(*) FROM pg_prepared_statements"
+        assert query(pooler.url, left) == query(pooler.url, left) == [("0", 0)]
+
+
+def test_runs_follow_a_failover(server, url, proxy, tmp_path):
+    """The old primary stays up, read-only. One saver lists both hosts; the other's name moves."""
+
+    def fail_over():
+        [(written,)] = query(url, "SELECT pg_current_wal_lsn()")
+        while not query(standby.url, f"SELECT pg_last_wal_replay_lsn() >= '{written}'")[0][0]:
+            time.sleep(0.01)
+        query(url, "ALTER SYSTEM SET default_transaction_read_only = on")
+        query(url, "SELECT pg_reload_conf()")
+        query(standby.url, "SELECT pg_promote(false)")
+        proxy.target = standby.port
+
+    async def wait():
+        await anyio.to_thread.run_sync(together.wait)
+
+    together = threading.Barrier(2, fail_over, timeout=20)
+    with PostgresStandby(tmp_path, server) as standby, ThreadPoolExecutor() as pool:
+        urls = [through(proxy, url), url.replace("@", f"@127.0.0.1:{standby.port},")]
+
+        def run(thread):
+            with PostgresSaver(urls[thread], timeout=60) as saver:
+                graph = three_steps(saver, wait)
+                return graph.invoke({}, on(thread)), graph.get_state(on(thread)).values
+
+        try:
+            assert list(pool.map(run, range(2))) == [(DONE, DONE)] * 2
+        finally:
+            query(url, "ALTER SYSTEM RESET default_transaction_read_only")
+            query(url, "SELECT pg_reload_conf()")
+        with PostgresSaver(url.replace(f":{server.port}/", f":{standby.port}/")) as saver:
+            assert [three_steps(saver).get_state(on(n)).values for n in range(2)] == [DONE] * 2
 
 
 @pytest.mark.parametrize("end", ["stop", "kill"])
@@ -214,15 +315,17 @@ def test_a_frozen_server_fails_the_run_which_resumes_later(url):
 
     async def freeze():
         ours = "SELECT pid FROM pg_stat_activity WHERE application_name = 'frozen'"
-        frozen.extend(*query(url, ours))
-        os.kill(frozen[0], signal.SIGSTOP)
+        for (pid,) in query(url, ours):
+            frozen.append(pid)
+            os.kill(pid, signal.SIGSTOP)
 
     with PostgresSaver(url + "&application_name=frozen", timeout=1) as saver:
         try:
             with pytest.raises(CheckpointError, match="no answer for 2 seconds"):
                 three_steps(saver, freeze).invoke({}, on("t"))
         finally:
-            os.kill(frozen[0], signal.SIGCONT)
+            for pid in frozen:
+                os.kill(pid, signal.SIGCONT)
         assert three_steps(saver).invoke(None, on("t")) == DONE
 
 

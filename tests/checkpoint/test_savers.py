@@ -164,6 +164,19 @@ async def test_a_full_disk_fails_the_run_with_its_cause(path, small_disk):
         assert await three_steps(saver).ainvoke(None, on("t")) == DONE
 
 
+async def test_a_flood_of_writes_holds_up_no_other_thread(path, other):
+    async with SqliteSaver(path, timeout=60) as saver, saver.claim("t") as t, saver.claim("u") as u:
+        other.execute("BEGIN IMMEDIATE")
+        async with anyio.create_task_group() as group:
+            for claim, count in ((t, 1000), (u, 1)):
+                for _ in range(count):
+                    group.start_soon(claim.append, Record("|a", ""))
+                await anyio.wait_all_tasks_blocked()
+            other.rollback()
+    [(place,)] = other.execute("SELECT id FROM records WHERE thread = ?", [b"u"])
+    assert place < 300
+
+
 async def test_a_write_that_fails_spares_those_that_share_its_commit(path, other, small_disk):
     async def too_big():
         with pytest.raises(CheckpointError, match="disk is full"):

@@ -1,6 +1,7 @@
 """How a thread tells an event loop that it has finished, and how the loop waits for that."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -9,15 +10,34 @@ import anyio
 from anyio.lowlevel import current_token
 
 
+class Signal:
+    """An event, and the loop that it belongs to."""
+
+    __slots__ = ("event", "loop")
+
+    def __init__(self, event: anyio.Event | None = None) -> None:
+        self.event = event or anyio.Event()
+        self.loop: Any = current_token().native_token
+
+
+def send(signals: Iterable[Signal]) -> None:
+    """Set them from any thread, with one hop to each loop. Unlike `from_thread`, it never waits."""
+    by_loop: dict[Any, list[anyio.Event]] = defaultdict(list)
+    for signal in signals:
+        by_loop[signal.loop].append(signal.event)
+    for loop, events in by_loop.items():
+        with suppress(RuntimeError):  # a cancelled wait can outlast its loop
+            (getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon)(_set, events)
+
+
+def _set(events: list[anyio.Event]) -> None:
+    for event in events:
+        event.set()
+
+
 def waker(done: anyio.Event) -> Callable[[], None]:
-    """What sets `done` from any thread. Unlike `from_thread.run_sync`, it never waits."""
-    return partial(_set_soon, current_token().native_token, done)
-
-
-def _set_soon(loop: Any, done: anyio.Event) -> None:
-    soon = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
-    with suppress(RuntimeError):  # a cancelled wait can outlast its loop
-        soon(done.set)
+    """What sets `done` from any thread."""
+    return partial(send, [Signal(done)])
 
 
 async def wait_through_cancellation(done: anyio.Event) -> None:

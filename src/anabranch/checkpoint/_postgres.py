@@ -1,29 +1,43 @@
 """A store in PostgreSQL. Writers take a lock for each thread, so that only rivals meet."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from math import ceil
-from time import monotonic, sleep
+from dataclasses import dataclass, field
+from threading import Lock
 from typing import Any
 from zlib import crc32
 
 try:
     import psycopg
+
+    from anabranch.checkpoint._postgres_link import Connection, Pool, Query, Unreachable, exchange
 except ImportError as error:
     raise ImportError(
-        "PostgresSaver needs psycopg. Install it with: pip install 'anabranch[postgres]'"
+        "PostgresSaver needs psycopg and its pool. Install them with: "
+        "pip install 'anabranch[postgres]'"
     ) from error
 
 from anabranch.checkpoint import _postgres_sql as dialect
-from anabranch.checkpoint._postgres_url import describe, read_url
-from anabranch.checkpoint._sql import Access, Contended, Database, InDoubt, key_of, newer_schema
+from anabranch.checkpoint import _sql
+from anabranch.checkpoint._postgres_url import read_url
+from anabranch.checkpoint._sql import (
+    Access,
+    Claimant,
+    Contended,
+    Database,
+    InDoubt,
+    Rows,
+    Standing,
+    Statement,
+)
 from anabranch.checkpoint._sql_saver import SqlSaver
 
 _STALLED_AFTER = 2.0
 """How long a transaction may keep a rival waiting."""
-_RECONNECT_AFTER = 0.1
 _DAY = 86400
 _SCHEMA_LOCK = b"\xff"  # no thread's key
+_WRITERS = _READERS = 2
+_BYTES_PER_STATEMENT = 2**23
 
 
 class PostgresSaver(SqlSaver):
@@ -34,141 +48,187 @@ class PostgresSaver(SqlSaver):
     """
 
     def __init__(self, url: str, *, lease: float = 30.0, timeout: float = 10.0) -> None:
-        super().__init__(_Postgres(read_url(url), lease, timeout), lease, timeout)
+        patience, idle_limit = (min(max(_STALLED_AFTER, span), _DAY) for span in (timeout, lease))
+        size = 1 + _WRITERS + _READERS  # one each, so that no worker waits for another's
+        pool, schema = Pool(read_url(url), size, patience), _Schema()
+        renewer, *rest = (_Postgres(pool, schema, idle_limit) for _ in range(size))
+        super().__init__(
+            lease, timeout, writers=rest[:_WRITERS], readers=rest[_WRITERS:], renewer=renewer
+        )
 
 
-class _Connection(psycopg.Connection[Any]):
-    """Gives up on a silent server. TCP's own timeouts miss one that is frozen."""
-
-    patience: float
-
-    def wait(self, gen: Any, *args: Any, **options: Any) -> Any:
-        return super().wait(self._until_silent(gen), *args, **options)
-
-    def _until_silent(self, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        """psycopg sends in what the socket is ready for, or 0 after each interval of nothing."""
-        heard = monotonic()
-        try:
-            wanted = next(steps)
-            while True:
-                if ready := (yield wanted):
-                    heard = monotonic()
-                elif monotonic() - heard > self.patience:
-                    self.close()
-                    raise psycopg.OperationalError(f"no answer for {self.patience:g} seconds")
-                wanted = steps.send(ready)
-        except StopIteration as end:
-            return end.value
+@dataclass(slots=True)
+class _Schema:
+    ready: bool = False
+    checking: Lock = field(default_factory=Lock)
 
 
-class _Unreachable(ConnectionError):
-    """There is no connection, and the transaction has not been committed."""
+@dataclass(slots=True)
+class _Alike:
+    """The sets of values that one statement is to be run with."""
+
+    sql: str
+    sets: list[list[Any]] = field(default_factory=list)
+    size: int = 0
+
+    def query(self) -> Query:
+        return dialect.translate_for_each(self.sql), [*map(list, zip(*self.sets, strict=True))]
+
+
+class _Changes:
+    """Gathers changes into few statements, and keeps those of each thread in order."""
+
+    def __init__(self) -> None:
+        self.groups: list[_Alike] = []
+        self._reached: dict[bytes, int] = {}
+
+    def add(self, sql: str, key: bytes, values: list[Any]) -> None:
+        for at in range(self._reached.get(key, 0), len(self.groups)):
+            if self.groups[at].sql == sql and self.groups[at].size < _BYTES_PER_STATEMENT:
+                break
+        else:
+            at = len(self.groups)
+            self.groups.append(_Alike(sql))
+        self._reached[key] = at
+        self.groups[at].sets.append(values)
+        self.groups[at].size += sum(len(value) for value in values if isinstance(value, bytes))
 
 
 class _Postgres(Database):
-    now = "date_part('epoch', clock_timestamp())"
-    next_thread = dialect.NEXT_THREAD
+    """A batch of writes takes two round trips: to begin and lock, and to change and commit.
 
-    def __init__(self, settings: dict[str, Any], lease: float, timeout: float) -> None:
-        self.name = describe(settings)
-        self._settings = settings
-        self._patience = min(max(_STALLED_AFTER, timeout), _DAY)
-        self._begin = dialect.begin(min(max(_STALLED_AFTER, lease), _DAY))
-        self._connection: _Connection | None = None
-        self._has_connected = False
-        self._has_schema = False
-        self._locked: set[bytes] = set()
+    Reads and renewals hold no lock, so each of their trips is a whole transaction.
+    """
+
+    now = dialect.NOW
+    next_thread = dialect.NEXT_THREAD
+    _connection: Connection
+
+    def __init__(self, pool: Pool, schema: _Schema, idle_limit: float) -> None:
+        self.name = pool.name
+        self._pool = pool
+        self._schema = schema
+        self._begin = [(dialect.BEGIN, ()), _query(dialect.SETTINGS, round(idle_limit * 1000))]
+        self._changes = _Changes()
+        self._begun = self._writing = False
 
     @contextmanager
     def transaction(self, access: Access) -> Iterator[None]:
-        if not self._has_schema:
-            with self._transaction("write"):
+        if not self._schema.ready:
+            with self._transaction("write"), self._schema.checking:
                 self._set_up()
-            self._has_schema = True
         with self._transaction(access):
             yield
 
-    def execute(self, sql: str, *values: Any) -> Sequence[Any]:
-        assert self._connection is not None  # `transaction` has connected
-        encoded = [key_of(value) if isinstance(value, str) else value for value in values]
-        cursor = self._connection.execute(dialect.translate(sql), encoded, binary=True)
-        if cursor.rownumber is None:
-            return []
-        rows = cursor.fetchall()
-        return rows if sql == self.next_thread else [tuple(map(_as_text, row)) for row in rows]
+    def execute(self, sql: str, *values: Any) -> Rows:
+        return self.execute_all([(sql, *values)])[0]
 
-    def lock(self, key: bytes) -> None:
+    def execute_all(self, statements: Sequence[Statement]) -> list[Rows]:
+        answers = self._send([_query(*statement) for statement in statements])
+        return [
+            rows if statement[0] == self.next_thread else [*map(_as_text, rows)]
+            for statement, rows in zip(statements, answers, strict=True)
+        ]
+
+    def change(self, sql: str, key: bytes, *values: Any) -> None:
+        self._changes.add(sql, key, _as_bytes((key, *values)))
+
+    def lock(self, claimants: Sequence[Claimant]) -> dict[bytes, Standing]:
         """Never waits, so there is no deadlock, and the saver's other threads go on."""
-        if key in self._locked:
-            return
-        number = crc32(key) >> 1
-        if not self.execute(dialect.TRY_LOCK, number)[0][0]:
-            # The server's idle limit misses a process that froze halfway through a statement.
-            self.execute(dialect.END_STALLED_HOLDER, number, _STALLED_AFTER)
-            raise Contended("another connection has it locked")
-        self._locked.add(key)
+        keys = [*dict(claimants)]
+        locks = [_as_bytes((_lock_number(key), key, owner.token)) for key, owner in claimants]
+        tried, found = self._send(
+            [
+                _Alike(dialect.TRY_LOCK_UNLESS_HELD, locks).query(),
+                _Alike(_sql.claim_query(self), [[key] for key in keys]).query(),
+            ]
+        )
+        locked = {claimants[n - 1][0] for n, won in tried if won}
+        self._end_stalled({claimants[n - 1][0] for n, _ in tried} - locked)
+        claims = {keys[n - 1]: [_as_text(row)] for n, *row in found}
+        return {key: _sql.standing_of(claims.get(key, ()), key in locked) for key in keys}
+
+    def renew(self, held: Sequence[Claimant], lease: float) -> None:
+        keys, tokens = [key for key, _ in held], [owner.token.encode() for _, owner in held]
+        self.execute(dialect.RENEW, float(lease), keys, tokens)
 
     def is_passing(self, error: Exception) -> bool:
-        if isinstance(error, _Unreachable):
-            return self._has_connected  # until then, the likely cause is a wrong URL
+        if isinstance(error, Unreachable):
+            return self._pool.has_connected  # until then, the likely cause is a wrong URL
         return isinstance(error, Contended | InDoubt | psycopg.errors.LockNotAvailable)
 
     def disconnect(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection is not None:
-            connection.close()
+        self._pool.close()
+
+    def _end_stalled(self, keys: set[bytes]) -> None:
+        """The server's idle limit misses a process that froze halfway through a statement."""
+        if keys:
+            end = dialect.END_STALLED_HOLDER
+            self.execute_all([(end, _lock_number(key), _STALLED_AFTER) for key in keys])
 
     @contextmanager
     def _transaction(self, access: Access) -> Iterator[None]:
-        connection = self._connection or self._connect()
-        self._locked.clear()
-        committing = False
-        try:
-            connection.execute(self._begin, prepare=False)
-            yield
-            committing = True
-            connection.commit()
-        except Exception as error:
-            if not connection.closed:
-                with suppress(psycopg.Error):
-                    connection.rollback()
-                raise
-            self.disconnect()
-            if committing and access == "durable":
-                raise InDoubt(
-                    f"the connection was lost in a commit, which may have been stored: {error}"
-                ) from error
-            raise _Unreachable(f"the connection was lost: {error}") from error
+        self._begun, self._writing = False, access in ("write", "durable")
+        self._changes, committing = _Changes(), False
+        with self._pool.connection() as self._connection:
+            try:
+                yield
+                if self._begun:
+                    committing = True
+                    self._send([], commit=True)
+            except psycopg.errors.ReadOnlySqlTransaction as error:
+                self._connection.close()  # the URL may lead to a new primary by now
+                raise Unreachable("the server is read-only") from error
+            except Exception as error:
+                if not self._connection.closed:
+                    with suppress(psycopg.Error):
+                        exchange(self._connection, [("ROLLBACK", ())], self._pool.patience)
+                if not self._connection.closed:
+                    raise
+                if committing and access == "durable":
+                    raise InDoubt(
+                        f"the connection was lost in a commit, which may have been stored: {error}"
+                    ) from error
+                raise Unreachable(f"the connection was lost: {error}") from error
 
-    def _connect(self) -> _Connection:
-        defaults: dict[str, Any] = {
-            "connect_timeout": ceil(self._patience),
-            "fallback_application_name": "anabranch",
-        }
-        settings: dict[str, Any] = defaults | self._settings | {"client_encoding": "UTF8"}
-        try:
-            connection = _Connection.connect(
-                autocommit=True, cursor_factory=psycopg.RawCursor, **settings
-            )
-        except psycopg.Error as error:
-            reason = str(error)
-        else:
-            connection.patience = self._patience
-            self._connection, self._has_connected = connection, True
-            return connection
-        sleep(_RECONNECT_AFTER)
-        raise _Unreachable(reason)  # unchained: psycopg's error holds the password in `pgconn`
+    def _send(self, queries: list[Query], *, commit: bool = False) -> list[list[Any]]:
+        """One round trip, which also carries all that has to come before `queries`."""
+        beginning, commit = not self._begun, commit or not self._writing
+        before: list[Query] = [*self._begin] if beginning else []
+        before += [group.query() for group in self._changes.groups]
+        after = [("COMMIT", ())] if commit else []
+        self._begun, self._changes = not commit, _Changes()
+        answers = exchange(self._connection, [*before, *queries, *after], self._pool.patience)
+        if beginning and self._pool.needs_primary and answers[1][0][0]:
+            raise psycopg.errors.ReadOnlySqlTransaction  # it has changed, or is behind a proxy
+        return answers[len(before) : len(before) + len(queries)]
 
     def _set_up(self) -> None:
-        assert self._connection is not None
+        if self._schema.ready:  # another of this saver's workers was quicker
+            return
         if not self.execute(dialect.HAS_SCHEMA):
-            self.lock(_SCHEMA_LOCK)
-            if not self.execute(dialect.HAS_SCHEMA):  # another worker may have been quicker
-                self._connection.execute(dialect.SCHEMA, prepare=False)
-        [(version,)] = self.execute("SELECT version FROM anabranch_schema")
+            if not self.execute(dialect.TRY_LOCK, _lock_number(_SCHEMA_LOCK))[0][0]:
+                self._end_stalled({_SCHEMA_LOCK})
+                raise Contended("another connection is making the tables")
+            if not self.execute(dialect.HAS_SCHEMA):  # another process may have been quicker
+                self._send([(statement, ()) for statement in dialect.SCHEMA.split(";")])
+        [[(version,)]] = self._send([("SELECT version FROM anabranch_schema", ())], commit=True)
         if version > dialect.VERSION:
-            raise newer_schema(self.name, version, dialect.VERSION)
+            raise _sql.newer_schema(self.name, version, dialect.VERSION)
+        self._schema.ready = True
 
 
-def _as_text(value: object) -> object:
-    return value.decode(errors="surrogatepass") if isinstance(value, bytes) else value
+def _lock_number(key: bytes) -> int:
+    return crc32(key) >> 1
+
+
+def _query(sql: str, *values: Any) -> Query:
+    return dialect.translate(sql), _as_bytes(values)
+
+
+def _as_bytes(values: Sequence[Any]) -> list[Any]:
+    return [_sql.key_of(value) if isinstance(value, str) else value for value in values]
+
+
+def _as_text(row: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(v.decode(errors="surrogatepass") if isinstance(v, bytes) else v for v in row)

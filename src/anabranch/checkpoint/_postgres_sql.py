@@ -42,7 +42,19 @@ FROM (SELECT thread FROM records WHERE thread >= $1 ORDER BY {_start("thread")} 
 """
 
 _LOCKS = int.from_bytes(b"anab")
+NOW = "date_part('epoch', clock_timestamp())"
 TRY_LOCK = f"SELECT pg_try_advisory_xact_lock({_LOCKS}, ?::integer)"
+# No row if another owner has the thread. OFFSET keeps the lock from being tried before that check.
+TRY_LOCK_UNLESS_HELD = f"""
+{TRY_LOCK} WHERE NOT EXISTS (
+    SELECT FROM claims WHERE thread = ? AND token <> ? AND expires > {NOW} OFFSET 0)
+"""
+# A row that is locked is being released or taken over.
+RENEW = f"""
+UPDATE claims SET expires = {NOW} + ? WHERE ctid = ANY (ARRAY (
+    SELECT claims.ctid FROM claims, unnest(?, ?) AS held (key, mine)
+    WHERE {_start("thread")} = {_start("key")} AND token = mine FOR UPDATE OF claims SKIP LOCKED))
+"""
 END_STALLED_HOLDER = f"""
 SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
 WHERE locktype = 'advisory' AND granted AND database = datid AND usename = current_user
@@ -51,16 +63,35 @@ WHERE locktype = 'advisory' AND granted AND database = datid AND usename = curre
 """
 
 
-def begin(idle_limit: float) -> str:
-    """Settings are local, so that they hold through a pooler and reach no other client."""
-    return (
-        "BEGIN ISOLATION LEVEL READ COMMITTED;"  # see what the last holder of a lock wrote
-        f"SET LOCAL idle_in_transaction_session_timeout = {round(idle_limit * 1000)};"
-        "SET LOCAL lock_timeout = 1000;"
-        "SET LOCAL enable_seqscan = off;"  # a plan made for an empty table is kept as it fills
-        "SELECT set_config('synchronous_commit', 'on', true) "
-        "WHERE current_setting('synchronous_commit') = 'off'"
-    )
+BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"  # see what the last holder of a lock wrote
+# Settings are local, so that they hold through a pooler and reach no other client. Statistics
+# lag behind a table that fills quickly, so the planner is left no way but the indexes.
+SETTINGS = """
+SELECT current_setting('transaction_read_only') = 'on',
+    set_config('idle_in_transaction_session_timeout', ?::text, true),
+    set_config('lock_timeout', '1000', true), set_config('jit', 'off', true),
+    set_config('enable_seqscan', 'off', true), set_config('enable_hashjoin', 'off', true),
+    set_config('enable_mergejoin', 'off', true), set_config('enable_material', 'off', true),
+    CASE current_setting('synchronous_commit')
+        WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END
+"""
+
+
+@cache
+def translate_for_each(sql: str) -> str:
+    """`sql` as one statement for many sets of values, which are given as an array for each `?`.
+
+    Rows are inserted in order. Each row that is selected starts with its set's number, from 1.
+    """
+    numbers = range(1, sql.count("?") + 1)
+    arrays, names = (", ".join(f"{sign}{n}" for n in numbers) for sign in "$v")
+    sets = f"unnest({arrays}) WITH ORDINALITY AS sets ({names}, n)"
+    sql = re.sub(r"\$(\d+)", r"v\1", translate(sql)).strip()
+    if insert := re.fullmatch(r"(INSERT INTO .+) VALUES \((.+)\)(.*)", sql):
+        return f"{insert[1]} SELECT {insert[2]} FROM {sets} ORDER BY n{insert[3]}"
+    if delete := re.fullmatch(r"(DELETE FROM \w+) (WHERE .+)", sql):
+        return f"{delete[1]} USING {sets} {delete[2]}"
+    return f"SELECT n, found.* FROM {sets}, LATERAL ({sql} OFFSET 0) AS found"
 
 
 @cache

@@ -3,21 +3,35 @@
     records (id, thread, path, base, body)      `id` grows; `path` compares byte by byte
     claims (thread, token, host, pid, expires)  one row for each thread that is held
 
-`thread` is bytes, so that any str is a valid id. Each function runs in a transaction, and
-locks a thread before it changes anything of it. A "write" does no harm if it is committed twice.
+`thread` is bytes, so that any str is a valid id. Many calls share a transaction, and a distant
+database must not cost each of them a round trip. So:
+
+- A write finds its thread locked and its claim read, in `db.claims`. It decides without asking the
+  database anything, and its `db.change`s travel with the commit.
+- A read is a generator. It yields a statement and is sent its rows, so that the statements of
+  all the reads that are waiting travel together.
+
+A "write" does no harm if it is committed twice.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Generator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from anabranch._protocol.errors import CheckpointError
 from anabranch.checkpoint._owners import Owner
 from anabranch.checkpoint._saver import Record
 
-Access = Literal["read", "write", "durable"]
-"""A power cut may undo a "write" that was committed, but not a "durable" one."""
+type Access = Literal["read", "renew", "write", "durable"]
+"""A power cut may undo a renewal or a "write" that was committed, but not a "durable" one."""
+type Statement = tuple[str, *tuple[Any, ...]]
+"""SQL that has a `?` for each value, and then the values."""
+type Rows = Sequence[Any]
+type Reading[T] = Generator[Statement, Rows, T]
+type Claimant = tuple[bytes, Owner]
+"""A thread, and someone who holds it or wants to."""
 
 
 class Contended(Exception):
@@ -28,6 +42,21 @@ class InDoubt(Exception):
     """A commit got no answer. To repeat a "durable" write could store it twice."""
 
 
+@dataclass(slots=True)
+class Standing:
+    """A thread's claim, as the transaction has left it so far."""
+
+    locked: bool
+    """Whether this transaction may change the thread."""
+    owner: Owner | None = None
+    live: bool = False
+    """Whether the owner's lease has time left."""
+
+    def require_lock(self) -> None:
+        if not self.locked:
+            raise Contended("another connection has it locked")
+
+
 class Database(ABC):
     """A driver's side of a store. One thread at a time uses it."""
 
@@ -36,18 +65,35 @@ class Database(ABC):
     now: str
     """SQL for the database's clock, in seconds."""
     next_thread = "SELECT thread FROM records WHERE thread >= ? ORDER BY thread LIMIT 1"
+    claims: dict[bytes, Standing]
+    """What `lock` gave for the writes of this transaction."""
 
     @abstractmethod
     def transaction(self, access: Access) -> AbstractContextManager[None]:
         """Connects if need be."""
 
     @abstractmethod
-    def lock(self, key: bytes) -> None:
-        """Keep other writers off a thread until the transaction ends, or raise `Contended`."""
+    def lock(self, claimants: Sequence[Claimant]) -> dict[bytes, Standing]:
+        """Keep other writers off these threads until the transaction ends, and read their claims.
+
+        A thread stays unlocked if that would mean a wait, or if another owner's lease on it is
+        live: a refusal neither waits for the holder nor holds it up.
+        """
 
     @abstractmethod
-    def execute(self, sql: str, *values: Any) -> Sequence[Any]:
-        """Run a statement, which has a `?` for each value. Returns its rows."""
+    def execute(self, sql: str, *values: Any) -> Rows:
+        """Run a statement now."""
+
+    def execute_all(self, statements: Sequence[Statement]) -> list[Rows]:
+        return [self.execute(*statement) for statement in statements]
+
+    def change(self, sql: str, key: bytes, *values: Any) -> None:
+        """Insert into, or delete from, the thread `key`, at the latest when committing."""
+        self.execute(sql, key, *values)
+
+    @abstractmethod
+    def renew(self, held: Sequence[Claimant], lease: float) -> None:
+        """Extend leases. It needs no lock, as it changes no thread's owner."""
 
     @abstractmethod
     def is_passing(self, error: Exception) -> bool:
@@ -68,38 +114,42 @@ def key_of(thread_id: str) -> bytes:
     return thread_id.encode(errors="surrogatepass")
 
 
-def _is_free(db: Database, key: bytes, owner: Owner) -> bool:
-    live = f"SELECT token, host, pid FROM claims WHERE thread = ? AND expires > {db.now}"
-    return all(row == owner or Owner(*row).is_gone() for row in db.execute(live, key))
+def claim_query(db: Database) -> str:
+    return f"SELECT token, host, pid, expires > {db.now} FROM claims WHERE thread = ?"
+
+
+def standing_of(rows: Rows, locked: bool) -> Standing:
+    """Reads the answer to `claim_query`."""
+    return Standing(locked, Owner(*rows[0][:3]), bool(rows[0][3])) if rows else Standing(locked)
 
 
 def take(db: Database, key: bytes, owner: Owner, lease: float) -> bool:
-    if not _is_free(db, key, owner):  # a refusal neither waits for the holder nor holds it up
-        return False
-    db.lock(key)
-    if not _is_free(db, key, owner):
-        return False
-    db.execute("DELETE FROM claims WHERE thread = ?", key)
-    db.execute(f"INSERT INTO claims VALUES (?, ?, ?, ?, {db.now} + ?)", key, *owner, lease)
+    claim = db.claims[key]
+    if claim.live and (holder := claim.owner) is not None and holder != owner:
+        if not holder.is_gone():
+            return False
+        if not claim.locked:
+            claim = db.claims[key] = db.lock([(key, holder)])[key]
+            if claim.live and claim.owner != holder:  # a rival was quicker
+                return False
+    claim.require_lock()
+    if claim.owner is not None:
+        db.change("DELETE FROM claims WHERE thread = ?", key)
+    db.change(f"INSERT INTO claims VALUES (?, ?, ?, ?, {db.now} + ?)", key, *owner, float(lease))
+    claim.owner, claim.live = owner, True
     return True
 
 
-def renew(db: Database, held: Iterable[tuple[Owner, bytes]], lease: float) -> None:
-    extend = f"UPDATE claims SET expires = {db.now} + ? WHERE thread = ? AND token = ?"
-    for owner, key in held:
-        with suppress(Contended):  # it ran out, and is being taken over
-            db.lock(key)
-            db.execute(extend, lease, key, owner.token)
+def _holds(db: Database, key: bytes, owner: Owner) -> bool:
+    if held := db.claims[key].owner == owner:
+        db.claims[key].require_lock()
+    return held
 
 
 def release(db: Database, key: bytes, owner: Owner) -> None:
-    db.lock(key)
-    db.execute("DELETE FROM claims WHERE thread = ? AND token = ?", key, owner.token)
-
-
-def _holds(db: Database, key: bytes, owner: Owner) -> bool:
-    db.lock(key)
-    return bool(db.execute("SELECT 1 FROM claims WHERE thread = ? AND token = ?", key, owner.token))
+    if _holds(db, key, owner):
+        db.change("DELETE FROM claims WHERE thread = ?", key)
+        db.claims[key] = Standing(locked=True)
 
 
 def append(db: Database, key: bytes, owner: Owner, record: Record, prune: bool) -> bool:
@@ -108,15 +158,15 @@ def append(db: Database, key: bytes, owner: Owner, record: Record, prune: bool) 
     path, body, base = record
     if prune:  # "}" is the character after "|"
         below = "DELETE FROM records WHERE thread = ? AND path >= ? AND path < ?"
-        db.execute(below, key, path + "|", path + "}")
+        db.change(below, key, path + "|", path + "}")
     insert = "INSERT INTO records (thread, path, base, body) VALUES (?, ?, ?, ?)"
-    db.execute(insert, key, path, base, body)
+    db.change(insert, key, path, bool(base), body)
     return True
 
 
 def delete(db: Database, key: bytes, owner: Owner) -> bool:
     if held := _holds(db, key, owner):
-        db.execute("DELETE FROM records WHERE thread = ?", key)
+        db.change("DELETE FROM records WHERE thread = ?", key)
     return held
 
 
@@ -130,16 +180,16 @@ _CURRENT = (
 )
 
 
-def read(db: Database, key: bytes, history: bool) -> list[Record]:
-    rows = db.execute(_RECORDS, key) if history else db.execute(_CURRENT, key, key, key)
+def read(db: Database, key: bytes, history: bool) -> Reading[list[Record]]:
+    rows = yield (_RECORDS, key) if history else (_CURRENT, key, key, key)
     return [Record(path, body, bool(base)) for _, path, body, base in sorted(rows)]
 
 
-def list_threads(db: Database, after: str | None, limit: int) -> list[str]:
+def list_threads(db: Database, after: str | None, limit: int) -> Reading[list[str]]:
     """One seek for each thread, however many records it has."""
     found: list[str] = []
     least = b"" if after is None else key_of(after) + b"\0"
-    while len(found) < limit and (rows := db.execute(db.next_thread, least)):
+    while len(found) < limit and (rows := (yield db.next_thread, least)):
         found.append(rows[0][0].decode(errors="surrogatepass"))
         least = rows[0][0] + b"\0"
     return found

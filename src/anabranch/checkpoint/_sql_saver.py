@@ -2,39 +2,57 @@
 
 import os
 import weakref
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from itertools import batched
 from math import inf
 from time import monotonic
 from typing import Any, Self, cast
+from zlib import crc32
 
 import anyio
 
 from anabranch._protocol.errors import CheckpointError
-from anabranch._protocol.waking import wait_through_cancellation, waker
+from anabranch._protocol.waking import Signal, wait_through_cancellation
 from anabranch.checkpoint import _sql
 from anabranch.checkpoint._owners import Owner, in_use
 from anabranch.checkpoint._saver import Record, Saver, check_limit, claim_lost, thread_busy
-from anabranch.checkpoint._worker import Job, Worker
+from anabranch.checkpoint._worker import BATCH, Job, Worker
 
 
 class SqlSaver(Saver):
-    def __init__(self, database: _sql.Database, lease: float, timeout: float) -> None:
+    """Gives each `Database` a worker. With no `readers` or `renewer`, the writers do that too."""
+
+    def __init__(
+        self,
+        lease: float,
+        timeout: float,
+        *,
+        writers: Sequence[_sql.Database],
+        readers: Sequence[_sql.Database] = (),
+        renewer: _sql.Database | None = None,
+    ) -> None:
         if not 0 < lease < inf:
             raise ValueError(f"lease must be a number of seconds above 0, not {lease!r}.")
         if not timeout >= 0:
             raise ValueError(f"timeout must be 0 or more seconds, not {timeout!r}.")
-        self._name = database.name
+        self._name = writers[0].name
         self._lease = lease
         self._timeout = timeout
         self._held: dict[Owner, bytes] = {}
-        # The worker has no reference to the saver, so dropping the saver closes it.
-        self._worker = Worker(database, partial(_renewal, self._held, lease), min(lease / 3, 60))
-        weakref.finalize(self, self._worker.stop).atexit = False
+        # No worker has a reference to the saver, so dropping the saver closes them.
+        renewals = partial(_renewals, self._held, lease)
+        self._renewer = Worker(renewer or writers[0], renewals, lease / 3)
+        self._writers = [*map(Worker, writers)] if renewer else [self._renewer]
+        self._readers = [*map(Worker, readers)] or self._writers
+        self._workers = {*self._writers, *self._readers, self._renewer}
+        for worker in self._workers:
+            weakref.finalize(self, worker.stop).atexit = False
 
     @asynccontextmanager
     async def claim(self, thread_id: str) -> AsyncIterator[_Lease]:
+        self._renewer.submit()
         lease = _Lease(self, thread_id)
         in_use.add(lease.owner.token)
         self._held[lease.owner] = lease.key
@@ -52,11 +70,11 @@ class SqlSaver(Saver):
                     await lease.write("write", _sql.release)
 
     async def read(self, thread_id: str, *, history: bool = False) -> list[Record]:
-        return await self._do("read", self._timeout, _sql.read, _sql.key_of(thread_id), history)
+        return await self._read(_sql.read, _sql.key_of(thread_id), history)
 
     async def alist_threads(self, *, after: str | None = None, limit: int = 100) -> list[str]:
         check_limit(limit)
-        return await self._do("read", self._timeout, _sql.list_threads, after, limit)
+        return await self._read(_sql.list_threads, after, limit)
 
     async def adelete_thread(self, thread_id: str) -> None:
         async with self.claim(thread_id) as lease:
@@ -65,7 +83,10 @@ class SqlSaver(Saver):
 
     def close(self) -> None:
         """Finish the writes under way and disconnect. Any later use is an error."""
-        self._worker.close()
+        for worker in self._workers:
+            worker.stop()
+        for worker in self._workers:
+            worker.close()
 
     async def aclose(self) -> None:
         with anyio.CancelScope(shield=True):
@@ -83,18 +104,19 @@ class SqlSaver(Saver):
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
-    async def _do[T](
-        self, access: _sql.Access, timeout: float, work: Callable[..., T], *args: Any
-    ) -> T:
-        done = anyio.Event()
-        job = Job(access, work, args, monotonic() + timeout, waker(done))
-        self._worker.submit(job)
-        await (done.wait() if access == "read" else wait_through_cancellation(done))
+    async def _read[T](self, work: Callable[..., _sql.Reading[T]], *args: Any) -> T:
+        reader = min(self._readers, key=lambda worker: worker.is_busy)
+        return cast(T, await self._do(reader, Job("read", work, args, monotonic() + self._timeout)))
+
+    async def _do(self, worker: Worker, job: Job) -> Any:
+        job.done, reading = Signal(), job.access == "read"
+        worker.submit(job)
+        await (job.done.event.wait() if reading else wait_through_cancellation(job.done.event))
         if (error := job.error) is None:
-            return cast(T, job.result)
+            return job.result
         if isinstance(error, CheckpointError):
             raise CheckpointError(*error.args) from error.__cause__  # jobs may share the one
-        verb = "read" if access == "read" else "write to"
+        verb = "read" if reading else "write to"
         raise CheckpointError(f"Cannot {verb} {self._name}: {error}") from error
 
 
@@ -105,6 +127,8 @@ class _Lease:
         self.ended = False
         self._saver = saver
         self._thread_id = thread_id
+        # Always the same for a thread, so that its writes keep their order.
+        self._writer = saver._writers[crc32(self.key) % len(saver._writers)]
         self._failing = False
         self._doubt: CheckpointError | None = None
 
@@ -118,7 +142,8 @@ class _Lease:
         # A run that is failing on a lock does not wait all over again to tidy up.
         timeout = 0 if self._failing else self._saver._timeout
         try:
-            result = await self._saver._do(access, timeout, work, self.key, self.owner, *args)
+            job = Job(access, work, (self.key, self.owner, *args), monotonic() + timeout)
+            result = cast(T, await self._saver._do(self._writer, job))
         except CheckpointError as error:
             self._failing = True
             if isinstance(error.__cause__, _sql.InDoubt):
@@ -128,7 +153,10 @@ class _Lease:
         return result
 
 
-def _renewal(held: dict[Owner, bytes], lease: float) -> list[Job]:
+def _renewals(held: dict[Owner, bytes], lease: float) -> list[Job]:
     """A forked child leaves its parent's claims alone."""
-    mine = [(owner, key) for owner, key in held.copy().items() if owner.pid == os.getpid()]
-    return [Job("write", _sql.renew, (mine, lease), monotonic() + lease / 3)] if mine else []
+    mine = [(key, owner) for owner, key in held.copy().items() if owner.pid == os.getpid()]
+    return [
+        Job("renew", lambda db, some: db.renew(some, lease), (some,), monotonic() + lease / 3)
+        for some in batched(mine, BATCH, strict=False)
+    ]

@@ -7,7 +7,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from anabranch._protocol.errors import CheckpointError
-from anabranch.checkpoint._sql import Access, Database, newer_schema
+from anabranch.checkpoint._sql import (
+    Access,
+    Claimant,
+    Database,
+    Standing,
+    claim_query,
+    newer_schema,
+    standing_of,
+)
 from anabranch.checkpoint._sql_saver import SqlSaver
 
 _VERSION = 1
@@ -39,7 +47,7 @@ class SqliteSaver(SqlSaver):
     ) -> None:
         if os.fspath(path) in ("", ":memory:"):
             raise ValueError("SqliteSaver needs a file. To keep nothing, use InMemorySaver().")
-        super().__init__(_SqliteFile(os.path.abspath(path)), lease, timeout)
+        super().__init__(lease, timeout, writers=[_SqliteFile(os.path.abspath(path))])
 
 
 class _SqliteFile(Database):
@@ -65,8 +73,15 @@ class _SqliteFile(Database):
         assert self._connection is not None  # `transaction` has connected
         return self._connection.execute(sql, values).fetchall()
 
-    def lock(self, key: bytes) -> None:
+    def lock(self, claimants: Sequence[Claimant]) -> dict[bytes, Standing]:
         """BEGIN IMMEDIATE has locked them all."""
+        query = claim_query(self)
+        return {key: standing_of(self.execute(query, key), locked=True) for key in dict(claimants)}
+
+    def renew(self, held: Sequence[Claimant], lease: float) -> None:
+        extend = f"UPDATE claims SET expires = {self.now} + ? WHERE thread = ? AND token = ?"
+        for key, owner in held:
+            self.execute(extend, lease, key, owner.token)
 
     def is_passing(self, error: Exception) -> bool:
         return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY

@@ -1,8 +1,13 @@
-"""The thread that talks to a database, so that no event loop waits for a disk or a lock."""
+"""A thread that talks to a database, so that no event loop waits for a disk or a lock.
+
+Jobs that are waiting together share a transaction. It takes a bounded number of them, from each
+thread of the store in turn, so that a flood from one run holds up no other for long.
+"""
 
 import atexit
 import os
-from collections.abc import Callable
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
@@ -12,9 +17,12 @@ from typing import Any
 from weakref import WeakSet
 
 from anabranch._protocol.errors import CheckpointError
-from anabranch.checkpoint._sql import Access, Contended, Database, InDoubt
+from anabranch._protocol.waking import Signal, send
+from anabranch.checkpoint._sql import Access, Contended, Database, InDoubt, Rows
 
+BATCH = 256
 _RETRY_AFTER = 0.002
+_IDLE_FOR = 60.0
 
 
 @dataclass(slots=True)
@@ -23,20 +31,53 @@ class Job:
     work: Callable[..., Any]
     """Takes the database, then `args`. It may be rolled back and run again."""
     args: tuple[Any, ...]
+    """Those of a write start with its thread's key and its owner."""
     deadline: float
     """When to stop waiting for a lock or a server."""
-    on_done: Callable[[], object] = lambda: None
+    done: Signal | None = None
     result: Any = None
     error: Exception | None = None
 
+    @property
+    def thread(self) -> bytes | None:
+        return self.args[0] if self.access in ("write", "durable") else None
+
+
+class _Backlog:
+    """Gives out each thread's jobs in order, and the threads in turn."""
+
+    def __init__(self) -> None:
+        self.threads: OrderedDict[bytes | None, deque[Job]] = OrderedDict()
+
+    def add(self, job: Job) -> None:
+        self.threads.setdefault(job.thread, deque()).append(job)
+
+    def put_back(self, jobs: list[Job]) -> None:
+        for job in reversed(jobs):
+            self.threads.setdefault(job.thread, deque()).appendleft(job)
+
+    def take(self, most: int | None = None) -> list[Job]:
+        taken: list[Job] = []
+        while self.threads and len(taken) != most:
+            thread, jobs = self.threads.popitem(last=False)
+            taken.append(jobs.popleft())
+            if jobs:
+                self.threads[thread] = jobs
+        return taken
+
 
 class Worker:
-    """Runs jobs, and every so often a chore. Writes that are waiting together share a commit."""
+    """Runs jobs. Every so often it asks `renewals` for more, which go before all others."""
 
-    def __init__(self, database: Database, chore: Callable[[], list[Job]], every: float) -> None:
+    def __init__(
+        self,
+        database: Database,
+        renewals: Callable[[], Iterable[Job]] = tuple,
+        every: float = _IDLE_FOR,
+    ) -> None:
         self._database = database
-        self._chore = chore
-        self._every = every
+        self._renewals = renewals
+        self._every = min(every, _IDLE_FOR)
         self._closed = False
         self._reset()
         with _registering:
@@ -48,7 +89,12 @@ class Worker:
         self._submitting = Lock()
         self._working = Lock()
 
-    def submit(self, job: Job) -> None:
+    @property
+    def is_busy(self) -> bool:
+        return self._working.locked()
+
+    def submit(self, *jobs: Job) -> None:
+        """Starts the thread, if this is its first use."""
         with self._submitting:
             if self._closed:
                 raise CheckpointError(f"The saver for {self._database.name} is closed.")
@@ -56,7 +102,8 @@ class Worker:
                 thread = Thread(target=self._serve, name="anabranch saver", daemon=True)
                 thread.start()
                 self._thread = thread
-            self._jobs.put(job)
+            for job in jobs:
+                self._jobs.put(job)
 
     def stop(self) -> None:
         """Have the thread finish the jobs that were submitted, and disconnect."""
@@ -70,68 +117,100 @@ class Worker:
             self._thread.join()
 
     def _serve(self) -> None:
-        jobs: list[Job] = []
+        renewals, writes, reads = _Backlog(), _Backlog(), _Backlog()
         due, closing = monotonic() + self._every, False
-        while jobs or not closing:
-            closing |= self._collect(jobs, 0 if jobs else due - monotonic())
+        while (waiting := renewals.threads or writes.threads or reads.threads) or not closing:
+            for job in self._collect(0 if waiting else due - monotonic()):
+                if job is None:
+                    closing = True
+                else:
+                    (reads if job.access == "read" else writes).add(job)
             if monotonic() >= due:
                 due = monotonic() + self._every
-                jobs += self._chore()
+                renewals.take()  # the new ones cover them
+                renewals.put_back([*self._renewals()])
             with self._working:
-                jobs = self._run(jobs)
-            if jobs:
+                stuck = [self._run(backlog) for backlog in (renewals, writes, reads)]
+            if any(stuck):
                 sleep(_RETRY_AFTER)
         with self._working:
             self._database.disconnect()
 
-    def _collect(self, jobs: list[Job], patience: float) -> bool:
-        """Add all that is queued to `jobs`. Returns whether the worker was told to close."""
+    def _collect(self, patience: float) -> list[Job | None]:
+        """All that is queued. None says to close."""
         with suppress(Empty):
-            job = self._jobs.get(timeout=max(patience, 0))
-            while job is not None:
-                jobs.append(job)
-                if self._jobs.empty():
-                    return False
-                job = self._jobs.get()
-            return True
-        return False
+            first = self._jobs.get(timeout=max(patience, 0))
+            return [first, *(self._jobs.get() for _ in range(self._jobs.qsize()))]
+        return []
 
-    def _run(self, jobs: list[Job]) -> list[Job]:
-        """Returns the jobs that are still waiting."""
-        reads = [job for job in jobs if job.access == "read"]
-        writes = [job for job in jobs if job.access != "read"]
-        waiting = self._commit(writes) if writes else []
-        return waiting + self._commit(reads) if reads else waiting
-
-    def _commit(self, jobs: list[Job]) -> list[Job]:
-        database, begun = self._database, False
-        durable = any(job.access == "durable" for job in jobs)
-        try:
-            with database.transaction("durable" if durable else jobs[0].access):
-                begun = True
-                for job in jobs:
-                    try:
-                        job.result, job.error = job.work(database, *job.args), None
-                    except Contended as error:
-                        job.error = error
-        except Exception as error:
-            if begun and len(jobs) > 1 and not database.is_passing(error):
-                # One job's fault must not fail the others.
-                return [left for job in jobs for left in self._commit([job])]
-            for job in jobs:
+    def _run(self, backlog: _Backlog) -> bool:
+        """Try one batch. Returns whether any of it has to be tried again."""
+        if not (jobs := backlog.take(BATCH)):
+            return False
+        self._commit(jobs)
+        error = jobs[0].error
+        if error and self._database.is_passing(error) and not isinstance(error, _OF_ONE_BATCH):
+            # Or else each batch would wait out a silent server by itself.
+            for job in backlog.take():
                 job.error = error
-        waiting = []
+                jobs.append(job)
+        again, done = [], []
         for job in jobs:
             if self._should_retry(job):
-                waiting.append(job)
-            else:
-                job.on_done()
-        return waiting
+                again.append(job)
+            elif job.done is not None:
+                done.append(job.done)
+        backlog.put_back(again)
+        send(done)
+        return bool(again)
+
+    def _commit(self, jobs: list[Job]) -> None:
+        database, begun = self._database, False
+        access = "durable" if any(job.access == "durable" for job in jobs) else jobs[0].access
+        try:
+            with database.transaction(access):
+                begun = True
+                (_read if access == "read" else _write)(database, jobs)
+        except Exception as error:
+            for job in jobs:
+                job.error = error
+                if begun and len(jobs) > 1 and not database.is_passing(error):
+                    self._commit([job])  # one job's fault must not fail the others
 
     def _should_retry(self, job: Job) -> bool:
         if job.error is None or (isinstance(job.error, InDoubt) and job.access == "durable"):
             return False
         return self._database.is_passing(job.error) and monotonic() < job.deadline
+
+
+_OF_ONE_BATCH = Contended | InDoubt
+"""Errors that say nothing about the jobs that are still queued."""
+
+
+def _write(database: Database, jobs: list[Job]) -> None:
+    if claimants := [*dict.fromkeys(job.args[:2] for job in jobs if job.thread is not None)]:
+        database.claims = database.lock(claimants)
+    for job in jobs:
+        try:
+            job.result, job.error = job.work(database, *job.args), None
+        except Contended as error:
+            job.error = error
+
+
+def _read(database: Database, jobs: list[Job]) -> None:
+    """Takes all the readings forward together, by one statement each at a time."""
+    readings = [(job, job.work(database, *job.args)) for job in jobs]
+    answers: Iterable[Rows | None] = [None] * len(jobs)
+    while readings:
+        unfinished, statements = [], []
+        for (job, reading), rows in zip(readings, answers, strict=True):
+            try:
+                statements.append(reading.send(rows))
+                unfinished.append((job, reading))
+            except StopIteration as end:
+                job.result, job.error = end.value, None
+        readings = unfinished
+        answers = database.execute_all(statements) if statements else ()
 
 
 _workers: WeakSet[Worker] = WeakSet()
@@ -153,6 +232,7 @@ def _before_fork() -> None:
     for worker in list(_workers):
         worker._working.acquire()
         _forking.append(worker)
+    for worker in _forking:  # only now, as some share a pool
         worker._database.disconnect()
 
 

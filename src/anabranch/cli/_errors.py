@@ -17,6 +17,7 @@ _EXTRAS = {
     "redis": "redis",
     "regex": "redact",
     "psycopg": "postgres",
+    "psycopg_pool": "postgres",
     "trio": "trio",
     "openai": "openai",
     "anthropic": "anthropic",
