@@ -40,6 +40,8 @@ from anabranch._protocol.errors import (
     RunAborted,
     SourceError,
     ThreadBusy,
+    ToolError,
+    ToolTimeoutError,
 )
 from anabranch._protocol.events import (
     LifecyclePayload,
@@ -84,7 +86,9 @@ from anabranch._transformers.tokens import Token
 from anabranch._transformers.tool_calls import ToolCallStream
 
 # Loaded on first use: they would slow every import.
+lazy from anabranch._tools.hook import ToolCallRequest
 lazy from anabranch._tools.node import ToolNode, tools_condition
+lazy from anabranch._tools.runtime import ToolRuntime
 lazy from anabranch._tools.tool import Tool
 lazy from anabranch._transformers.flat_events import FlatEvent, MessageChunk
 lazy from anabranch._transformers.redact import redact
@@ -172,9 +176,13 @@ __all__ = [
     "Tool",
     "ToolCall",
     "ToolCallChunk",
+    "ToolCallRequest",
     "ToolCallStream",
+    "ToolError",
     "ToolNode",
     "ToolPayload",
+    "ToolRuntime",
+    "ToolTimeoutError",
     "ToolWriter",
     "Tracker",
     "TransformerFactory",

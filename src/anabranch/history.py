@@ -6,6 +6,7 @@ from anabranch._protocol.history import (
     IN_DOUBT,
     NEVER_RAN,
     NO_RESULT,
+    TIMED_OUT,
     Exchange,
     pair_calls,
 )
@@ -16,6 +17,7 @@ __all__ = [
     "IN_DOUBT",
     "NEVER_RAN",
     "NO_RESULT",
+    "TIMED_OUT",
     "Exchange",
     "pair_calls",
 ]

@@ -174,7 +174,7 @@ def test_a_tool_needs_only_the_annotations_that_a_model_sees():
 def test_an_alias_does_not_hand_the_config_to_the_model():
     def peek(config: Annotated[Config, "the run's"]): ...
 
-    with pytest.raises(TypeError, match="Nothing is injected"):
+    with pytest.raises(TypeError, match="A model would set"):
         Tool(peek)
 
 

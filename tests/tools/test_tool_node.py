@@ -4,6 +4,7 @@ from functools import partial
 
 import anyio
 import pytest
+from tool_graphs import agent, asking, texts
 
 from anabranch import (
     END,
@@ -22,19 +23,6 @@ from anabranch import (
 def graph_of(node, name=None):
     builder = StateGraph(MessagesState).add_node("n", node).add_edge(START, "n")
     return builder.compile(name=name)
-
-
-def agent(*tools):
-    return StateGraph(MessagesState).add_node(ToolNode(tools)).add_edge(START, "tools").compile()
-
-
-def asking(*names, **args):
-    calls = [{"id": f"c{i}", "name": name, "args": args} for i, name in enumerate(names)]
-    return {"messages": [Message("ai", tool_calls=calls)]}
-
-
-def texts(state):
-    return [message.text for message in state["messages"] if message.role == "tool"]
 
 
 async def test_calls_run_together_and_answer_in_call_order():

@@ -8,6 +8,8 @@ AnabranchError
 ├── InvalidGraphError (a ValueError)
 ├── InvalidUpdateError (a ValueError)
 ├── NodeTimeoutError (a TimeoutError)
+├── ToolError
+│   └── ToolTimeoutError (a TimeoutError)
 ├── GraphRecursionError (a RecursionError)
 └── CheckpointError
     ├── ThreadBusy
@@ -48,6 +50,14 @@ class InvalidUpdateError(AnabranchError, ValueError):
 
 class NodeTimeoutError(AnabranchError, TimeoutError):
     """An attempt of a node took longer than its `timeout`, and was cancelled."""
+
+
+class ToolError(AnabranchError):
+    """A tool call failed. Raise it in a tool or a hook, and the model reads exactly its text."""
+
+
+class ToolTimeoutError(ToolError, TimeoutError):
+    """A call took longer than its tool's `timeout`, and was cancelled. It may have taken effect."""
 
 
 class GraphRecursionError(AnabranchError, RecursionError):

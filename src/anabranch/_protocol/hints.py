@@ -6,10 +6,10 @@ A name that does not exist at run time becomes a `ForwardRef`, and hides nothing
 import inspect
 import typing
 from annotationlib import Format, call_evaluate_function
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 import typing_extensions
 
@@ -54,6 +54,16 @@ def unalias(hint: Any) -> Any:
         return hint
     given = dict(zip(alias.__type_params__, get_args(hint), strict=False))
     return unalias(_filled(alias_value(alias), given))
+
+
+def members(hint: Any) -> Iterator[Any]:
+    """The types of a union and the markers of `Annotated`, or else the hint itself."""
+    hint = unalias(hint)
+    if get_origin(hint) in (Annotated, Union):
+        for part in get_args(hint):
+            yield from members(part)
+    else:
+        yield hint
 
 
 def _filled(hint: Any, given: Mapping[Any, Any]) -> Any:

@@ -15,6 +15,9 @@ IN_DOUBT: Final = "This call was stopped before it finished, and may have taken 
 NO_RESULT: Final = "This call has no result. It may have taken effect, or never have started."
 """What a request says of a call that its history leaves unanswered."""
 
+TIMED_OUT: Final = "This call timed out, and may have taken effect."
+"""The result of a call that passed its tool's `timeout`."""
+
 CUT_SHORT: Final = "cut_short"
 """The `finish_reason` of a reply that was stopped while it streamed."""
 
@@ -32,7 +35,7 @@ _FLAWS = {
 _OBJECTION = "This call never ran, because the reply that made it {}."
 
 FIXED_RESULTS: Final = frozenset(
-    {NEVER_RAN, IN_DOUBT, NO_RESULT, *map(_OBJECTION.format, _FLAWS.values())}
+    {NEVER_RAN, IN_DOUBT, NO_RESULT, TIMED_OUT, *map(_OBJECTION.format, _FLAWS.values())}
 )
 """Every fixed text of an error result. None holds an exception, so anyone may read them."""
 

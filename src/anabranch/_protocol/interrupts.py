@@ -55,6 +55,7 @@ def as_output(state: Any, keys: Collection[str] | None, interrupts: Collection[A
 class Ledger(Protocol):
     """The stored progress of a task, or of one tool call in it."""
 
+    acted: bool
     running: int
     owner: int | None
 
@@ -73,5 +74,9 @@ class Ledger(Protocol):
     async def note_start(self) -> None: ...
 
     async def note_pause(self, interrupts: Sequence[Interrupt]) -> None: ...
+
+    async def note_attempt(self, turn: int, outcome: Mapping[str, Any]) -> None: ...
+
+    def skip_attempt(self, turn: int) -> Mapping[str, Any] | None: ...
 
     async def restart(self) -> None: ...

@@ -1,32 +1,42 @@
 """The node that answers a model's tool calls, and the router that leads to it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from anyio import CancelScope, create_task_group, get_cancelled_exc_class
 
-from anabranch._emitting.context import TaskContext, require_task
+from anabranch._emitting.context import require_task
 from anabranch._protocol.commands import Command
 from anabranch._protocol.deadline import demand
 from anabranch._protocol.errors import as_one
 from anabranch._protocol.history import Exchange, last_reply_at, open_calls
 from anabranch._protocol.interrupts import Interrupt, Ledger, Paused, interrupts_in
 from anabranch._protocol.messages import to_message
-from anabranch._tools.call import Answer, answer_once
-from anabranch._tools.tool import Tool
+from anabranch._tools.call import Setting, answer_once
+from anabranch._tools.hook import Hook
+from anabranch._tools.result import Answer
+from anabranch._tools.tool import Tool, ToolLike
 
 
 class ToolNode:
-    """Runs the unanswered calls of the last reply concurrently, and adds one result for each."""
+    """Runs the unanswered calls of the last reply concurrently, and adds one result for each.
+
+    `wrap_tool_call(request, execute)` is called in place of each tool, and returns its result.
+    `execute(request)` runs the tool and gives its message; an async hook awaits it.
+    """
 
     def __init__(
         self,
-        tools: Iterable[Tool | Callable[..., Any]],
+        tools: Iterable[ToolLike],
         *,
         name: str = "tools",
         messages_key: str = "messages",
+        wrap_tool_call: Hook | None = None,
     ) -> None:
-        if not isinstance(tools, Iterable):
+        if not (wrap_tool_call is None or callable(wrap_tool_call)):
+            raise TypeError(f"wrap_tool_call is a function, not {wrap_tool_call!r:.80}.")
+        self._hook = wrap_tool_call
+        if not isinstance(tools, Iterable) or hasattr(tools, "tool_call_schema"):
             raise TypeError(f"ToolNode takes a list of tools, not {tools!r:.80}.")
         self.tools = [Tool.of(tool) for tool in tools]
         self.name = name
@@ -41,12 +51,13 @@ class ToolNode:
     async def __call__(self, state: Any) -> Any:
         task = require_task("A ToolNode")
         calls = _due_calls(_chat_in(state, self.messages_key), task.ledger)
-        answers = await self._answer_all(task, calls)
+        answers = await self._answer_all(Setting(task, state, self._by_name, self._hook), calls)
         update = {self.messages_key: [answer.message for answer in answers]}
         commands = [command for answer in answers for command in answer.commands]
         return [Command(update=update), *commands] if commands else update
 
-    async def _answer_all(self, task: TaskContext, calls: list[Exchange]) -> list[Answer]:
+    async def _answer_all(self, setting: Setting, calls: list[Exchange]) -> list[Answer]:
+        task = setting.task
         results: dict[int, Answer] = {}
         asked: dict[int, tuple[Interrupt, ...]] = {}
         escaped: list[BaseException] = []
@@ -60,9 +71,7 @@ class ToolNode:
                 for position, call in own:
                     await demand(task.graph.sink)
                     try:
-                        results[position] = await answer_once(
-                            task, self._by_name, call, ledgers[position]
-                        )
+                        results[position] = await answer_once(setting, call, ledgers[position])
                     except BaseException as error:
                         if (interrupts := interrupts_in(error)) is None:
                             raise

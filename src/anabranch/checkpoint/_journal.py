@@ -94,7 +94,8 @@ class Ledger:
         self._calls: dict[tuple[str, int], Ledger] = {}
         self._times_called: dict[str, int] = {}
         self._noted: dict[str, Any] | None = None
-        self._acted_before = False
+        self.acted = False
+        """Whether it may have taken effect before the question that it asks next."""
         self.attempt = 0
         self.running = 0
         """Subgraphs that it has under way."""
@@ -142,15 +143,38 @@ class Ledger:
     async def note_start(self) -> None:
         """From here on it may take effect. Its questions stay, until it asks others."""
         noted = self.recall()
-        self._acted_before = "started" in noted
-        await self.note(interrupts=noted.get("interrupts", ()), started=True)
+        self.acted = "started" in noted
+        await self._note_started(noted.get("interrupts", ()))
 
     async def note_pause(self, interrupts: Sequence[Interrupt]) -> None:
         """Code asks first and acts afterwards, so at its first question it has done nothing."""
-        if self._acted_before or self._asked > 1 or self._called:
-            await self.note(interrupts=interrupts, started=True)
+        if self.acted or self._asked > 1 or self._called:
+            await self._note_started(interrupts)
         else:
             await self.note(interrupts=interrupts)
+
+    async def _note_started(self, interrupts: Sequence[Interrupt], *more: Any) -> None:
+        attempts = [*self.recall().get("attempts", ()), *more]
+        kept = {"attempts": attempts} if attempts else {}
+        await self.note(interrupts=interrupts, started=True, **kept)
+
+    async def note_attempt(self, turn: int, outcome: Mapping[str, Any]) -> None:
+        """A hook has run the tool. Its questions and subgraphs so far are noted too."""
+        self.acted = True
+        graphs = sorted(path.removeprefix(self._path) for path in self._taken)
+        attempt = {"turn": turn, "asked": self._asked, "graphs": graphs, **outcome}
+        await self._note_started(self.recall().get("interrupts", ()), attempt)
+
+    def skip_attempt(self, turn: int) -> Mapping[str, Any] | None:
+        """The outcome that was noted for this turn, if any. All then goes on as if it had run."""
+        attempts: list[dict[str, Any]] = self.recall().get("attempts", [])
+        for attempt in attempts:
+            if attempt["turn"] == turn:
+                self._asked = max(self._asked, attempt["asked"])
+                self._called = max(self._called, len(attempt["graphs"]))
+                self._taken.update(self._path + graph for graph in attempt["graphs"])
+                return attempt
+        return None
 
     @property
     def drafts(self) -> Ledger:

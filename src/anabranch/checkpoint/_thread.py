@@ -36,6 +36,17 @@ def _is_draft(value: Any) -> bool:
     return False
 
 
+def _is_attempt(value: Any) -> bool:
+    match value:
+        case {"turn": int(), "asked": int(), "graphs": list(graphs), **outcome}:
+            return (
+                all(type(graph) is str for graph in graphs)
+                and outcome.keys() in ({"error"}, {"result", "commands"})
+                and all(_NOTES[str(key)](part) for key, part in outcome.items())
+            )
+    return False
+
+
 _NOTES: dict[str, Callable[[Any], bool]] = {
     "writes": lambda value: isinstance(value, dict) and all(isinstance(k, str) for k in value),
     "goto": lambda value: type(value) is list and all(map(_is_destination, value)),
@@ -48,6 +59,7 @@ _NOTES: dict[str, Callable[[Any], bool]] = {
     "error_type": lambda value: type(value) is str,
     "commands": lambda value: type(value) is list and all(type(c) is Command for c in value),
     "lost": lambda value: value is True,
+    "attempts": lambda value: type(value) is list and all(map(_is_attempt, value)),
     "started": lambda value: value is True,
     "replies": lambda value: type(value) is list and all(map(_is_draft, value)),
 }
