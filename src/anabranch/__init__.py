@@ -39,6 +39,7 @@ from anabranch._protocol.errors import (
     ReaderLagged,
     RunAborted,
     SourceError,
+    StructuredOutputError,
     ThreadBusy,
     ToolError,
     ToolTimeoutError,
@@ -72,6 +73,7 @@ from anabranch._stream.transformer import (
 )
 from anabranch._sync.handles import SyncChatModelStream, SyncRun, SyncToolCallStream
 from anabranch._transformers.lifecycle import LifecycleTransformer
+from anabranch._transformers.message_views import MessageView
 from anabranch._transformers.messages import ChatModelStream, MessagesTransformer, ToolCallChunk
 from anabranch._transformers.modes import (
     CheckpointsTransformer,
@@ -127,6 +129,7 @@ __all__ = [
     "MessageChunk",
     "MessageMetadata",
     "MessagePayload",
+    "MessageView",
     "MessageWriter",
     "MessagesState",
     "MessagesTransformer",
@@ -163,6 +166,7 @@ __all__ = [
     "StreamPart",
     "StreamTransformer",
     "StreamWriter",
+    "StructuredOutputError",
     "SubgraphTransformer",
     "SyncChatModelStream",
     "SyncRun",

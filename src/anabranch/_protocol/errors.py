@@ -7,6 +7,7 @@ AnabranchError
 ├── SourceError
 ├── InvalidGraphError (a ValueError)
 ├── InvalidUpdateError (a ValueError)
+├── StructuredOutputError (a ValueError)
 ├── NodeTimeoutError (a TimeoutError)
 ├── ToolError
 │   └── ToolTimeoutError (a TimeoutError)
@@ -46,6 +47,10 @@ class InvalidGraphError(AnabranchError, ValueError):
 
 class InvalidUpdateError(AnabranchError, ValueError):
     """An input or a node's result cannot be applied to the state."""
+
+
+class StructuredOutputError(AnabranchError, ValueError):
+    """A reply was cut off or refused, or its JSON does not fit the schema that it was read with."""
 
 
 class NodeTimeoutError(AnabranchError, TimeoutError):

@@ -97,5 +97,10 @@ def open_calls(chat: Iterable[Any]) -> list[Exchange]:
 
 def objection(finish_reason: str | None, normalized: str | None) -> str | None:
     """Why no call may run from a reply that ended so, in words for the model. None if they may."""
-    flaw = _FLAWS.get(finish_reason or "") or _FLAWS.get(normalized or "")
+    flaw = flaw_of_ending(finish_reason, normalized)
     return flaw and _OBJECTION.format(flaw)
+
+
+def flaw_of_ending(finish_reason: str | None, normalized: str | None) -> str | None:
+    """What went wrong with a reply that ended so, such as "was refused". None if nothing did."""
+    return _FLAWS.get(finish_reason or "") or _FLAWS.get(normalized or "")

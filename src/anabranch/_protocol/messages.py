@@ -22,6 +22,7 @@ from anabranch._protocol.blocks import (
 from anabranch._protocol.blocks import ToolCall as ToolCall
 from anabranch._protocol.ids import new_id
 from anabranch._protocol.langchain import is_langchain, langchain_dict
+lazy from anabranch._protocol.structured import partial_of, validated
 
 Role = Literal["human", "ai", "system", "tool"]
 
@@ -161,6 +162,19 @@ class Message:
     def reasoning(self) -> str:
         """The readable part of all the reasoning blocks, joined."""
         return "".join([block.get("reasoning", "") for block in self.reasoning_blocks])
+
+    def parse[T](self, schema: type[T], *, tool: str | None = None) -> T:
+        """The reply's JSON as a pydantic model, or as any other type that pydantic validates.
+
+        With `tool`, it reads the arguments of the first call that has this name or id. Raises
+        `StructuredOutputError` if the reply was cut off or refused, or does not fit.
+        """
+        result: T = validated(self, schema, tool)
+        return result
+
+    def partial(self, *, tool: str | None = None) -> Any:
+        """As much of the same JSON as there is, as plain data and unchecked, or else None."""
+        return partial_of(self, tool)
 
     def to_dict(self) -> dict[str, Any]:
         """The message as clients and recordings have it: a key for each view that is not empty.

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from anabranch._protocol.blocks import Citation, FileBlock
 from anabranch._protocol.events import (
     Cause,
     LifecyclePayload,
@@ -16,6 +17,7 @@ from anabranch._protocol.messages import Message, ToolCall, Usage
 from anabranch._stream.channel import Projection
 from anabranch._stream.promise import Promise
 from anabranch._stream.reader import Reader
+from anabranch._transformers.message_views import MessageView
 from anabranch._transformers.messages import ChatModelStream, Deltas, TextDeltas, ToolCallChunk
 from anabranch._transformers.run import Run
 from anabranch._transformers.tokens import Token
@@ -51,6 +53,17 @@ class SyncChatModelStream(_SyncHandle):
     tool_calls: Deltas[ToolCallChunk, list[ToolCall]]
     output: Message
     usage: Usage | None
+    citations: MessageView[Citation]
+    files: MessageView[FileBlock]
+
+    def partials(self, *, tool: str | None = None) -> MessageView[Any]:
+        """The reply's JSON as it grows, or with `tool` the arguments of that call."""
+        message: ChatModelStream = self._handle
+        return message.partials(tool=tool)
+
+    def parse[T](self, schema: type[T], *, tool: str | None = None) -> T:
+        """Block until the reply ends, and give what `Message.parse` gives."""
+        return self.output.parse(schema, tool=tool)
 
     def __iter__(self) -> Reader[MessagePayload]:
         message: ChatModelStream = self._handle

@@ -4,13 +4,16 @@ from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 from anabranch._protocol.assembler import MessageAssembler
+from anabranch._protocol.blocks import Citation, FileBlock
 from anabranch._protocol.errors import SourceError, exception_behind
 from anabranch._protocol.events import MessageMetadata, MessagePayload, ProtocolEvent, Status
 from anabranch._protocol.messages import Message, ToolCall, Usage
+from anabranch._protocol.structured import read_partial
 from anabranch._stream.channel import ReplayChannel, StreamChannel
 from anabranch._stream.promise import Promise
 from anabranch._stream.reader import Reader
 from anabranch._stream.transformer import Emitter
+from anabranch._transformers.message_views import Citations, Files, GrowingJson, MessageView
 from anabranch._transformers.modes import NativeTransformer
 
 _HANDLE_BYTES, _EVENT_BYTES = 3000, 400
@@ -51,17 +54,7 @@ class ToolCallChunk(dict[str, Any]):
     @property
     def partial_args(self) -> dict[str, Any]:
         """The arguments up to this piece, parsed when asked for. Empty if they are no object."""
-        try:
-            from jiter import from_json
-        except ModuleNotFoundError as error:
-            raise ImportError(
-                "partial_args needs jiter. Install it with: pip install 'anabranch[tools]'"
-            ) from error
-        try:
-            text = "".join(self._pieces[: self._count]).encode()
-            args = from_json(text, partial_mode="trailing-strings")
-        except ValueError:
-            return {}
+        args = read_partial("".join(self._pieces[: self._count]))
         return args if isinstance(args, dict) else {}
 
 
@@ -95,6 +88,28 @@ class ChatModelStream:
     @property
     def usage(self) -> Promise[Usage | None]:
         return self._then(lambda: self._whole.message().usage)
+
+    @property
+    def citations(self) -> MessageView[Citation]:
+        """Each citation of the reply's text, as it arrives."""
+        return MessageView(aiter(self._events), Citations())
+
+    @property
+    def files(self) -> MessageView[FileBlock]:
+        """Each image or other file as it arrives, and again if a later version replaces it."""
+        return MessageView(aiter(self._events), Files())
+
+    def partials(self, *, tool: str | None = None) -> MessageView[Any]:
+        """The reply's JSON as it grows, as plain data and unchecked. The last has all that came.
+
+        With `tool`, it reads the arguments of the first call that has this name or id.
+        """
+        return MessageView(aiter(self._events), GrowingJson(tool))
+
+    def parse[T](self, schema: type[T], *, tool: str | None = None) -> Promise[T]:
+        """Await it for what `Message.parse` gives, once the reply has ended."""
+        whole = self._whole
+        return self._then(lambda: whole.message().parse(schema, tool=tool))
 
     def __aiter__(self) -> Reader[MessagePayload]:
         return aiter(self._events)
