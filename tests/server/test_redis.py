@@ -1,18 +1,20 @@
 """`RedisLog` on a real server. Each log stands for a worker."""
 
+import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import traceback
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 
 import anyio
 import pytest
 import redis
 from server import test_log
 from server.test_log import info, numbered, read_all, record
-from services import RedisServer
+from services import RedisSentinel, RedisServer
 
 from anabranch import ThreadBusy
 from anabranch.server import FramesGone
@@ -221,6 +223,86 @@ async def test_a_run_carries_on_if_redis_comes_back_with_its_data(make_log, serv
     assert results == [numbered(1, 3)]
 
 
+@pytest.fixture
+def nowhere():
+    """A port that is ours, and refuses connections."""
+    with socket.socket() as taken:
+        taken.bind(("127.0.0.1", 0))
+        yield taken.getsockname()[1]
+
+
+async def write_across(fault, ours, theirs):
+    """Two frames meet `fault`, while another worker follows the run."""
+    results = []
+
+    async def read():
+        results.append(await read_all(theirs))
+
+    async with ours.open(info(thread="t")) as writer, anyio.create_task_group() as group:
+        await writer.append(numbered(0, 1))
+        group.start_soon(read)
+        await settled(theirs)
+        await settled(theirs)
+        async with fault:
+            group.start_soon(writer.finish, "success", numbered(1, 3))
+    assert results == [numbered(0, 3)]
+    assert (await theirs.get("r")).status == "success"
+
+
+@pytest.mark.parametrize("refusal", ["READONLY", "NOREPLICAS"])
+async def test_a_run_carries_on_if_redis_refuses_writes_for_a_while(
+    make_log, admin, nowhere, refusal
+):
+    def refusals():
+        return admin.info("errorstats").get(f"errorstat_{refusal}", {"count": 0})["count"]
+
+    @asynccontextmanager
+    async def refusing():
+        if refusal == "READONLY":
+            admin.replicaof("127.0.0.1", nowhere)
+        else:
+            admin.config_set("min-replicas-to-write", 1)
+        yield
+        await until(lambda: refusals() > 3)
+        await expect(LogUnavailable, record, ours, info("new"))
+        admin.replicaof("NO", "ONE")
+        admin.config_set("min-replicas-to-write", 0)
+
+    await write_across(refusing(), ours := make_log(), make_log())
+
+
+async def test_a_run_ends_if_redis_stays_read_only(make_log, admin, nowhere):
+    async with make_log(worker_timeout=0.5).open(info()) as writer:
+        admin.replicaof("127.0.0.1", nowhere)
+        await expect(RunLost, writer.append, ["data: 0"])
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])  # the log's own threads do all of it
+async def test_a_run_carries_on_through_a_failover_by_sentinel(server, admin, nowhere, tmp_path):
+    def replicated():
+        return admin.set("mark", 1) and admin.wait(1, 50) == 1
+
+    @asynccontextmanager
+    async def crash():
+        await until(replicated)
+        server.kill()
+        yield
+
+    with ExitStack() as stack:
+        admin.config_set("repl-diskless-sync", "no")
+        stack.enter_context(RedisServer(tmp_path, primary=server))
+        await until(lambda: admin.info("replication")["connected_slaves"])
+        sentinel = stack.enter_context(RedisSentinel(tmp_path, server))
+        await until(lambda: "+slave" in sentinel.log.read_text())
+        hosts = f"127.0.0.1:{nowhere},127.0.0.1:{sentinel.port}"
+        url = f"redis+sentinel://:{server.password}@{hosts}/agents/1?sentinel_password="
+        with RedisLog(url + "SECRET") as log, pytest.raises(LogUnavailable, match=hosts) as caught:
+            await log.get("r")
+        assert not {"SECRET", server.password} & set(re.findall(r"\w+", shown(caught.value)))
+        logs = [RedisLog(url + sentinel.password, worker_timeout=30) for _ in range(2)]
+        await write_across(crash(), *map(stack.enter_context, logs))
+
+
 @pytest.mark.parametrize("writing", [False, True])
 @pytest.mark.parametrize("snapshot", [False, True])
 async def test_a_run_fails_if_redis_comes_back_with_less(
@@ -305,6 +387,13 @@ def shown(error):
         "redis://127.0.0.1?password=a&SECRET=b",
         "http://:SECRET@127.0.0.1",
         ":SECRET@127.0.0.1",
+        "redis+sentinel://:SECRET@127.0.0.1",
+        "redis+sentinel://:SECRET@127.0.0.1,/agents",
+        "redis+sentinel://user:SECRET/agents",
+        "redis+sentinel://SECRET:1/x@127.0.0.1/agents",
+        "redis+sentinel://SECRET:1/x?y@127.0.0.1/agents",
+        "redis+sentinel://127.0.0.1/agents/SECRET",
+        "redis+sentinel://127.0.0.1/agents?SECRET=b",
     ],
 )
 def test_a_malformed_url_is_refused_unquoted(url):

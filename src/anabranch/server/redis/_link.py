@@ -12,7 +12,7 @@ from typing import Any
 
 from redis import exceptions
 
-from anabranch.server.redis._address import Address
+from anabranch.server.redis._address import Address, is_failover
 from anabranch.server.redis._errors import LogUnavailable
 from anabranch.server.redis._signal import Signal, send
 
@@ -115,36 +115,48 @@ class Link:
             results = self._evaluate(connection, operations)
         except Exception as error:
             connection.disconnect()
-            self._fail(calls, self._address.explain(error))
+            with self._changed:  # or each trip's worth would wait out its own timeout
+                calls += self._calls
+                self._calls.clear()
+            self._retry_or_fail(calls, self._address.explain(error))
             return
+        answered, refused, refusal = [], [], ""
         for call, result in zip(calls, results, strict=True):
             if isinstance(result, dict):
+                connection.disconnect()  # after a failover, the address leads to another server
+                if is_failover(result["error"]):
+                    refused.append(call)
+                    refusal = self._address.explain(result["error"])
+                    continue
                 call.error = self._address.explain(result["error"])
-                connection.disconnect()  # after a failover, the name leads to another server
             else:
                 call.result = result
-        _settle(calls)
+            answered.append(call)
+        _settle(answered)
+        if refused:
+            self._retry_or_fail(refused, refusal)
 
     def _evaluate(self, connection: Any, operations: bytes) -> Any:
         try:
-            connection.send_command("EVALSHA", _SHA, 0, self._settings, operations)
-            return json.loads(connection.read_response())
+            return self._call(connection, "EVALSHA", _SHA, operations)
         except exceptions.NoScriptError, exceptions.ConnectionError:  # as after any restart
-            connection.send_command("EVAL", _SCRIPT, 0, self._settings, operations)
-            return json.loads(connection.read_response())
+            return self._call(connection, "EVAL", _SCRIPT, operations)
 
-    def _fail(self, calls: list[Call], error: str) -> None:
-        """Those still queued fail too, or each trip's worth would wait out its own timeout."""
-        failed = []
+    def _call(self, connection: Any, command: str, script: str, operations: bytes) -> Any:
+        connection.connect()
+        connection.send_command(command, script, 0, self._settings, operations)
+        return json.loads(connection.read_response())
+
+    def _retry_or_fail(self, calls: list[Call], error: str) -> None:
+        again, failed = [], []
+        for call in calls:
+            if call.retry is not None and call.retry() and not self._closed:
+                again.append(call)
+            else:
+                call.error = error
+                failed.append(call)
         with self._changed:
-            calls += self._calls
-            self._calls.clear()
-            for call in calls:
-                if call.retry is not None and call.retry() and not self._closed:
-                    self._calls.append(call)
-                else:
-                    call.error = error
-                    failed.append(call)
+            self._calls.extendleft(reversed(again))
         _settle(failed)
         sleep(RETRY_AFTER)
 

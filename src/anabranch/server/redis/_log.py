@@ -25,6 +25,7 @@ class RedisLog(EventLog):
 
     A run is lost when its worker has not reached Redis for `worker_timeout` seconds. Workers
     share their runs if they have the same `url` and `prefix`. It connects when it is first used.
+    To go through Sentinel, write `redis+sentinel://:password@host1,host2/name`.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class RedisLog(EventLog):
         for writer in self._writers.copy().values():
             send(writer.lose(CLOSED))
         self._watcher.close()
+        self._address.close()
 
     def __enter__(self) -> Self:
         return self

@@ -11,14 +11,14 @@ from uuid import uuid4
 
 from redis import exceptions
 
-from anabranch.server.redis._address import Address
+from anabranch.server.redis._address import Address, is_failover
 from anabranch.server.redis._errors import LogUnavailable
 from anabranch.server.redis._link import CLOSED, RETRY_AFTER, Call, Link, to_bytes
 from anabranch.server.redis._signal import Signal, send
 from anabranch.server.redis._tail import Tail, decode
 
 _BLOCK_MS, _ENTRIES_PER_READ = 500, 64
-_AWAY = (exceptions.ConnectionError, exceptions.TimeoutError)
+_AWAY = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.MasterDownError)
 
 
 @dataclass(slots=True)
@@ -104,13 +104,15 @@ class Watcher:
             cursors = [f"{tail.count}-0" for tail in tails.values()]
             streams = map(to_bytes, (self.inbox, *tails, self._inbox_cursor, *cursors))
             try:
+                connection.connect()
                 connection.send_command(
                     "XREAD", "COUNT", _ENTRIES_PER_READ, "BLOCK", _BLOCK_MS, "STREAMS", *streams
                 )
                 self._deliver(connection.read_response() or (), tails)
             except Exception as error:
                 connection.disconnect()
-                if not isinstance(error, _AWAY):  # else `check` tells readers, if Redis stays away
+                # Otherwise `check` tells the readers, if Redis stays away.
+                if not isinstance(error, _AWAY) and not is_failover(error):
                     send(signal for tail in tails.values() for signal in tail.close())
                 self._closed.wait(RETRY_AFTER)
         connection.disconnect()
