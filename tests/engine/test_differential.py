@@ -3,21 +3,32 @@
 import asyncio
 import operator
 from collections import defaultdict
+from dataclasses import dataclass
 from functools import cache
 from random import Random
 from types import SimpleNamespace
 from typing import Annotated, TypedDict
 
 import pytest
+from langchain_core.messages import ToolMessage
+from langchain_core.tools import InjectedToolCallId, tool
 from langgraph.errors import InvalidUpdateError
-from langgraph.graph import StateGraph
-from langgraph.types import Command, Send
+from langgraph.graph import StateGraph, add_messages
+from langgraph.prebuilt import InjectedState, ToolNode
+from langgraph.types import Command, Overwrite, Send
 from support import collect
 
 import anabranch
 from anabranch import END, START
 
-LANGGRAPH = SimpleNamespace(StateGraph=StateGraph, Command=Command, Send=Send)
+LANGGRAPH = SimpleNamespace(
+    StateGraph=StateGraph,
+    Command=Command,
+    Send=Send,
+    Overwrite=Overwrite,
+    ToolNode=ToolNode,
+    add_messages=add_messages,
+)
 SEEDS = range(150)
 INPUT = {"log": ["input"], "digest": 1, "last": "input", "unknown": 0}
 
@@ -185,3 +196,125 @@ async def test_a_random_graph_runs_as_on_langgraph(case):
         snapshots = [data for path, mode, data in chunks if (path, mode) == ((), "values")]
         assert await collect(run.values) == snapshots
         assert await run.output == await graph.ainvoke(INPUT) == output
+
+
+# Steering. In a random wiring these features meet the intended differences, so each gets a stage.
+
+
+@dataclass
+class Salt:
+    salt: int
+    pepper: int = 7
+
+
+class Pipeline:
+    """Random stages in a row. Each is a method that wires its nodes from `first` to `then`."""
+
+    STAGES = ("defer", "overwrite", "commands", "parent", "context", "tool")
+
+    def __init__(self, api, rng):
+        self.api, self.rng = api, rng
+        fields = {**Wide.__annotations__, "messages": Annotated[list, api.add_messages]}
+        self.builder = api.StateGraph(TypedDict("Chat", fields), context_schema=Salt)
+        kinds = rng.choices(self.STAGES, k=4)
+        names = [f"{kind}{at}" for at, kind in enumerate(kinds)]
+        self.builder.add_edge(START, names[0])
+        then = self.node("final")
+        for kind, first in reversed([*zip(kinds, names, strict=True)]):
+            getattr(self, kind)(first, then)
+            then = first
+
+    def node(self, name, finish=lambda update: update, **options):
+        async def action(state, runtime):
+            number = mix({key: state[key] for key in ("digest", "log")}, (name, runtime.context))
+            return finish({"digest": number, "log": [name]})
+
+        self.builder.add_node(name, action, **options)
+        return name
+
+    def defer(self, first, then):
+        """Branches of uneven length, of which a router takes some."""
+        gather, heads = self.node(f"{first}_gather", defer=True), []
+        for branch in "abc":
+            names = [self.node(f"{first}{branch}{n}") for n in range(self.rng.randint(1, 3))]
+            heads.append(names[0])
+            for source, target in zip(names, [*names[1:], gather], strict=True):
+                self.builder.add_edge(source, target)
+        taken = self.rng.sample(heads, self.rng.randint(1, 3))
+        self.builder.add_conditional_edges(self.node(first), lambda state: taken)
+        self.builder.add_edge(gather, then)
+
+    def overwrite(self, first, then):
+        key = self.rng.choice(["digest", "log"])
+        self.node(first, lambda update: update | {key: self.api.Overwrite(update[key])})
+        self.builder.add_edge(first, then)
+
+    def commands(self, first, then):
+        targets = [self.node(f"{first}{branch}") for branch in self.rng.sample("abc", 2)]
+        self.node(first, lambda u: [self.api.Command(update=u, goto=to) for to in targets])
+        self.builder.add_edge(targets, then)
+
+    def parent(self, first, then):
+        """The subgraph writes nothing else, which LangGraph would drop."""
+        command = self.api.Command
+
+        async def leave(state, runtime):
+            update = {"digest": mix(state, runtime.context)}
+            return command(graph=command.PARENT, update=update, goto=then)
+
+        below = self.api.StateGraph(Narrow).add_node("leave", leave).add_edge(START, "leave")
+        self.builder.add_node(first, below.compile())
+
+    def context(self, first, then):
+        targets = [self.node(f"{first}{branch}") for branch in "ab"]
+        for target in targets:
+            self.builder.add_edge(target, then)
+        self.builder.add_conditional_edges(
+            self.node(first), lambda state, runtime: targets[runtime.context.salt % 2]
+        )
+
+    def tool(self, first, then):
+        command = self.api.Command
+
+        @tool
+        def count(
+            n: int,
+            digest: Annotated[int, InjectedState("digest")],
+            call_id: Annotated[str, InjectedToolCallId],
+        ):
+            """Counts."""
+            result = ToolMessage(f"{n} {digest}", tool_call_id=call_id)
+            return command(update={"messages": [result], "digest": n}, goto=then)
+
+        calls = [
+            {"id": f"{first}-{n}", "name": "count", "args": {"n": n}}
+            for n in self.rng.sample(range(99), self.rng.randint(1, 3))
+        ]
+        reply = {"role": "ai", "content": "", "tool_calls": calls}
+        self.node(first, lambda update: update | {"messages": [reply]})
+        self.builder.add_node(f"{first}_tools", self.api.ToolNode([count]))
+        self.builder.add_edge(first, f"{first}_tools")
+
+
+def comparable(states):
+    return [state | {"messages": [m.text for m in state["messages"]]} for state in states]
+
+
+@cache
+def steered_on_langgraph(seed):
+    graph = Pipeline(LANGGRAPH, Random(seed)).builder.compile()
+    states = graph.astream(INPUT, stream_mode="values", context={"salt": seed})
+    return comparable(asyncio.run(collect(states)))
+
+
+@pytest.fixture(params=range(25))
+def steered(request):
+    return request.param, steered_on_langgraph(request.param)
+
+
+async def test_a_steered_graph_runs_as_on_langgraph(steered):
+    seed, expected = steered
+    graph = Pipeline(anabranch, Random(seed)).builder.compile()
+    async with graph.stream(INPUT, stream_mode="values", context={"salt": seed}) as states:
+        assert comparable(await collect(states)) == expected
+    assert expected[-1]["log"][-1] == "final"

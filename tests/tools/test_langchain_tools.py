@@ -96,7 +96,7 @@ async def test_other_ways_to_write_one():
         description: str = "Doubles."
 
         def _run(self, n: int):
-            return n * 2
+            raise NotImplementedError
 
         async def _arun(self, n: int):
             return n * 2
@@ -138,13 +138,17 @@ async def test_an_async_one_can_ask_and_time_out():
     assert cancelled == [True]
 
 
-async def test_langgraph_s_command_hands_off():
-    @tool
-    def leave(call_id: Annotated[str, InjectedToolCallId]):
-        """Leaves."""
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("command", [types.Command, Command])
+async def test_either_library_s_command_hands_off(command, is_async):
+    def plain(call_id: Annotated[str, InjectedToolCallId]):
         update = {"messages": [ToolMessage("Left.", tool_call_id=call_id)]}
-        return types.Command(graph=types.Command.PARENT, goto="next", update=update)
+        return command(graph=command.PARENT, goto="next", update=update)
 
+    async def asynchronous(call_id: Annotated[str, InjectedToolCallId]):
+        return plain(call_id)
+
+    leave = tool("leave", description="Leaves.")(asynchronous if is_async else plain)
     builder = StateGraph(MessagesState).add_node("agent", agent(leave)).add_edge(START, "agent")
     builder.add_node("next", lambda state: {"messages": ["next"]})
     state = await builder.compile().ainvoke(asking("leave"))

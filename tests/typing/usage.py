@@ -1,8 +1,9 @@
 """Checked by mypy, never run. An ignore comment that is not needed fails the check."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any, TypedDict, assert_type
 
-from anabranch import Message, StateGraph, Token
+from anabranch import Message, StateGraph, Token, ToolCallRequest, ToolNode, ToolRuntime
 
 
 class State(TypedDict):
@@ -44,3 +45,18 @@ async def read_flat() -> None:
     with graph.stream_events({"n": 1}, version="v1") as events:
         for event in events:
             print(event["nmae"])  # type: ignore[typeddict-item]
+
+
+def count(runtime: ToolRuntime[str, State]) -> None:
+    assert_type(runtime.context, str)
+    assert_type(runtime.state, State)
+
+
+async def hook(
+    request: ToolCallRequest, execute: Callable[[ToolCallRequest], Awaitable[Message]]
+) -> Message:
+    request.override(args={})  # type: ignore[call-arg]
+    return await execute(request.override(tool_call={**request.tool_call, "args": {}}))
+
+
+ToolNode([count], wrap_tool_call=hook)

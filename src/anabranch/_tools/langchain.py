@@ -3,13 +3,15 @@ handlers apply. This is loaded only once such a tool is met.
 """
 
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
 
 from anyio import CapacityLimiter, get_cancelled_exc_class
 from anyio.lowlevel import current_token
+from langchain_core.messages.tool import ToolOutputMixin
 from langchain_core.tools import BaseTool
 from langchain_core.tools.base import get_all_basemodel_annotations
 from langchain_core.utils.function_calling import convert_to_openai_function
@@ -18,10 +20,18 @@ from pydantic import ValidationError
 from anabranch._emitting.workers import await_from_thread, run_in_thread
 from anabranch._protocol.commands import Command, Overwrite, Send
 from anabranch._protocol.hints import resolve, signature_of
+from anabranch._protocol.messages import Message
 from anabranch._tools.runtime import ToolRuntime, class_named
 from anabranch._tools.schema import Arguments, FromJsonSchema, invalid, problems_in
 
 _MISSING = sentinel("_MISSING")
+
+
+@dataclass
+class _Kept(ToolOutputMixin):
+    """Carries a result of one of our types through LangChain, which would make it text."""
+
+    value: Any
 
 
 class LangChainTool:
@@ -75,32 +85,51 @@ class LangChainTool:
 
 # The runtime's name is one that no tool would give to an argument.
 def _invoke(adapted: LangChainTool, /, *, _runtime_: ToolRuntime, **args: Any) -> Any:
+    tool = adapted.tool
+
+    @wraps(tool._run)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return _kept(tool, tool._run(*args, **kwargs))
+
+    given = adapted.input(_runtime_, args), _config(_runtime_)
     with adapted.plain_errors():
-        return _ours(adapted.tool.invoke(adapted.input(_runtime_, args), _config(_runtime_)))
+        return _ours(_with_method(tool, "_run", run).invoke(*given))
 
 
 async def _ainvoke(adapted: LangChainTool, /, *, _runtime_: ToolRuntime, **args: Any) -> Any:
-    tool, given = adapted.tool, (adapted.input(_runtime_, args), _config(_runtime_))
+    tool, token = adapted.tool, current_token()
+
+    @wraps(tool._arun)
+    async def arun(*args: Any, **kwargs: Any) -> Any:
+        return _kept(tool, await tool._arun(*args, **kwargs))
+
+    @wraps(tool._arun)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return await_from_thread(token, partial(arun, *args, **kwargs))
+
+    given = adapted.input(_runtime_, args), _config(_runtime_)
     with adapted.plain_errors():
         if not get_cancelled_exc_class().__module__.startswith("trio"):
-            return _ours(await tool.ainvoke(*given))
-        # `ainvoke` needs asyncio. So `invoke` runs in a thread, and awaits the coroutine here.
-        return _ours(
-            await run_in_thread(partial(_blocking(tool).invoke, *given), CapacityLimiter(1))
-        )
+            return _ours(await _with_method(tool, "_arun", arun).ainvoke(*given))
+        # `ainvoke` needs asyncio. So `invoke` runs in a thread, and waits for the tool here.
+        invoke = partial(_with_method(tool, "_run", run).invoke, *given)
+        return _ours(await run_in_thread(invoke, CapacityLimiter(1)))
 
 
-def _blocking(tool: Any) -> Any:
-    """A copy whose plain function waits for its coroutine. A subclass has a `_run` of its own."""
-    if not hasattr(tool, "coroutine"):
-        return tool
-    token = current_token()
+def _with_method(tool: Any, name: str, method: Callable[..., Any]) -> Any:
+    """A copy with another `_run` or `_arun`, which are what each kind of tool implements."""
+    copy = tool.model_copy()
+    vars(copy)[name] = method
+    return copy
 
-    @wraps(tool.coroutine)
-    def func(*args: Any, **kwargs: Any) -> Any:
-        return await_from_thread(token, partial(tool.coroutine, *args, **kwargs))
 
-    return tool.model_copy(update={"func": func})
+def _kept(tool: Any, result: Any) -> Any:
+    parts = result if isinstance(result, list | tuple) else [result]
+    if not any(isinstance(part, Command | Message | Send) for part in parts):
+        return result
+    if tool.response_format == "content":
+        return _Kept(result)
+    return (_Kept(parts[0]), *parts[1:]) if isinstance(parts[0], Command | Message) else result
 
 
 def _config(runtime: ToolRuntime) -> dict[str, Any]:
@@ -143,6 +172,8 @@ def _field(holder: Any, name: str) -> Any:
 def _ours(value: Any) -> Any:
     """LangGraph's commands as ours. Its messages are read where results are."""
     theirs = sys.modules.get("langgraph.types")  # loaded if there is one
+    if isinstance(value, _Kept):
+        return value.value
     if theirs is None:
         return value
     match value:
