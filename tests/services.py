@@ -194,6 +194,8 @@ class PostgresStandby(PostgresServer):
         command = [self._programs() / "pg_basebackup", "-d", self._primary.url, "-D", "data"]
         command += ["--write-recovery-conf", "--checkpoint=fast", "--no-sync", "--no-manifest"]
         subprocess.run(command, cwd=self._home, check=True, **self._user)
+        with (self._home / "data" / "postgresql.auto.conf").open("a") as settings:
+            settings.write("fsync = off\n")  # or it syncs every file as it starts
 
 
 class PgBouncer(PostgresServer):

@@ -254,13 +254,39 @@ def test_no_run_fails_behind_pgbouncer(require, server, tmp_path):
         assert query(pooler.url, left) == query(pooler.url, left) == [("0", 0)]
 
 
+def catch_up(standby, primary):
+    [(written,)] = query(primary.url, "SELECT pg_current_wal_flush_lsn()")
+    while not query(standby.url, f"SELECT pg_last_wal_replay_lsn() >= '{written}'")[0][0]:
+        time.sleep(0.01)
+
+
+def test_a_run_does_not_build_on_a_step_that_a_failover_has_lost(server, url, proxy, tmp_path):
+    async def write(saver, standby):
+        async with saver.claim("t") as claim:
+            await claim.append(Record("", "copied"))
+            catch_up(standby, server)
+            with PostgresSaver(on_standby + "&target_session_attrs=any") as reader:
+                assert await reader.read("t") == [Record("", "copied")]
+            query(standby.url, "SELECT pg_promote()")
+            await claim.append(Record("", "lost"))
+            proxy.target, proxy.cut_after = standby.port, b"BEGIN"
+            for _ in range(2):
+                with pytest.raises(CheckpointError, match="lacks this run's latest steps"):
+                    await claim.append(Record("", "next"))
+        async with saver.claim("t") as claim:
+            await claim.append(Record("", "again"))
+        assert await saver.read("t") == [Record("", "copied"), Record("", "again")]
+
+    with PostgresStandby(tmp_path, server) as standby, PostgresSaver(through(proxy, url)) as saver:
+        on_standby = url.replace(f":{server.port}/", f":{standby.port}/")
+        anyio.run(write, saver, standby)
+
+
 def test_runs_follow_a_failover(server, url, proxy, tmp_path):
     """The old primary stays up, read-only. One saver lists both hosts; the other's name moves."""
 
     def fail_over():
-        [(written,)] = query(url, "SELECT pg_current_wal_lsn()")
-        while not query(standby.url, f"SELECT pg_last_wal_replay_lsn() >= '{written}'")[0][0]:
-            time.sleep(0.01)
+        catch_up(standby, server)
         query(url, "ALTER SYSTEM SET default_transaction_read_only = on")
         query(url, "SELECT pg_reload_conf()")
         query(standby.url, "SELECT pg_promote(false)")

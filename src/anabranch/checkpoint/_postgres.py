@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from hashlib import sha256
 from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 from zlib import crc32
 
 try:
@@ -19,6 +20,7 @@ except ImportError as error:
 
 from anabranch.checkpoint import _postgres_sql as dialect
 from anabranch.checkpoint import _sql
+from anabranch.checkpoint._owners import Owner
 from anabranch.checkpoint._postgres_url import read_url
 from anabranch.checkpoint._sql import (
     Access,
@@ -61,6 +63,15 @@ class PostgresSaver(SqlSaver):
 class _Schema:
     ready: bool = False
     checking: Lock = field(default_factory=Lock)
+
+
+class _Receipt(NamedTuple):
+    """The last record that a claim has committed."""
+
+    owner: Owner
+    server: float
+    path: str
+    digest: bytes
 
 
 @dataclass(slots=True)
@@ -111,14 +122,24 @@ class _Postgres(Database):
         self._begin = [(dialect.BEGIN, ()), _query(dialect.SETTINGS, round(idle_limit * 1000))]
         self._changes = _Changes()
         self._begun = self._writing = False
+        self._server = 0.0
+        """When the present transaction's server started, which tells it from another."""
+        self._receipts: dict[bytes, _Receipt] = {}
 
     @contextmanager
     def transaction(self, access: Access) -> Iterator[None]:
         if not self._schema.ready:
             with self._transaction("write"), self._schema.checking:
                 self._set_up()
+        self.claims = {}
         with self._transaction(access):
             yield
+        for key, claim in self.claims.items():
+            if claim.owner is None:
+                self._receipts.pop(key, None)
+            elif (record := claim.appended) is not None:
+                digest = sha256(_sql.key_of(record.body)).digest()
+                self._receipts[key] = _Receipt(claim.owner, self._server, record.path, digest)
 
     def execute(self, sql: str, *values: Any) -> Rows:
         return self.execute_all([(sql, *values)])[0]
@@ -146,7 +167,9 @@ class _Postgres(Database):
         locked = {claimants[n - 1][0] for n, won in tried if won}
         self._end_stalled({claimants[n - 1][0] for n, _ in tried} - locked)
         claims = {keys[n - 1]: [_as_text(row)] for n, *row in found}
-        return {key: _sql.standing_of(claims.get(key, ()), key in locked) for key in keys}
+        standing = {key: _sql.standing_of(claims.get(key, ()), key in locked) for key in keys}
+        self._check_receipts(standing)
+        return standing
 
     def renew(self, held: Sequence[Claimant], lease: float) -> None:
         keys, tokens = [key for key, _ in held], [owner.token.encode() for _, owner in held]
@@ -159,6 +182,19 @@ class _Postgres(Database):
 
     def disconnect(self) -> None:
         self._pool.close()
+
+    def _check_receipts(self, claims: dict[bytes, Standing]) -> None:
+        """A standby that lagged may have been promoted with a claim, and without its steps."""
+        doubted = {
+            key: receipt
+            for key, claim in claims.items()
+            if (receipt := self._receipts.get(key))
+            and receipt.owner == claim.owner
+            and receipt.server != self._server
+        }
+        queries = [_query(dialect.LAST_DIGEST, key, last.path) for key, last in doubted.items()]
+        for key, rows in zip(doubted, self._send(queries) if queries else (), strict=True):
+            claims[key].intact = rows == [(doubted[key].digest,)]
 
     def _end_stalled(self, keys: set[bytes]) -> None:
         """The server's idle limit misses a process that froze halfway through a statement."""
@@ -199,8 +235,10 @@ class _Postgres(Database):
         after = [("COMMIT", ())] if commit else []
         self._begun, self._changes = not commit, _Changes()
         answers = exchange(self._connection, [*before, *queries, *after], self._pool.patience)
-        if beginning and self._pool.needs_primary and answers[1][0][0]:
-            raise psycopg.errors.ReadOnlySqlTransaction  # it has changed, or is behind a proxy
+        if beginning:
+            [(read_only, self._server, *_)] = answers[1]
+            if read_only and self._pool.needs_primary:  # it has changed, or is behind a proxy
+                raise psycopg.errors.ReadOnlySqlTransaction
         return answers[len(before) : len(before) + len(queries)]
 
     def _set_up(self) -> None:

@@ -49,6 +49,9 @@ TRY_LOCK_UNLESS_HELD = f"""
 {TRY_LOCK} WHERE NOT EXISTS (
     SELECT FROM claims WHERE thread = ? AND token <> ? AND expires > {NOW} OFFSET 0)
 """
+LAST_DIGEST = (
+    "SELECT sha256(body) FROM records WHERE thread = ? AND path = ? ORDER BY id DESC LIMIT 1"
+)
 # A row that is locked is being released or taken over.
 RENEW = f"""
 UPDATE claims SET expires = {NOW} + ? WHERE ctid = ANY (ARRAY (
@@ -68,6 +71,7 @@ BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"  # see what the last holder of a 
 # lag behind a table that fills quickly, so the planner is left no way but the indexes.
 SETTINGS = """
 SELECT current_setting('transaction_read_only') = 'on',
+    date_part('epoch', pg_postmaster_start_time()),
     set_config('idle_in_transaction_session_timeout', ?::text, true),
     set_config('lock_timeout', '1000', true), set_config('jit', 'off', true),
     set_config('enable_seqscan', 'off', true), set_config('enable_hashjoin', 'off', true),

@@ -51,6 +51,10 @@ class Standing:
     owner: Owner | None = None
     live: bool = False
     """Whether the owner's lease has time left."""
+    intact: bool = True
+    """False if a failover has kept the claim, and lost what its owner stored last."""
+    appended: Record | None = None
+    """The last record that this transaction has added."""
 
     def require_lock(self) -> None:
         if not self.locked:
@@ -136,7 +140,7 @@ def take(db: Database, key: bytes, owner: Owner, lease: float) -> bool:
     if claim.owner is not None:
         db.change("DELETE FROM claims WHERE thread = ?", key)
     db.change(f"INSERT INTO claims VALUES (?, ?, ?, ?, {db.now} + ?)", key, *owner, float(lease))
-    claim.owner, claim.live = owner, True
+    db.claims[key] = Standing(locked=True, owner=owner, live=True)
     return True
 
 
@@ -155,6 +159,12 @@ def release(db: Database, key: bytes, owner: Owner) -> None:
 def append(db: Database, key: bytes, owner: Owner, record: Record, prune: bool) -> bool:
     if not _holds(db, key, owner):
         return False
+    if not db.claims[key].intact:  # the next step would build on one that is missing
+        raise CheckpointError(
+            f"{db.name} has failed over to a server that lacks this run's latest steps. "
+            "The thread can carry on from the last step that it has."
+        )
+    db.claims[key].appended = record
     path, body, base = record
     if prune:  # "}" is the character after "|"
         below = "DELETE FROM records WHERE thread = ? AND path >= ? AND path < ?"

@@ -193,7 +193,7 @@ def _write(database: Database, jobs: list[Job]) -> None:
     for job in jobs:
         try:
             job.result, job.error = job.work(database, *job.args), None
-        except Contended as error:
+        except (Contended, CheckpointError) as error:  # raised before it changes anything
             job.error = error
 
 
