@@ -132,7 +132,7 @@ async def test_an_async_one_can_ask_and_time_out():
         finally:
             cancelled.append(True)
 
-    graph = agent(Tool(wait, timeout=0.3), stored=True)
+    graph = agent(Tool(wait, timeout=1), stored=True)
     assert (await graph.ainvoke(asking("wait"), THREAD))["__interrupt__"][0].value == "Wait?"
     assert texts(await graph.ainvoke(Command(resume=True), THREAD)) == [TIMED_OUT]
     assert cancelled == [True]

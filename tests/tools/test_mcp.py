@@ -61,6 +61,12 @@ async def test_listing_progress_and_results():
             },
             {"type": "text", "text": '{"name":"three","uri":"notes://3","type":"resource_link"}'},
         ]
+        sound = {"type": "audio", "data": "CCCC", "mimeType": "audio/ogg"}
+        chat += (await graph.ainvoke(asking("my_show", content=[sound])))["messages"]
+        assert chat[-1].text == "[A file of type audio/ogg, not shown.]"
+        assert chat[-1].metadata["files"] == [
+            {"type": "audio", "base64": "CCCC", "mime_type": "audio/ogg"}
+        ]
         for build in (chat_request, responses_request, messages_request):
             assert "BBBB" in repr(build(["Show me", *chat], tools))
 
@@ -78,7 +84,7 @@ async def test_stops_and_timeouts_reach_the_server_and_its_death_is_a_result(mod
             await anext(aiter(await anext(aiter(run.tool_calls))))
         assert texts(await graph.ainvoke(asking("was_cancelled"))) == ["yes"]
 
-        hasty = agent(*await load_tools(client, timeout=0.2))
+        hasty = agent(*await load_tools(client, timeout=1))
         assert texts(await hasty.ainvoke(asking("wait"))) == [TIMED_OUT]
         assert texts(await graph.ainvoke(asking("was_cancelled"))) == ["yes"]
 

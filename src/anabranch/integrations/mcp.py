@@ -14,6 +14,9 @@ from anabranch.integrations._requests import legal_name
 
 __all__ = ["load_tools"]
 
+_PORTABLE = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf", "text/")
+"""Every model API takes these. Any other file in a chat can make each later request fail."""
+
 
 async def load_tools(
     client: Client, *, prefix: str = "", timeout: float | None = None
@@ -69,7 +72,11 @@ def _caller(client: Client, name: str) -> Callable[..., Awaitable[Message]]:
 
 def _message(result: types.CallToolResult) -> Message:
     blocks: list[Block] = []
+    files: list[Block] = []
     for block in map(_block, result.content):
+        if "base64" in block and not block["mime_type"].lower().startswith(_PORTABLE):
+            files.append(block)
+            block = {"type": "text", "text": f"[A file of type {block['mime_type']}, not shown.]"}
         if blocks and blocks[-1]["type"] == block["type"] == "text":
             blocks[-1]["text"] += "\n" + block["text"]  # or else a list's items would run together
         else:
@@ -79,7 +86,8 @@ def _message(result: types.CallToolResult) -> Message:
         blocks.append({"type": "text", "text": json.dumps(data, ensure_ascii=False)})
     if result.is_error:
         return Message("tool", blocks or "The tool failed.", status="error")
-    return Message("tool", blocks, metadata=None if data is None else {"artifact": data})
+    kept = {"artifact": data, "files": files or None}
+    return Message("tool", blocks, metadata={k: v for k, v in kept.items() if v is not None})
 
 
 def _block(part: types.ContentBlock) -> Block:
@@ -93,9 +101,8 @@ def _block(part: types.ContentBlock) -> Block:
             return {"type": part.type, "base64": part.data, "mime_type": part.mime_type}
         case types.EmbeddedResource(resource=types.BlobResourceContents() as file):
             mime_type = file.mime_type or "application/octet-stream"
-            family = mime_type.partition("/")[0]
             return {
-                "type": family if family in ("image", "audio", "video") else "file",
+                "type": "image" if mime_type.startswith("image/") else "file",
                 "base64": file.blob,
                 "mime_type": mime_type,
                 "filename": unquote(urlsplit(file.uri).path.rpartition("/")[2]) or "file",
