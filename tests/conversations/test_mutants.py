@@ -27,10 +27,10 @@ def sends_no_error_results(patch):
 
 
 def runs_every_call_again(patch):
-    async def answer(task, tools, call, ledger, real=node.answer_once):
+    async def answer(setting, call, ledger, real=node.answer_once):
         if "result" in ledger.recall():
             await ledger.note()
-        return await real(task, tools, call, ledger)
+        return await real(setting, call, ledger)
 
     patch(node, "answer_once", answer)
 
