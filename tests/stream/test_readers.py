@@ -7,6 +7,7 @@ from support import chain, collect
 
 from anabranch import (
     Limits,
+    MessagesState,
     ReplayChannel,
     RunAborted,
     StreamChannel,
@@ -283,3 +284,12 @@ async def test_a_map_that_raises_ends_only_its_reader():
             await collect(reader)
         assert len(await collect(run.custom)) == 3
         assert run.status == "completed"
+
+
+async def test_interleave_takes_a_projection_in_place_of_its_name():
+    graph = chain(MessagesState, model=lambda _: {"messages": [("ai", "Hi")]}).compile()
+    async with graph.stream_events({"messages": []}) as run:
+        with pytest.raises(ValueError, match="is none of"):
+            run.interleave(StreamChannel())
+        names = [name async for name, _ in run.interleave(run.messages, "values")]
+    assert names == ["values", "messages", "values"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, Protocol, Self, overload
 
 from anabranch._engine.actions import Action, annotated_schema, read_action
 from anabranch._engine.blueprint import Blueprint, Join, Node, Router
@@ -14,7 +14,15 @@ from anabranch._protocol.deadline import check_timeout
 from anabranch._protocol.errors import InvalidGraphError
 
 
-class GraphBuilder:
+class _Function[StateT](Protocol):
+    def __call__(self, state: StateT, /, *args: Any, **kwargs: Any) -> Any: ...
+
+
+type Work[StateT] = _Function[StateT] | Invocable
+"""What a node runs: a function whose first argument is the state, or a graph."""
+
+
+class GraphBuilder[NodeT]:
     def __init__(
         self,
         schema: type,
@@ -33,6 +41,32 @@ class GraphBuilder:
         self._edges: dict[str, dict[str, None]] = {}
         self._joins: dict[Join, None] = {}
         self._routers: dict[str, list[Router]] = {}
+
+    @overload
+    def add_node(
+        self,
+        node: str | Work[NodeT],
+        action: Work[NodeT] | None = None,
+        *,
+        input_schema: None = None,
+        retry_policy: RetryPolicy | Sequence[RetryPolicy] | None = None,
+        destinations: Mapping[str, str] | Sequence[str] | None = None,
+        defer: bool = False,
+        timeout: float | None = None,
+    ) -> Self: ...
+
+    @overload
+    def add_node[OwnT](
+        self,
+        node: str | Work[OwnT],
+        action: Work[OwnT] | None = None,
+        *,
+        input_schema: type[OwnT],
+        retry_policy: RetryPolicy | Sequence[RetryPolicy] | None = None,
+        destinations: Mapping[str, str] | Sequence[str] | None = None,
+        defer: bool = False,
+        timeout: float | None = None,
+    ) -> Self: ...
 
     def add_node(
         self,

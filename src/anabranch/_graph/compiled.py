@@ -11,6 +11,7 @@ from anabranch._engine.builder import GraphBuilder
 from anabranch._engine.execution import BlueprintGraph
 from anabranch._engine.snapshots import StateSnapshot
 from anabranch._graph.interface import NO_THREADS, Graph
+from anabranch._graph.signatures import AnyState, BuiltinProjection, Context, Input
 from anabranch._protocol.commands import RunConfig, merge_config
 from anabranch._protocol.errors import CheckpointError
 from anabranch._stream.transformer import TransformerFactory, check_factories
@@ -20,7 +21,9 @@ lazy from anabranch._sync.portal import find_loop
 lazy from anabranch.checkpoint import InMemorySaver, Saver, SqliteSaver
 
 
-class CompiledGraph[StateT](BlueprintGraph, Graph[StateT]):
+class CompiledGraph[StateT, ContextT = Any, InputT = Any, NameT = Any](
+    BlueprintGraph, Graph[StateT, ContextT, InputT, NameT]
+):
     """The `Graph` that `StateGraph.compile()` makes. One can serve any number of runs at once."""
 
     keeps_old_pauses = True
@@ -39,7 +42,13 @@ class CompiledGraph[StateT](BlueprintGraph, Graph[StateT]):
             return "none"
         return "memory" if isinstance(self.checkpointer, InMemorySaver) else "lasting"
 
-    def invoke(self, input: Any, config: RunConfig | None = None, *, context: Any = None) -> StateT:
+    def invoke(
+        self,
+        input: Input[InputT],
+        config: RunConfig | None = None,
+        *,
+        context: Context[ContextT] = None,
+    ) -> StateT:
         """`ainvoke`, for sync code. A plain node that is alone in its step runs on this thread."""
         return find_loop().wait_helping(partial(self.ainvoke, input, config, context=context))
 
@@ -52,7 +61,12 @@ class CompiledGraph[StateT](BlueprintGraph, Graph[StateT]):
         return islice(await self._stored().history(merge_config(None, config), before), limit)
 
     async def aupdate_state(
-        self, config: RunConfig, values: Any, as_node: str | None = None, *, context: Any = None
+        self,
+        config: RunConfig,
+        values: Any,
+        as_node: str | None = None,
+        *,
+        context: Context[ContextT] = None,
     ) -> RunConfig:
         return await self._stored().update(
             merge_config(None, config), values, as_node, self.with_context(context).context
@@ -90,30 +104,81 @@ class CompiledGraph[StateT](BlueprintGraph, Graph[StateT]):
         return self._threads
 
 
-class StateGraph[StateT](GraphBuilder):
+class StateGraph[StateT, ContextT = Any, InputT = Any, NameT = Any, NodeT = Any](
+    GraphBuilder[NodeT]
+):
     """Builds a graph over a `TypedDict`, dataclass or pydantic model.
 
     Nodes get an instance of the schema. Snapshots and the output are always dicts.
+
+    `strict_types=True` changes nothing at run time. It has a type checker hold each node and input
+    to its schema, and the names in `interleave` to those of the built-in projections.
     """
 
     @overload
-    def __init__[TypedDictT: Mapping[str, object]](
-        self: StateGraph[TypedDictT],
-        schema: type[TypedDictT],
+    def __init__[S: Mapping[str, object], C = Any](
+        self: StateGraph[S, C, AnyState, str, Any],
+        schema: type[S],
         input_schema: type | None = None,
         output_schema: type | None = None,
         *,
-        context_schema: type | None = None,
+        context_schema: type[C] | None = None,
+        strict_types: Literal[False] = False,
     ) -> None: ...
 
     @overload
-    def __init__(
-        self: StateGraph[dict[str, Any]],
+    def __init__[C = Any](
+        self: StateGraph[dict[str, Any], C, AnyState, str, Any],
         schema: type,
         input_schema: type | None = None,
         output_schema: type | None = None,
         *,
-        context_schema: type | None = None,
+        context_schema: type[C] | None = None,
+        strict_types: Literal[False] = False,
+    ) -> None: ...
+
+    @overload
+    def __init__[S: Mapping[str, object], C = Any](
+        self: StateGraph[S, C, S, BuiltinProjection, S],
+        schema: type[S],
+        input_schema: None = None,
+        output_schema: type | None = None,
+        *,
+        context_schema: type[C] | None = None,
+        strict_types: Literal[True],
+    ) -> None: ...
+
+    @overload
+    def __init__[S: Mapping[str, object], I, C = Any](
+        self: StateGraph[S, C, I, BuiltinProjection, S],
+        schema: type[S],
+        input_schema: type[I],
+        output_schema: type | None = None,
+        *,
+        context_schema: type[C] | None = None,
+        strict_types: Literal[True],
+    ) -> None: ...
+
+    @overload
+    def __init__[S, C = Any](
+        self: StateGraph[dict[str, Any], C, S, BuiltinProjection, S],
+        schema: type[S],
+        input_schema: None = None,
+        output_schema: type | None = None,
+        *,
+        context_schema: type[C] | None = None,
+        strict_types: Literal[True],
+    ) -> None: ...
+
+    @overload
+    def __init__[S, I, C = Any](
+        self: StateGraph[dict[str, Any], C, I, BuiltinProjection, S],
+        schema: type[S],
+        input_schema: type[I],
+        output_schema: type | None = None,
+        *,
+        context_schema: type[C] | None = None,
+        strict_types: Literal[True],
     ) -> None: ...
 
     def __init__(
@@ -123,6 +188,7 @@ class StateGraph[StateT](GraphBuilder):
         output_schema: type | None = None,
         *,
         context_schema: type | None = None,
+        strict_types: bool = False,
     ) -> None:
         super().__init__(schema, input_schema, output_schema, context_schema=context_schema)
 
@@ -134,7 +200,7 @@ class StateGraph[StateT](GraphBuilder):
         interrupt_after: Breakpoints = None,
         stream_transformers: Sequence[TransformerFactory] | None = None,
         name: str | None = None,
-    ) -> CompiledGraph[StateT]:
+    ) -> CompiledGraph[StateT, ContextT, InputT, NameT]:
         """Check the graph. Later changes to the builder do not reach the result."""
         transformers = check_factories(stream_transformers, "stream_transformers")
         blueprint = self._blueprint()

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 from anabranch._engine.execution import Invocable
 from anabranch._engine.snapshots import StateSnapshot
 from anabranch._graph.session import RunContext, open_chunks, open_flat, open_run
+from anabranch._graph.signatures import Context, Input
 from anabranch._protocol.commands import RunConfig
 from anabranch._protocol.control import RunControl
 from anabranch._protocol.errors import CheckpointError
@@ -32,11 +33,12 @@ if TYPE_CHECKING:
 NO_THREADS = "This graph has no threads: give compile() a checkpointer."
 
 
-class Graph[StateT](Invocable):
+class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
     """Any graph that can be run, served or added as a node.
 
     `StateGraph.compile()` and `from_langgraph()` each give one. For an engine of your own,
-    subclass `ExternalGraph`.
+    subclass `ExternalGraph`. Its type parameters are those of its output, its `context=`, its input
+    and the names that a run's `interleave` takes.
     """
 
     config: Mapping[str, Any] = frozendict()
@@ -69,26 +71,36 @@ class Graph[StateT](Invocable):
         return "none"
 
     async def ainvoke(
-        self, input: Any, config: RunConfig | None = None, *, context: Any = None
+        self,
+        input: Input[InputT],
+        config: RunConfig | None = None,
+        *,
+        context: Context[ContextT] = None,
     ) -> StateT:
         """Run to the end or to a pause, and return the state, which no transformer filters."""
         state: StateT = await self.with_context(context)._invoke(input, config, own_task=True)
         return state
 
-    def invoke(self, input: Any, config: RunConfig | None = None, *, context: Any = None) -> StateT:
+    def invoke(
+        self,
+        input: Input[InputT],
+        config: RunConfig | None = None,
+        *,
+        context: Context[ContextT] = None,
+    ) -> StateT:
         """`ainvoke`, for sync code."""
         return run_sync(self.with_context(context).ainvoke, input, config)
 
     def stream(
         self,
-        input: Any,
+        input: Input[InputT],
         config: RunConfig | None = None,
         *,
         stream_mode: StreamMode | Sequence[StreamMode] = "updates",
         subgraphs: bool = False,
         version: Literal["v1", "v2"] = "v1",
         limits: Limits | None = None,
-        context: Any = None,
+        context: Context[ContextT] = None,
     ) -> RunContext[Reader[Any], Reader[Any]]:
         """A context manager over the raw chunks of the modes asked for."""
         chunks = ChunkFormat(stream_mode, subgraphs, version)
@@ -99,35 +111,35 @@ class Graph[StateT](Invocable):
     @overload
     def stream_events(
         self,
-        input: Any,
+        input: Input[InputT],
         config: RunConfig | None = None,
         *,
         transformers: Sequence[TransformerFactory] | None = None,
         limits: Limits | None = None,
-        context: Any = None,
+        context: Context[ContextT] = None,
         version: Literal["v3"] = "v3",
-    ) -> RunContext[Run[StateT], SyncRun[StateT]]: ...
+    ) -> RunContext[Run[StateT, NameT], SyncRun[StateT, NameT]]: ...
 
     @overload
     def stream_events(
         self,
-        input: Any,
+        input: Input[InputT],
         config: RunConfig | None = None,
         *,
         transformers: Sequence[TransformerFactory] | None = None,
         limits: Limits | None = None,
-        context: Any = None,
+        context: Context[ContextT] = None,
         version: Literal["v1", "v2"],
     ) -> RunContext[Reader[FlatEvent], Reader[FlatEvent]]: ...
 
     def stream_events(
         self,
-        input: Any,
+        input: Input[InputT],
         config: RunConfig | None = None,
         *,
         transformers: Sequence[TransformerFactory] | None = None,
         limits: Limits | None = None,
-        context: Any = None,
+        context: Context[ContextT] = None,
         version: str = "v3",
         stream_mode: None = None,
         subgraphs: None = None,
@@ -171,7 +183,12 @@ class Graph[StateT](Invocable):
         raise CheckpointError(NO_THREADS)
 
     async def aupdate_state(
-        self, config: RunConfig, values: Any, as_node: str | None = None, *, context: Any = None
+        self,
+        config: RunConfig,
+        values: Any,
+        as_node: str | None = None,
+        *,
+        context: Context[ContextT] = None,
     ) -> RunConfig:
         """Write `values` through the reducers, as a new checkpoint. Returns its config."""
         raise CheckpointError(NO_THREADS)
@@ -204,7 +221,12 @@ class Graph[StateT](Invocable):
         return run_sync(self.load_history, config, before, limit)
 
     def update_state(
-        self, config: RunConfig, values: Any, as_node: str | None = None, *, context: Any = None
+        self,
+        config: RunConfig,
+        values: Any,
+        as_node: str | None = None,
+        *,
+        context: Context[ContextT] = None,
     ) -> RunConfig:
         """`aupdate_state`, for sync code."""
         return run_sync(self.aupdate_state, config, values, as_node, context=context)
@@ -213,7 +235,7 @@ class Graph[StateT](Invocable):
         """`adelete_thread`, for sync code."""
         run_sync(self.adelete_thread, thread_id)
 
-    def with_context(self, context: Any) -> Self:
+    def with_context(self, context: Context[ContextT]) -> Self:
         """A copy whose runs get this as `runtime.context`. With None, the graph itself."""
         if context is None:
             return self

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from anabranch._protocol.events import Cause, Namespace, ProtocolEvent, Status
 from anabranch._protocol.messages import Usage
-from anabranch._stream.channel import StreamChannel
+from anabranch._stream.channel import Projection, StreamChannel
 from anabranch._stream.derived import interleave, mapped
 from anabranch._stream.promise import Promise
 from anabranch._stream.reader import Reader
@@ -32,7 +32,7 @@ class UsagePromise(Promise[Usage]):
         return self._scope.flow.on_loop(self._result)
 
 
-class BaseRun[StateT]:
+class BaseRun[StateT, NameT = Any]:
     """The part of a run's interface that needs no transformer."""
 
     def __init__(self, scope: Scope) -> None:
@@ -99,18 +99,24 @@ class BaseRun[StateT]:
         flow = self._scope.flow
         return flow.on_loop(mapped, flow, self._scope.raw_log, function)
 
-    def interleave(self, *names: str) -> Reader[tuple[str, Any]]:
-        """Open several projections as one reader of `(name, item)`, in arrival order."""
+    def interleave(self, *names: NameT | Projection[Any]) -> Reader[tuple[str, Any]]:
+        """Open several projections as one reader of `(name, item)`, in arrival order.
+
+        Give each by its name, or as itself, as in `run.messages`, which a type checker can check.
+        """
         projections = self._scope.extensions.items()
         channels = {key: value for key, value in projections if isinstance(value, StreamChannel)}
+        chosen = {}
         for name in names or [""]:
-            if name not in channels:
+            key = next((key for key, value in channels.items() if name in (key, value)), None)
+            if key is None:
                 raise ValueError(
                     f"interleave() takes names of projections, and {name!r} is none of: "
                     f"{', '.join(channels)}."
                 )
+            chosen[key] = channels[key]
         flow = self._scope.flow
-        return flow.on_loop(interleave, flow, {name: channels[name] for name in names})
+        return flow.on_loop(interleave, flow, chosen)
 
     def abort(self, *, discard: bool = False) -> Promise[None]:
         """Stop the whole run now. Awaiting the result is optional, and waits until it has.

@@ -86,7 +86,7 @@ class SyncToolCallStream(_SyncHandle):
         return iter(self.output_deltas)
 
 
-class SyncRun[StateT](_SyncHandle):
+class SyncRun[StateT, NameT = Any](_SyncHandle):
     """A `Run` in sync code. Read its projections with `for`. Its results block until it ends."""
 
     values: Projection[StateT]
@@ -120,7 +120,7 @@ class SyncRun[StateT](_SyncHandle):
         run: Run[StateT] = self._handle
         return run.map(function)
 
-    def interleave(self, *names: str) -> Reader[tuple[str, Any]]:
+    def interleave(self, *names: NameT | Projection[Any]) -> Reader[tuple[str, Any]]:
         run: Run[StateT] = self._handle
         return run.interleave(*names)
 

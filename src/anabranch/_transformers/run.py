@@ -18,7 +18,7 @@ from anabranch._transformers.tokens import Token, TokensTransformer
 from anabranch._transformers.tool_calls import ToolCallStream, ToolCallTransformer
 
 
-class Run[StateT](BaseRun[StateT]):
+class Run[StateT, NameT = Any](BaseRun[StateT, NameT]):
     """One run of a graph, or of a subgraph in it. Iterate it for the raw log."""
 
     values: Projection[StateT]
