@@ -14,7 +14,8 @@ import httpx
 from serving import sse_frames
 
 WORKER_TIMEOUT = 2
-SERVE = ["anabranch", "serve", "agents:graph", "--port=0", f"--worker-timeout={WORKER_TIMEOUT}"]
+SERVE = ["anabranch", "serve", "agents:graph", "--port=0", "--grace=1"]
+SERVE += [f"--worker-timeout={WORKER_TIMEOUT}"]
 HYPERCORN = ["hypercorn", "agents:app()", "-k", "trio", "--workers=0", "--bind=127.0.0.1:0"]
 
 

@@ -1,10 +1,11 @@
-"""Runs the app under uvicorn, until SIGINT or SIGTERM."""
+"""Runs the app under uvicorn, until SIGINT cancels its runs or SIGTERM drains them."""
 
 import gc
 import signal
 import socket
 from contextlib import suppress
 from ipaddress import ip_address
+from types import FrameType
 
 import uvicorn
 
@@ -37,16 +38,26 @@ def listen(host: str, port: int) -> socket.socket:
 
 def serve_until_signal(app: App, listener: socket.socket, greeting: str) -> None:
     class Server(uvicorn.Server):
+        stopped_by: int | None = None
+
+        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+            self.stopped_by = self.stopped_by or sig
+            super().handle_exit(sig, frame)
+
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
             say(greeting)
 
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            app.shutdown()  # first, as uvicorn waits for the open streams to end
+            # First, while it still listens: uvicorn waits for the open streams to end.
+            if self.stopped_by == signal.SIGTERM:
+                await app.drain()
+            else:
+                app.shutdown()
             await super().shutdown(sockets)
 
     config = uvicorn.Config(
-        app, ws="none", lifespan="off", log_level="warning", timeout_graceful_shutdown=_PATIENCE
+        app, ws="none", lifespan="on", log_level="warning", timeout_graceful_shutdown=_PATIENCE
     )
     # A thousand open streams hold half a million objects, which full collections keep walking.
     gc.set_threshold(_YOUNG_OBJECTS)

@@ -21,6 +21,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--auth", metavar="MODULE:NAME", help="a function from a request to its identity, or None")
     add("--allow-origin", action="append", default=[], metavar="ORIGIN", help="of a web page")
     add("--allow-host", action="append", default=[], metavar="NAME", help="that clients call it by")
+    add(
+        "--grace",
+        type=float,
+        default=20,
+        metavar="SECONDS",
+        help="to drain at SIGTERM (default: 20)",
+    )
+    add("--repeat-all", action="store_true", help="after a crash, let any node run again")
     add_store_arguments(parser)
 
 
@@ -48,6 +56,8 @@ def execute(args: Namespace) -> Exit:
                 authenticate=authenticate,
                 allowed_hosts=[*LOOPBACK_HOSTS, host, *args.allow_host],
                 allowed_origins=args.allow_origin,
+                grace=args.grace,
+                repeat_all=args.repeat_all,
             )
         except ValueError as error:
             raise UsageError(str(error)) from error

@@ -11,6 +11,11 @@ from anabranch.recording._nesting import MAX_DEPTH, too_deep
 _decode = JSONDecoder(object_hook=restore).decode
 
 
+def from_json(text: str) -> Any:
+    """The value that `to_json` wrote, in plain types, except that messages are `Message`s again."""
+    return _decode(text)
+
+
 def bad_line(line: Line, problem: str) -> RecordingError:
     return RecordingError(f"Line {line.number} of the recording {problem}")
 

@@ -4,9 +4,10 @@ Each part uses only those below it:
 
     _app                  puts them together
     _routes               reads each format's requests
-    _service              checks a request, and finds or starts its thread and run
-    _streaming            owns a run, and carries its frames to clients
-    _formats              turns events into frames
+    _service              finds a caller's threads and runs, and shows them
+    _streaming            the responses, which carry a run's frames to clients
+    _runner               owns runs, and logs their events. It knows no HTTP.
+    _formats              turns events into frames, or into the log's entries and back
     _privacy, _log, _http
 
 `redis` is another `_log`, for several workers.

@@ -1,17 +1,24 @@
 """Puts the guards, the service and the routes of the three formats together."""
 
-from collections.abc import Collection, Mapping, Sequence
+import signal
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from threading import current_thread, main_thread
 from typing import Any
 
 from starlette.applications import Starlette
+from starlette.middleware import Middleware
 
 from anabranch.checkpoint import Saver
 from anabranch.server._http.errors import HANDLERS
 from anabranch.server._http.guards import LOOPBACK_HOSTS, Authenticate, guards
+from anabranch.server._http.health import Health
 from anabranch.server._limits import ServerLimits
 from anabranch.server._log.interface import EventLog
 from anabranch.server._log.memory import InMemoryLog
 from anabranch.server._routes import ag_ui, ai_sdk, langgraph
+from anabranch.server._runner.runner import Runner
+from anabranch.server._runner.setup import Setup
 from anabranch.server._service.graphs import prepare
 from anabranch.server._service.service import Service
 
@@ -19,11 +26,58 @@ _DEFAULT_LIMITS = ServerLimits()
 
 
 class App(Starlette):
-    """Made by `create_app`. It has no lifespan, so it can be mounted in any other app."""
+    """Made by `create_app`. It can be served, or mounted in any other app."""
+
+    def __init__(self, runner: Runner, middleware: Sequence[Middleware]) -> None:
+        super().__init__(
+            routes=[*langgraph.ROUTES, *ag_ui.ROUTES, *ai_sdk.ROUTES],
+            middleware=[Middleware(Health, runner.is_ready), *middleware],
+            exception_handlers=HANDLERS,
+            lifespan=self.lifespan,
+        )
+        self._runner = runner
+
+    @asynccontextmanager
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        """Take over runs that have lost their worker, and `drain` at SIGTERM or at the block's end.
+
+        A server enters this by itself. Where the app is mounted, give it to the outer app, as in
+        `FastAPI(lifespan=agents.lifespan)`. All else works without it.
+        """
+        with _draining_at_sigterm(self._runner):
+            async with self._runner.lifespan():
+                yield
+
+    async def drain(self) -> None:
+        """Refuse new runs, and return once those here have ended or been left to other workers.
+
+        A durable run stops at the end of its step. What still runs after `grace` is stopped.
+        """
+        await self._runner.drain()
 
     def shutdown(self) -> None:
         """Cancel every run, which ends its streams, and refuse new ones. Call it on the loop."""
-        self.state.service.shutdown()
+        self._runner.shutdown()
+
+
+@contextmanager
+def _draining_at_sigterm(runner: Runner) -> Iterator[None]:
+    """Servers end a lifespan only after its streams, too late to drain. Their handler runs too."""
+    theirs = signal.getsignal(signal.SIGTERM)
+    if not callable(theirs) or current_thread() is not main_thread():
+        yield
+        return
+
+    def ours(number: int, frame: Any) -> None:
+        runner.drain_requested = True
+        theirs(number, frame)
+
+    signal.signal(signal.SIGTERM, ours)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGTERM) is ours:
+            signal.signal(signal.SIGTERM, theirs)
 
 
 def create_app(
@@ -38,19 +92,21 @@ def create_app(
     allowed_origins: Collection[str] = (),
     limits: ServerLimits = _DEFAULT_LIMITS,
     heartbeat: float = 5.0,
+    grace: float = 20.0,
+    repeat_all: bool = False,
 ) -> App:
     """An ASGI app that serves each graph under its name.
 
-    Without `api_key` or `authenticate`, it answers only this machine.
+    Without `api_key` or `authenticate`, it answers only this machine. A drain gives runs `grace`
+    seconds. With `repeat_all`, any node may run again after a crash, as if it had a `RetryPolicy`.
     """
     if not heartbeat > 0:
         raise ValueError(f"heartbeat= takes a number of seconds above 0, not {heartbeat!r}.")
+    if not grace >= 0:
+        raise ValueError(f"grace= takes 0 or more seconds, not {grace!r}.")
     served, saver = prepare(graphs, checkpointer)
-    app = App(
-        routes=[*langgraph.ROUTES, *ag_ui.ROUTES, *ai_sdk.ROUTES],
-        middleware=guards(api_key, authenticate, allowed_hosts, allowed_origins),
-        exception_handlers=HANDLERS,
-    )
     log = InMemoryLog() if log is None else log
-    app.state.service = Service(served, transformers, saver, log, limits, heartbeat)
+    runner = Runner(Setup(served, transformers, saver, log, limits, repeat_all=repeat_all), grace)
+    app = App(runner, guards(api_key, authenticate, allowed_hosts, allowed_origins))
+    app.state.service = Service(runner, heartbeat)
     return app

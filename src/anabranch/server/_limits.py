@@ -19,6 +19,8 @@ class ServerLimits:
     """Streams at once that join a run."""
     max_page: int = 1000
     """Threads or states in one answer."""
+    max_attempts: int = 3
+    """How often a run may lose its worker in mid-step. At that many, it is given up."""
     recursion_limit: int = 10_000
     """Supersteps in a run. A client's `config` can only lower it."""
     max_concurrency: int | None = None

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
-from uuid import uuid4
 
 from anabranch import Message
 from anabranch.server._formats.chat import ChatEncoder
@@ -86,7 +85,11 @@ class AgUiEncoder(ChatEncoder):
 
     def call_answered(self, call: Call, output: Any, *, failed: bool) -> Iterable[str]:
         content = _result_content(output)
-        result = {"messageId": str(uuid4()), "toolCallId": call.id, "content": content}
+        result = {
+            "messageId": self._ids.unique(f"{call.id}:result"),
+            "toolCallId": call.id,
+            "content": content,
+        }
         if failed:  # the event has no field for it
             return [_event("TOOL_CALL_RESULT", call.subagent, **result, metadata={"failed": True})]
         return [_event("TOOL_CALL_RESULT", call.subagent, **result)]

@@ -11,6 +11,7 @@ from typing import Any, get_args
 from anabranch import Message, ProtocolEvent, Span, StreamMode, Tracker
 from anabranch.history import Exchange
 from anabranch.recording import to_json
+from anabranch.server._errors import WORKER_LOST
 from anabranch.server._formats.chat_calls import Call, Calls, Ids
 from anabranch.server._formats.chat_files import FILE_KINDS, citations_in, is_file, texts
 from anabranch.server._formats.chat_steps import (
@@ -242,6 +243,8 @@ class ChatEncoder(Encoder, ChatSteps):
         elif span.status == "completed":
             call.running = False
             yield from self._on_output(call, data.get("output"))
+        elif data is not None and data.get("code") == WORKER_LOST[0]:
+            call.running = False  # the next worker has its result, or says that it is in doubt
         elif data is not None and span.status != "interrupted":  # or the run's end speaks for it
             yield from self._answer(call, span.error, failed=True)
 

@@ -9,7 +9,7 @@ from anabranch.server._formats.encoder import frame
 from anabranch.server._formats.stored_messages import answered_call, id_of, messages_in
 
 # LangGraph copies the run's config into a message's metadata, and that is the server's own.
-_SHOWN_METADATA = ("langgraph_", "ls_", "tags", "task_id", "checkpoint_ns")
+SHOWN_METADATA = ("langgraph_", "ls_", "tags", "task_id", "checkpoint_ns")
 
 
 def event_name(mode: str, namespace: Sequence[str]) -> str:
@@ -22,7 +22,7 @@ class ChunkFrames:
     def __init__(self, message: Span) -> None:
         name = event_name("messages", message.namespace)
         opening = frame([{"type": "AIMessageChunk", "id": message.id}], name)
-        shown = {k: v for k, v in message.metadata.items() if k.startswith(_SHOWN_METADATA)}
+        shown = {k: v for k, v in message.metadata.items() if k.startswith(SHOWN_METADATA)}
         self.head = opening.removesuffix("}]") + ',"content":'
         self.tail = f"}},{to_json(shown)}]"
         self.calls: dict[int, dict[str, Any]] = {}

@@ -1,6 +1,5 @@
-"""What a client is told of a request that fails, and where the details go."""
+"""What a client is told of a request that fails."""
 
-import logging
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -8,8 +7,17 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from anabranch import AnabranchError
+from anabranch.server import _errors
+from anabranch.server._errors import Refused, is_outage, logger
 
-logger = logging.getLogger("anabranch.server")
+_STATUSES = {
+    _errors.NotFound: 404,
+    _errors.Abandoned: 408,
+    _errors.Conflict: 409,
+    _errors.Invalid: 422,
+    _errors.TooMany: 429,
+    _errors.Closing: 503,
+}
 
 
 def refuse(error: HTTPException) -> Response:
@@ -20,19 +28,13 @@ def unavailable() -> HTTPException:
     return HTTPException(503, "The server cannot reach its store. Try again.", {"retry-after": "1"})
 
 
-def is_outage(error: BaseException | None) -> bool:
-    """A store is down, and worth asking again, as against one that holds something unreadable."""
-    while error is not None:
-        # The DB-API gives each driver its own `OperationalError`, with no common base.
-        names = [kind.__name__ for kind in type(error).__mro__]
-        if isinstance(error, ConnectionError) or "OperationalError" in names:
-            return True
-        error = error.__cause__
-    return False
+def as_http(error: Refused) -> HTTPException:
+    status = _STATUSES[type(error)]
+    return HTTPException(status, str(error), {"retry-after": "1"} if status in (429, 503) else None)
 
 
 async def _refused(request: Request, error: Any) -> Response:
-    return refuse(error)
+    return refuse(as_http(error) if isinstance(error, Refused) else error)
 
 
 async def _ours(request: Request, error: Exception) -> Response:
@@ -49,4 +51,9 @@ async def _failed(request: Request, error: Exception) -> Response:
     return JSONResponse({"detail": "The request failed. See the server's log."}, 500)
 
 
-HANDLERS: dict[Any, Any] = {HTTPException: _refused, AnabranchError: _ours, Exception: _failed}
+HANDLERS: dict[Any, Any] = {
+    HTTPException: _refused,
+    Refused: _refused,
+    AnabranchError: _ours,
+    Exception: _failed,
+}

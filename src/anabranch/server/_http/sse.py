@@ -18,7 +18,7 @@ from anyio import (
 from starlette.responses import Response
 from starlette.types import Receive, Send
 
-from anabranch.server._http.errors import logger
+from anabranch.server._errors import logger
 
 HEARTBEAT = 5.0
 GRACE = 2.0

@@ -1,4 +1,7 @@
-"""The event log: which runs there are, and the frames of those that can be joined."""
+"""The event log: which runs there are, the events of those that can be joined, and who runs them.
+
+To a log, a frame is any text. The runner gives it one for each event.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -7,7 +10,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from anabranch import AnabranchError
 
-type RunStatus = Literal["running", "success", "error", "interrupted"]
+type RunStatus = Literal["pending", "running", "success", "error", "interrupted"]
 """As LangGraph's clients name them: a pause is a `success`, and `interrupted` means cancelled."""
 
 RUN_STATUSES: dict[str, RunStatus] = {
@@ -35,6 +38,13 @@ class RunInfo(NamedTuple):
     status: RunStatus = "running"
     stopping: bool = False
     """It still runs, but has been asked to cancel. The next run waits for it."""
+    durable: bool = False
+    """If its worker goes, it waits among the `orphans` for another."""
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it runs, or waits for its thread."""
+        return self.status in ("pending", "running")
 
 
 def id_taken(run: RunInfo) -> ValueError:
@@ -56,18 +66,35 @@ class LogWriter(Protocol):
         """Add the last frames and set the status, as one step."""
 
     async def cancelled(self) -> None:
-        """Return once somebody asks to cancel the run."""
+        """Return once somebody asks to cancel the run, or this worker has lost it."""
+
+    async def begin(self) -> None:
+        """Make a `pending` run its thread's running one. Raises `ThreadBusy` if there is one."""
+
+    async def hand_over(self) -> None:
+        """Stop writing, and leave the run as it is among the `orphans`."""
 
 
 class EventLog(ABC):
     """While its store is down, a method raises a `ConnectionError`, and clients get 503."""
 
+    shared = False
+    """Whether other processes have it too. If not, a hand-over stores its frames in the saver."""
+
     @abstractmethod
     def open(self, run: RunInfo) -> AbstractAsyncContextManager[LogWriter]:
-        """Record a new run. Raises `ThreadBusy` if its thread has one running.
+        """Record a new run. Unless it is `pending`, raises `ThreadBusy` if its thread has one.
 
         An id in use is a `ValueError`. A run that is unfinished when the block ends is lost.
         """
+
+    @abstractmethod
+    async def orphans(self, limit: int) -> Sequence[str]:
+        """The ids of durable runs that have no worker. One that nobody reopens is offered again."""
+
+    @abstractmethod
+    def reopen(self, run: RunInfo) -> AbstractAsyncContextManager[LogWriter]:
+        """Write on after an orphan's last frame. Raises `ThreadBusy` if the run is no orphan."""
 
     @abstractmethod
     async def get(self, run_id: str) -> RunInfo | None:
@@ -89,4 +116,4 @@ class EventLog(ABC):
 
     @abstractmethod
     async def wait(self, run_id: str) -> None:
-        """Return once the run is not running."""
+        """Return once the run has ended."""

@@ -2,8 +2,8 @@
 
 from bisect import bisect
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from itertools import accumulate
 from sys import getsizeof
 from time import monotonic
@@ -63,6 +63,13 @@ class RunLog:
     async def cancelled(self) -> None:
         await self.cancel_asked.wait()
 
+    async def begin(self) -> None:
+        self._owner.give_thread(self)
+        self.info = self.info._replace(status="running")
+
+    async def hand_over(self) -> None:
+        self._owner.orphaned[self.info.run_id] = self
+
     def end(self, status: RunStatus, *, lost: bool = False) -> None:
         self.info, self._lost = self.info._replace(status=status, stopping=False), lost
         self.ended.set()
@@ -116,6 +123,7 @@ class InMemoryLog(EventLog):
         self._ended: deque[tuple[float, RunLog]] = deque()
         self._ended_bytes = 0
         self.running_bytes = 0
+        self.orphaned: dict[str, RunLog] = {}
 
     @asynccontextmanager
     async def open(self, run: RunInfo) -> AsyncIterator[LogWriter]:
@@ -123,16 +131,35 @@ class InMemoryLog(EventLog):
         if run.run_id in self._runs:
             raise id_taken(run)
         log = RunLog(run, self)
-        if run.thread is not None:
-            if run.thread in self._latest and not self._latest[run.thread].ended.is_set():
-                raise ThreadBusy(BUSY)
-            self._latest[run.thread] = log
+        if run.status != "pending":
+            self.give_thread(log)
         self._runs[run.run_id] = log
-        try:
+        with self._writing(log):
             yield log
+
+    async def orphans(self, limit: int) -> Sequence[str]:
+        return list(self.orphaned)[:limit]
+
+    @asynccontextmanager
+    async def reopen(self, run: RunInfo) -> AsyncIterator[LogWriter]:
+        if (log := self.orphaned.pop(run.run_id, None)) is None:
+            raise ThreadBusy(BUSY)
+        with self._writing(log):
+            yield log
+
+    @contextmanager
+    def _writing(self, log: RunLog) -> Iterator[None]:
+        try:
+            yield
         finally:
-            if not log.ended.is_set():
+            if not log.ended.is_set() and log.info.run_id not in self.orphaned:
                 log.end("error", lost=True)
+
+    def give_thread(self, log: RunLog) -> None:
+        if (thread := log.info.thread) is not None:
+            if thread in self._latest and not self._latest[thread].ended.is_set():
+                raise ThreadBusy(BUSY)
+            self._latest[thread] = log
 
     async def get(self, run_id: str) -> RunInfo | None:
         self._expire()

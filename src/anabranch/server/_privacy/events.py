@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from anabranch import ProtocolEvent
+from anabranch import Command, ProtocolEvent
 from anabranch.server._privacy.tool_errors import FAILURE, is_fixed, without_tool_errors
 
 _PLAIN_ENDS = ("cancelled", "interrupted")
@@ -56,6 +56,9 @@ class Privacy:
             return {**data, "payload": self._data(kind, data["payload"])}
         if method == "tools" and data["event"] == "tool-error":
             return data if is_fixed(data["message"]) else _without_text(data)
+        if method == "tools" and hasattr(output := data.get("output"), "goto"):
+            # A tool's `Command` can write private keys, and send them to a node.
+            return {**data, "output": Command(update=self.state(output.update))}
         if method == "lifecycle" and "error" in data:
             return {**data, "error": FAILURE}
         return data

@@ -44,16 +44,17 @@ async def run(request: Request) -> Response:
         resolved |= not cancelled
     own = [message for message, subagent in history if subagent is None]
     turn = Turn(thread_id, own, body.object("state").values, answers, declined=not resolved)
-    encoder = AgUiEncoder(thread_id, run_id, [message for message, _ in history])
-    return await chat_runs.start(request, turn, body.object("forwardedProps"), encoder, FORMAT)
+    options = {"thread_id": thread_id, "run_id": run_id, "history": [m for m, _ in history]}
+    props = body.object("forwardedProps")
+    return await chat_runs.start(request, turn, props, FORMAT, lambda o: AgUiEncoder(**o), options)
 
 
 async def join(request: Request) -> Response:
     run = await chat_runs.latest(request)
-    if run is None or not run.logged or run.format != FORMAT:
-        raise HTTPException(404, "This thread has no resumable AG-UI run.")
-    encoder = AgUiEncoder(request.path_params["thread_id"], run.run_id)
-    return await service_of(request).join(request, run, encoder)
+    if run is None or not run.logged:
+        raise HTTPException(404, "This thread has no resumable run.")
+    ids = {"thread_id": request.path_params["thread_id"], "run_id": run.run_id}
+    return await service_of(request).join(request, run, FORMAT, lambda o: AgUiEncoder(**o or ids))
 
 
 def _messages(body: Fields) -> Iterator[tuple[Message, str | None]]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
+from uuid import uuid4
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -34,22 +35,25 @@ async def chat(request: Request) -> Response:
     body.need("messages", list)
     items = list(body.objects("messages"))
     own = [message for item in items for message in _messages(item, newest=item is items[-1])]
-    answers, encoder = {}, AiSdkEncoder()
+    answers = {}
+    options: dict[str, Any] = {"message_id": str(uuid4()), "history": []}
     if items and items[-1].values["role"] == "assistant":  # the client carries this message on
         answers = dict(_approvals(items[-1]))
-        encoder = AiSdkEncoder(items[-1].id("id"), list(_messages(items[-1], subagents=True)))
+        history = list(_messages(items[-1], subagents=True))
+        options = {"message_id": items[-1].id("id"), "history": history}
     answers |= body.object("resume").values
     turn = Turn(thread_id, own, body.object("state").values, answers)
-    return await chat_runs.start(request, turn, body, encoder, FORMAT)
+    return await chat_runs.start(request, turn, body, FORMAT, lambda o: AiSdkEncoder(**o), options)
 
 
 async def join(request: Request) -> Response:
     run = await chat_runs.latest(request)
-    if run is None or not run.logged or run.format != FORMAT:
+    if run is None or not run.logged:
         return Response(status_code=204)
     if run.status != "running" and "last-event-id" not in request.headers:
         return Response(status_code=204)
-    return await service_of(request).join(request, run, AiSdkEncoder())
+    ids: dict[str, Any] = {"message_id": run.run_id}
+    return await service_of(request).join(request, run, FORMAT, lambda o: AiSdkEncoder(**o or ids))
 
 
 def _messages(item: Fields, *, newest: bool = False, subagents: bool = False) -> Iterator[Message]:

@@ -1,39 +1,63 @@
 """Starts, joins and stops the run of a chat. A thread has one at a time, so it names the run."""
 
-from uuid import uuid4
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from anabranch.server._formats.encoder import Encoder
+from anabranch import Message
 from anabranch.server._http.fields import Fields
+from anabranch.server._http.guards import identity_of
 from anabranch.server._log.interface import RunInfo
 from anabranch.server._routes.chat_turns import Turn, plan
-from anabranch.server._service.launch import Launch
-from anabranch.server._service.service import service_of
+from anabranch.server._runner.spec import RunSpec
+from anabranch.server._service.service import MakeEncoder, service_of
 
 
 async def start(
-    request: Request, turn: Turn, options: Fields, encoder: Encoder, format: str
+    request: Request,
+    turn: Turn,
+    props: Fields,
+    format: str,
+    make_encoder: MakeEncoder,
+    options: Mapping[str, Any],
 ) -> Response:
+    """`props` has the client's `resumable` and `config`, and `options` are the encoder's."""
     service, graph = service_of(request), request.path_params["graph"]
-    resumable, config = options.get("resumable", bool, default=False), options.object("config")
-    keys = service.input_keys(graph)
+    resumable = props.get("resumable", bool, default=False)
+    config = service.config(graph, props.object("config"))
     await service.wait_until_free(request, turn.thread_id)  # the plan rests on what it stores
-    input, checkpoint_id = await plan(request, turn, keys)
-    launch = Launch(
-        graph,
-        turn.thread_id,
-        input,
-        str(uuid4()),  # never the client's, which could be another caller's too
-        encoder,
-        format,
+    input, checkpoint_id = await plan(request, turn, service.input_keys(graph))
+    spec = RunSpec(
+        graph=graph,
+        owner=identity_of(request),
+        thread_id=turn.thread_id,
+        input=input,
+        format=format,
+        options={**options, "history": _outline(options["history"])} if resumable else {},
         config=config,
         checkpoint_id=checkpoint_id,
-        resumable=resumable,
-        cancel_on_disconnect=not resumable,
+        logged=resumable,
+        outlives_client=resumable,
     )
-    return await service.start(request, launch)
+    return service.start(spec, make_encoder(options))
+
+
+def _outline(history: Sequence[Message]) -> list[Message]:
+    """All that an encoder reads of a client's history: its ids, and the last turn's calls."""
+    turn = max((at for at, message in enumerate(history) if message.role == "human"), default=0)
+    return [
+        Message(
+            message.role,
+            id=message.id,
+            tool_call_id=message.tool_call_id,
+            tool_calls=[
+                call if at >= turn else {**call, "args": {}} for call in message.tool_calls
+            ],
+        )
+        for at, message in enumerate(history)
+    ]
 
 
 async def latest(request: Request) -> RunInfo | None:

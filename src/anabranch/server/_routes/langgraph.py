@@ -1,18 +1,19 @@
 """LangGraph's run endpoints: stream, join, get and cancel."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 from urllib.parse import quote
-from uuid import uuid4
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from anabranch import CheckpointsTransformer, Command, DebugTransformer
+from anabranch import Command
 from anabranch.server._formats.langgraph import LangGraphEncoder
 from anabranch.server._http.fields import Fields
+from anabranch.server._http.guards import identity_of
 from anabranch.server._log.interface import RunInfo
 from anabranch.server._routes.langgraph_threads import (
     THREAD_ROUTES,
@@ -21,11 +22,10 @@ from anabranch.server._routes.langgraph_threads import (
     json_response,
     known_thread,
 )
-from anabranch.server._service.launch import Launch
+from anabranch.server._runner.spec import RunSpec
 from anabranch.server._service.service import service_of
 
 _FORMAT = "langgraph"
-_TRANSFORMERS = {"checkpoints": CheckpointsTransformer, "debug": DebugTransformer}
 
 
 async def info(request: Request) -> Response:
@@ -35,19 +35,20 @@ async def info(request: Request) -> Response:
 async def stream(request: Request) -> Response:
     service = service_of(request)
     body = await service.body(request)
-    launch = _launch(body, request.path_params.get("thread_id"))
-    if body.option("if_not_exists", "create", "reject") == "reject" and launch.thread_id:
+    spec = _spec(request, body)
+    encoder = _encoder(request, spec.run_id, spec.options)
+    if body.option("if_not_exists", "create", "reject") == "reject" and spec.thread_id:
         await known_thread(request)
-    return await service.start(request, launch)
+    return service.start(spec, encoder, _locations(spec))
 
 
 async def join(request: Request) -> Response:
     run = await _run(request)
-    if run.format != _FORMAT:
-        raise HTTPException(409, f"This run streams in another format: {run.format}.")
     if _flag(request, "cancel_on_disconnect"):
         raise HTTPException(422, "A join cannot `cancel_on_disconnect`. Cancel the run instead.")
-    return await service_of(request).join(request, run, LangGraphEncoder(run_id=run.run_id))
+    return await service_of(request).join(
+        request, run, _FORMAT, partial(_encoder, request, run.run_id)
+    )
 
 
 async def get_run(request: Request) -> Response:
@@ -79,34 +80,40 @@ def _flag(request: Request, name: str) -> bool:
     return Fields(request.query_params).option(name, "0", "1", "false", "true") in ("1", "true")
 
 
-def _launch(body: Fields, thread_id: str | None) -> Launch:
+def _spec(request: Request, body: Fields) -> RunSpec:
     body.refuse("interrupt_before", "interrupt_after", "context", "webhook", "after_seconds")
     graph = body.need("assistant_id", str)
-    run_id, subgraphs = str(uuid4()), body.get("stream_subgraphs", bool, default=False)
+    subgraphs = body.get("stream_subgraphs", bool, default=False)
     modes = body.get("stream_mode", str, list) or "values"
     modes = [modes] if isinstance(modes, str) else modes
-    try:
-        encoder = LangGraphEncoder(modes, subgraphs=subgraphs, run_id=run_id, thread_id=thread_id)
-    except ValueError as error:
-        raise HTTPException(422, str(error)) from None
     resumable = body.get("stream_resumable", bool, default=False)
     on_disconnect = ("continue", "cancel") if resumable else ("cancel", "continue")
     goes_on = body.option("on_disconnect", *on_disconnect) == "continue"
-    return Launch(
-        graph,
-        thread_id,
-        _input(body),
-        run_id,
-        encoder,
-        _FORMAT,
-        config=_config(body),
+    return RunSpec(
+        graph=graph,
+        owner=identity_of(request),
+        thread_id=request.path_params.get("thread_id"),
+        input=_input(body),
+        format=_FORMAT,
+        options={"stream_mode": modes, "subgraphs": subgraphs},
         checkpoint_id=checkpoint_id(body, "checkpoint") or body.get("checkpoint_id", str),
-        transformers=[made for mode, made in _TRANSFORMERS.items() if mode in modes],
-        resumable=resumable or goes_on,
-        cancel_on_disconnect=not goes_on,
+        modes=modes,
+        logged=resumable or goes_on,
+        outlives_client=goes_on,
         if_busy=body.option("multitask_strategy", "reject", "interrupt", "enqueue"),
-        headers=_locations(thread_id, run_id, joinable=resumable or goes_on),
+        config=service_of(request).config(graph, _config(body)),
     )
+
+
+def _encoder(request: Request, run_id: str, options: Mapping[str, Any]) -> LangGraphEncoder:
+    """A run that began in another format has no options, so whoever joins it names the modes."""
+    if not options and (modes := request.query_params.getlist("stream_mode")):
+        options = {"stream_mode": modes}
+    thread_id = request.path_params.get("thread_id")
+    try:
+        return LangGraphEncoder(**options, run_id=run_id, thread_id=thread_id)
+    except ValueError as error:
+        raise HTTPException(422, str(error)) from None
 
 
 def _input(body: Fields) -> Mapping[str, Any] | Command[Any] | None:
@@ -132,11 +139,11 @@ def _config(body: Fields) -> Fields:
     return Fields({**config.values, "metadata": metadata}, "config.")
 
 
-def _locations(thread_id: str | None, run_id: str, *, joinable: bool) -> dict[str, str]:
+def _locations(spec: RunSpec) -> dict[str, str]:
     # With no mount prefix: both SDKs append these to their base URL, which has it already.
-    thread = "" if thread_id is None else f"/threads/{quote(thread_id, safe='')}"
-    run = f"{thread}/runs/{run_id}"
-    return {"content-location": run, **({"location": f"{run}/stream"} if joinable else {})}
+    thread = "" if spec.thread_id is None else f"/threads/{quote(spec.thread_id, safe='')}"
+    run = f"{thread}/runs/{spec.run_id}"
+    return {"content-location": run, **({"location": f"{run}/stream"} if spec.logged else {})}
 
 
 ROUTES = [Route("/info", info), *THREAD_ROUTES]

@@ -12,7 +12,7 @@ from anabranch import StateSnapshot
 from anabranch.recording import to_json
 from anabranch.server._formats.langgraph import checkpoint_metadata, checkpoint_of
 from anabranch.server._http.fields import Fields
-from anabranch.server._service.records import ThreadInfo, passing_over
+from anabranch.server._runner.threads import ThreadInfo, passing_over
 from anabranch.server._service.service import service_of
 
 

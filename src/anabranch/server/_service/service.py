@@ -1,7 +1,7 @@
-"""All that the routes of the three formats share. Each method raises `HTTPException`."""
+"""All that the routes of the three formats share. What a method raises becomes a response."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
 from uuid import uuid4
@@ -10,21 +10,25 @@ from anyio import move_on_after
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
 
-from anabranch import Graph, StateSnapshot, ThreadBusy
-from anabranch.checkpoint import Saver
+from anabranch import StateSnapshot, ThreadBusy
 from anabranch.server._formats.encoder import Encoder
+from anabranch.server._formats.entries import Opening
 from anabranch.server._http.body import read_body
 from anabranch.server._http.fields import Fields
 from anabranch.server._http.guards import identity_of
-from anabranch.server._limits import ServerLimits
-from anabranch.server._log.interface import EventLog, FramesGone, RunInfo
-from anabranch.server._service.admission import Admission, Deferred, busy
-from anabranch.server._service.launch import Launch, Launcher
-from anabranch.server._service.records import ThreadInfo, ThreadRecord, ThreadRecords, state_key
-from anabranch.server._service.states import load_history, load_state, place, shown
-from anabranch.server._streaming.joining import JoinResponse
+from anabranch.server._log.interface import BUSY, FramesGone, RunInfo
+from anabranch.server._runner.runner import Runner
+from anabranch.server._runner.spec import RunSpec
+from anabranch.server._runner.states import load_history, load_state, place
+from anabranch.server._runner.threads import ThreadInfo, ThreadRecord, state_key
+from anabranch.server._service.configs import safe_config
+from anabranch.server._service.states import shown
+from anabranch.server._streaming.joining import Follower, JoinResponse
+from anabranch.server._streaming.starting import StartResponse
+
+type MakeEncoder = Callable[[Mapping[str, Any]], Encoder]
+"""From a run's `options`, which are empty if it was started in another format."""
 
 _PATIENCE = 2
 """Seconds that a reader of the state waits for a stopping run to store what it had done."""
@@ -33,29 +37,18 @@ _PATIENCE = 2
 class Service:
     """A route finds it with `service_of(request)`. The request carries the caller's identity."""
 
-    def __init__(
-        self,
-        served: Mapping[str, Graph[Any]],
-        transformers: Sequence[Any],
-        saver: Saver,
-        log: EventLog,
-        limits: ServerLimits,
-        heartbeat: float,
-    ) -> None:
-        self.graph_names = list(served)
-        self._served = served
-        self._transformers = transformers
-        self._log = log
-        self.limits = limits
+    def __init__(self, runner: Runner, heartbeat: float) -> None:
+        setup = runner.setup
+        self.graph_names = list(setup.graphs)
+        self.limits = setup.limits
+        self._runner = runner
         self._heartbeat = heartbeat
-        self._threads = ThreadRecords(saver)
-        self._admission = Admission(log, limits)
-        self._launcher = Launcher(
-            transformers, self._threads, log, self._admission, limits, heartbeat
-        )
-
-    def shutdown(self) -> None:
-        self._admission.shutdown()
+        self._graph = setup.graph
+        self._transformers = setup.transformers
+        self._log = setup.log
+        self._threads = setup.threads
+        self._runs = setup.runs
+        self._admission = setup.admission
 
     async def body(self, request: Request) -> Fields:
         """The JSON object in the request, within the limits of size and nesting."""
@@ -84,7 +77,7 @@ class Service:
         found = [
             record.info
             async for record in self._threads.of(identity_of(request))
-            if record.graph is None or record.graph in self._served
+            if record.graph is None or record.graph in self.graph_names
             if metadata.items() <= record.info.metadata.items()
         ]
         found.sort(key=lambda info: info.created_at, reverse=True)
@@ -96,9 +89,10 @@ class Service:
             try:
                 if record.graph and (graph := self._graph(record.graph)).storage != "none":
                     await graph.adelete_thread(record.key)
+                await self._runs.delete(record.owner, thread_id)
                 await self._threads.delete(record)
             except ThreadBusy:
-                raise busy() from None
+                raise HTTPException(409, BUSY) from None
 
     async def state(
         self, request: Request, thread_id: str, checkpoint_id: str | None = None
@@ -129,13 +123,22 @@ class Service:
         """Waits for a run that is stopping. 409 for any other."""
         await self._admission.wait_until_free(state_key(identity_of(request), thread_id), "reject")
 
-    async def start(self, request: Request, launch: Launch) -> Response:
-        """Checks the input, the config and the limits, and creates the thread if need be."""
-        return self._launcher.response(self._graph(launch.graph), identity_of(request), launch)
+    def config(self, graph: str, given: Fields) -> dict[str, Any]:
+        """What a run may have of the config that a client sent."""
+        return safe_config(given, self._graph(graph), self.limits)
+
+    def start(
+        self, spec: RunSpec, encoder: Encoder, headers: Mapping[str, str] = frozendict()
+    ) -> Response:
+        """Sending the response checks the run, creates its thread if need be, and starts it."""
+        return StartResponse(self._runner, spec, encoder, headers, self._heartbeat)
 
     async def run(self, request: Request, thread_id: str | None, run_id: str) -> RunInfo:
+        """From the log, or else from its thread's records, in which case it is not `logged`."""
         run, owner = await self._log.get(run_id), identity_of(request)
         record = None if thread_id is None else await self._threads.get(owner, thread_id)
+        if run is None and record is not None:
+            run = await self._recorded_run(record, run_id)
         if run and run.owner == owner and (_ran_on(run, record) or run.thread is thread_id is None):
             return run
         raise HTTPException(404, "There is no such run, or it has expired.")
@@ -145,42 +148,42 @@ class Service:
         run = None if record is None else await self._log.latest(record.key)
         return run if run is not None and _ran_on(run, record) else None
 
-    async def join(self, request: Request, run: RunInfo, encoder: Encoder) -> Response:
+    async def join(
+        self, request: Request, run: RunInfo, format: str, make_encoder: MakeEncoder
+    ) -> Response:
         """From `Last-Event-ID`, or else from the start."""
         if not run.logged:
-            raise HTTPException(409, "This run is not resumable, so it cannot be joined.")
+            raise HTTPException(409, "This run is not resumable, or its events have expired.")
         cursor = request.headers.get("last-event-id") or "0"
         if not re.fullmatch(r"-1|[0-9]{1,18}", cursor):  # LangGraph's clients start with -1
             raise HTTPException(422, "Last-Event-ID is not the id of an event.")
-        after = max(int(cursor), 0)
+        if run.is_live and not self._runner.is_here(run.run_id):
+            self._admission.check_open()
         try:
-            await self._log.read(run.run_id, after, wait=False)
+            entries = (await self._log.read(run.run_id, 0)).frames
+            options = Opening.read(entries[0]).options if entries and run.format == format else {}
+            follower = Follower(self._log, run.run_id, make_encoder(options))
+            await follower.skip_to(max(int(cursor), 0))
         except FramesGone as error:
             raise HTTPException(410, str(error)) from None
-        response = JoinResponse(self._log, run.run_id, after, encoder, self._heartbeat)
-
-        async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-            with self._admission.join_slot(run):
-                await response(scope, receive, send)
-
-        return Deferred(respond)
+        return JoinResponse(follower, self._admission, self._heartbeat)
 
     async def cancel(self, run: RunInfo, *, wait: bool) -> None:
         await self._log.cancel(run.run_id)
         if wait:
             await self._log.wait(run.run_id)
 
+    async def _recorded_run(self, thread: ThreadRecord, run_id: str) -> RunInfo | None:
+        if (run := (await self._runs.of(thread.owner, thread.thread_id)).get(run_id)) is None:
+            return None
+        naming = run_id, thread.key, thread.owner, run.graph, run.format
+        return RunInfo(*naming, logged=False, created_at=run.created_at, status=run.status)
+
     async def _let_stop(self, record: ThreadRecord) -> None:
         # States stay readable while the log is down.
         with move_on_after(_PATIENCE), suppress(ConnectionError):
             if (run := await self._log.latest(record.key)) and run.stopping:
                 await self._log.wait(run.run_id)
-
-    def _graph(self, name: str) -> Graph[Any]:
-        if name not in self._served:
-            names = ", ".join(self._served)
-            raise HTTPException(404, f"There is no graph {name!r:.80}. Graphs here: {names}.")
-        return self._served[name]
 
     async def _record(self, request: Request, thread_id: str) -> ThreadRecord:
         record = await self._threads.get(identity_of(request), thread_id)

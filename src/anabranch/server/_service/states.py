@@ -1,51 +1,12 @@
 """Stored states, as a client may see them: through the same filters as a run's events."""
 
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from starlette.exceptions import HTTPException
-
-from anabranch import CheckpointError, Graph, RunConfig, StateSnapshot, TaskSnapshot, project
+from anabranch import Graph, StateSnapshot, TaskSnapshot, project
 from anabranch.server._privacy.events import Privacy
 from anabranch.server._privacy.tool_errors import FAILURE, without_tool_errors
-
-_NO_CHECKPOINT = "This thread has no such checkpoint."
-
-
-def place(thread_id: str, checkpoint_id: str | None = None) -> RunConfig:
-    chosen = {"checkpoint_ns": "", "checkpoint_id": checkpoint_id} if checkpoint_id else {}
-    return {"configurable": {"thread_id": thread_id, **chosen}}
-
-
-async def load_state(graph: Graph[Any], key: str, checkpoint_id: str | None) -> Any:
-    """Unfiltered."""
-    config = place(key, checkpoint_id)
-    with _looking_for(checkpoint_id):
-        stores = graph.storage != "none"
-        state = await graph.aget_state(config) if stores else StateSnapshot({}, (), config)
-    if checkpoint_id and state.created_at is None:
-        raise HTTPException(404, _NO_CHECKPOINT)
-    return state
-
-
-async def load_history(graph: Graph[Any], key: str, limit: int, before: str | None) -> list[Any]:
-    """Unfiltered."""
-    if before:
-        await load_state(graph, key, before)
-    if graph.storage == "none":
-        return []
-    return list(await graph.load_history(place(key), place(key, before) if before else None, limit))
-
-
-@contextmanager
-def _looking_for(checkpoint_id: str | None) -> Iterator[None]:
-    try:
-        yield
-    except CheckpointError as error:
-        if checkpoint_id and repr(checkpoint_id) in str(error):
-            raise HTTPException(404, _NO_CHECKPOINT) from None
-        raise
+from anabranch.server._runner.states import place
 
 
 async def shown(

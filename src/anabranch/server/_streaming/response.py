@@ -8,14 +8,12 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from anabranch import InvalidUpdateError, Run, RunContext, ThreadBusy
+from anabranch.server._errors import Refused, is_outage
 from anabranch.server._formats.encoder import Encoder, Ending
-from anabranch.server._http.errors import is_outage, refuse, unavailable
+from anabranch.server._http.errors import as_http, refuse, unavailable
 from anabranch.server._http.sse import HEARTBEAT, EventResponse, EventStream
 from anabranch.server._log.interface import BUSY
-from anabranch.server._streaming.pump import Pump
-
-# How a reducer turns an input down. Its own words could show private state.
-_MISFITS = (ValueError, TypeError, KeyError, AttributeError)
+from anabranch.server._runner.pump import Pump
 
 
 class RunResponse(EventResponse):
@@ -40,37 +38,34 @@ class RunResponse(EventResponse):
         self._pump = Pump(run, encoder)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        stream = EventStream(self, receive, send)
-        await stream.serve(partial(self._produce, stream), self._on_leaving)
+        stream, pump = EventStream(self, receive, send), self._pump
+
+        async def finish(ending: Ending) -> None:
+            put_last(stream, pump.last_frames(ending), refused=pump.refusal is not None)
+
+        pump.on_abort = stream.stop_holding_back
+        await stream.serve(partial(pump.run, stream.write, finish), pump.abort)
         if not stream.started and not stream.left:
-            await refuse(self._refusal())(scope, receive, send)
+            await refuse(http_error(pump.refusal))(scope, receive, send)
         if self.background is not None:
             await self.background()
 
-    def _on_leaving(self) -> None:
-        self._pump.abort()
 
-    async def _produce(self, stream: EventStream) -> None:
-        self._pump.on_abort = stream.stop_holding_back
-        await self._pump.run(stream.write, partial(self._finish, stream))
+def put_last(stream: EventStream, frames: list[str], *, refused: bool) -> None:
+    if refused and not stream.started:
+        stream.closed = True  # so that no heartbeat starts it
+    else:
+        stream.put(frames, last=True)
 
-    async def _finish(self, stream: EventStream, ending: Ending, frames: list[str]) -> None:
-        if self._refused(stream):
-            stream.closed = True  # so that no heartbeat starts it
-        else:
-            stream.put(frames, last=True)
 
-    def _refused(self, stream: EventStream) -> bool:
-        return self._pump.refusal is not None and not stream.started
-
-    def _refusal(self) -> HTTPException:
-        error = self._pump.refusal
-        if isinstance(error, ThreadBusy):
-            return HTTPException(409, BUSY)
-        if isinstance(error, InvalidUpdateError):
-            return HTTPException(422, str(error))
-        if self._pump.graph_failed and type(error) in _MISFITS:
-            return HTTPException(422, "The input does not fit the graph's state.")
-        if is_outage(error):
-            return unavailable()
-        return HTTPException(500, "The run could not start. See the server's log.")
+def http_error(refusal: BaseException | None) -> HTTPException:
+    """For a run that failed before the graph took its input."""
+    if isinstance(refusal, Refused):
+        return as_http(refusal)
+    if isinstance(refusal, ThreadBusy):
+        return HTTPException(409, BUSY)
+    if isinstance(refusal, InvalidUpdateError):
+        return HTTPException(422, str(refusal))
+    if is_outage(refusal):
+        return unavailable()
+    return HTTPException(500, "The run could not start. See the server's log.")

@@ -1,8 +1,8 @@
 """The event log of several workers."""
 
 import json
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from math import ceil, inf
 from typing import Any, Self
 
@@ -27,6 +27,8 @@ class RedisLog(EventLog):
     share their runs if they have the same `url` and `prefix`. It connects when it is first used.
     To go through Sentinel, write `redis+sentinel://:password@host1,host2/name`.
     """
+
+    shared = True
 
     def __init__(
         self,
@@ -63,13 +65,24 @@ class RedisLog(EventLog):
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def open(self, run: RunInfo) -> AbstractAsyncContextManager[LogWriter]:
+        return self._writing(run, Writer.open)
+
+    async def orphans(self, limit: int) -> Sequence[str]:
+        return await self._link.ask(Call(("orphans", limit))) or ()
+
+    def reopen(self, run: RunInfo) -> AbstractAsyncContextManager[LogWriter]:
+        return self._writing(run, Writer.reopen)
+
     @asynccontextmanager
-    async def open(self, run: RunInfo) -> AsyncIterator[LogWriter]:
+    async def _writing(
+        self, run: RunInfo, start: Callable[[Writer, str], Awaitable[None]]
+    ) -> AsyncIterator[LogWriter]:
         self._watcher.start()
         writer = Writer(run, self._link, Tail(0, self._tail_bytes), self._timeout)
         self._writers.setdefault(run.run_id, writer)  # first, so that no cancel is missed
         try:
-            await writer.open(self._watcher.inbox)
+            await start(writer, self._watcher.inbox)
             yield writer
         finally:
             if self._writers.get(run.run_id) is writer:
@@ -107,7 +120,9 @@ class RedisLog(EventLog):
 
     def _tail(self, run_id: str) -> Tail | None:
         writer = self._writers.get(run_id)
-        return writer.tail if writer and writer.opened else self._watcher.tail(run_id)
+        if writer and writer.opened and (writer.tail.ended or not writer.tail.closed):
+            return writer.tail
+        return self._watcher.tail(run_id)
 
     async def _follow(self, run_id: str, count: int, until: float) -> Tail:
         tail = self._tail(run_id) or self._watcher.watch(run_id, Tail(count, self._tail_bytes))
@@ -137,5 +152,5 @@ def _info(reply: Any) -> RunInfo | None:
     if not reply:
         return None
     info, status, cancelled = reply
-    stopping = bool(cancelled) and status == "running"
-    return RunInfo(*json.loads(info))._replace(status=status, stopping=stopping)
+    run = RunInfo(*json.loads(info))._replace(status=status)
+    return run._replace(stopping=bool(cancelled) and run.is_live)

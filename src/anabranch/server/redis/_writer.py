@@ -37,16 +37,37 @@ class Writer:
     async def open(self, inbox: str) -> None:
         run = self._run
         thread = run.thread is not None and run.thread
-        outcome = await self._link.ask(Call(("open", *self._claim, inbox, to_json(run), thread)))
+        fields = inbox, to_json(run), thread, run.status, run.durable
+        outcome = await self._link.ask(Call(("open", *self._claim, *fields)))
         if outcome == "busy":
             raise ThreadBusy(BUSY)
         if outcome == "exists":
             raise id_taken(run)
         self.opened = True
 
+    async def reopen(self, inbox: str) -> None:
+        count = await self._link.ask(Call(("reopen", *self._claim, inbox)))
+        if count is False:
+            raise ThreadBusy(BUSY)
+        self._submitted = self.tail.count = count
+        self.opened = True
+
+    async def begin(self) -> None:
+        outcome = await self._link.ask(Call(("begin", *self._claim), retry=self._held))
+        if outcome == "busy":
+            raise ThreadBusy(BUSY)
+        if outcome == "lost":
+            send(self.lose(_DISOWNED))
+        self._check_held()
+
     async def append(self, frames: Sequence[str]) -> None:
         if frames and self._run.logged:
             await self._write(frames, None)
+        self._check_held()
+
+    async def hand_over(self) -> None:
+        send(self.tail.close())  # its readers go on from Redis
+        await self._link.ask(Call(("abandon", *self._claim, True), retry=self._held))
 
     async def finish(self, status: RunStatus, frames: Sequence[str]) -> None:
         await self._write(frames if self._run.logged else (), status)
@@ -78,6 +99,9 @@ class Writer:
                 await self._link.ask(Call(operation, written, self._held, len(text)))
             except LogUnavailable as error:
                 send(self.lose(str(error)))
+        self._check_held()
+
+    def _check_held(self) -> None:
         if self._loss is not None:
             raise RunLost(f"This worker has lost the run. {self._loss}")
 
@@ -111,4 +135,6 @@ class Writer:
         self._loss = reason
         if self.opened:
             self._link.submit(Call(("abandon", *self._claim)))
+        if self._run.durable:  # Redis tells its readers whether another worker goes on with it
+            return [*self.tail.close(), self.stop]
         return [*self.tail.add(Frames((), True, True)), self.stop]

@@ -6,14 +6,16 @@ from typing import Any
 from anyio import CancelScope, current_time, get_cancelled_exc_class, sleep
 
 from anabranch import InvalidUpdateError, ProtocolEvent, Run, RunAborted, RunContext, ThreadBusy
+from anabranch.server._errors import Invalid, logger
 from anabranch.server._formats.encoder import Encoder, Ending
-from anabranch.server._http.errors import logger
 from anabranch.server._privacy.events import Privacy
 from anabranch.server._privacy.tool_errors import FAILURE, without_tool_errors
 
 Write = Callable[[list[str]], Awaitable[None]]
-Finish = Callable[[Ending, list[str]], Awaitable[None]]
+Finish = Callable[[Ending], Awaitable[None]]
 
+# How a reducer turns an input down. Its own words could show private state.
+_MISFITS = (ValueError, TypeError, KeyError, AttributeError)
 _FULL_BATCH = 32
 _PAUSE, _LONGEST_PAUSE = 0.001, 0.05
 
@@ -24,13 +26,11 @@ class Pump:
         self._encoder = encoder
         self._run: Run[Any] | None = None
         self._aborted = False
-        self._unsent: list[str] = []
+        self.unsent: list[str] = []
         self._began = False
         self.on_abort: Callable[[], None] | None = None
         self.refusal: BaseException | None = None
-        """A failure from before the graph took its input, which can still be an HTTP error."""
-        self.graph_failed = False
-        """As against the encoder or the log."""
+        """A failure from before the graph took its input, which can still refuse the run."""
 
     def abort(self) -> None:
         self._aborted = True
@@ -51,15 +51,15 @@ class Pump:
         except get_cancelled_exc_class():
             raise
         except BaseException as error:
-            self.graph_failed = self._run is not None and self._run.status == "failed"
-            if self.graph_failed or not isinstance(error, RunAborted):
-                ending = self._failed(error)
+            in_graph = self._run is not None and self._run.status == "failed"
+            if in_graph or not isinstance(error, RunAborted):
+                ending = self._failed(error, in_graph=in_graph)
             if not isinstance(error, Exception):
                 raise
         finally:
             self._run = None
             with CancelScope(shield=True):
-                await finish(ending, self._last_frames(ending))
+                await finish(ending)
 
     async def _read(self, run: Run[Any], write: Write) -> Ending:
         shown, encode = Privacy(run.output_keys).event, self._encoder.encode
@@ -68,18 +68,18 @@ class Pump:
         # an event, costs the garbage collector nothing.
         def encode_now(event: ProtocolEvent) -> None:
             self._began = self._began or event["method"] != "lifecycle"
-            self._unsent += encode(shown(event))
+            self.unsent += encode(shown(event))
 
-        self._unsent += self._encoder.start()
+        self.unsent += self._encoder.start()
         batches = run.map(encode_now).batches()
         async for encoded in batches:
-            if self._began and self._unsent:
-                frames, self._unsent = self._unsent, []
+            if self._began and self.unsent:
+                frames, self.unsent = self.unsent, []
                 try:
                     await write(frames)
                 except Exception:  # only the ending may follow frames that were lost
                     batches.close()
-                    self._unsent = []
+                    self.unsent = []
                     raise
                 if len(encoded) < _FULL_BATCH:
                     await _let_events_gather()
@@ -87,19 +87,21 @@ class Pump:
         output, interrupts = without_tool_errors((await run.output, await run.interrupts))
         return Ending(status, output, interrupts, await run.usage)
 
-    def _failed(self, error: BaseException) -> Ending:
+    def _failed(self, error: BaseException, *, in_graph: bool) -> Ending:
+        """`in_graph`: as against in the encoder or the log."""
         if not self._began:
-            self.refusal = error
+            misfit = in_graph and type(error) in _MISFITS
+            self.refusal = Invalid("The input does not fit the graph's state.") if misfit else error
         if not isinstance(self.refusal, ThreadBusy | InvalidUpdateError):  # the client's to fix
             logger.error("A run failed", exc_info=error)
         return Ending("failed", error=type(error).__name__, message=FAILURE)
 
-    def _last_frames(self, ending: Ending) -> list[str]:
+    def last_frames(self, ending: Ending) -> list[str]:
         try:
-            return [*self._unsent, *self._encoder.end(ending)]
+            return [*self.unsent, *self._encoder.end(ending)]
         except Exception as error:
             logger.exception("An encoder could not end its stream")
-            return self._unsent + broken(self._encoder, type(error).__name__, FAILURE)
+            return self.unsent + broken(self._encoder, type(error).__name__, FAILURE)
 
 
 async def _let_events_gather() -> None:

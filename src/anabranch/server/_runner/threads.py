@@ -2,17 +2,16 @@
 
 import json
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from time import time
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from anyio import sleep
-from starlette.exceptions import HTTPException
 
 from anabranch import ThreadBusy
-from anabranch.checkpoint import Record, Saver
-from anabranch.server._http.errors import is_outage, logger
+from anabranch.checkpoint import Claim, Record, Saver
+from anabranch.server._errors import Conflict, Invalid, is_outage, logger
 
 _MAX_ID_LENGTH = 256
 _ATTEMPTS, _PAUSE = 100, 0.02
@@ -44,18 +43,42 @@ class ThreadRecord(NamedTuple):
 
 def state_key(owner: str | None, thread_id: str) -> str:
     """The id under which a graph stores this owner's thread."""
-    return _key("thread", owner, thread_id)
+    return stored_key("thread", owner, thread_id)
 
 
-def _key(kind: str, owner: str | None, thread_id: str) -> str:
+def stored_key(kind: str, owner: str | None, thread_id: str) -> str:
     if not (0 < len(thread_id) <= _MAX_ID_LENGTH and thread_id.isprintable()):
-        raise HTTPException(422, f"A thread's id is 1 to {_MAX_ID_LENGTH} printable characters.")
+        raise Invalid(f"A thread's id is 1 to {_MAX_ID_LENGTH} printable characters.")
     return _prefix(kind, owner) + thread_id
 
 
 def _prefix(kind: str, owner: str | None) -> str:
     # The owner has no slash once quoted, so no id can reach into another's keys.
     return f"{kind}/{quote(owner or '', safe='')}/"
+
+
+async def keys_under(saver: Saver, prefix: str) -> AsyncIterator[str]:
+    after = prefix
+    while keys := await saver.alist_threads(after=after):
+        for after in keys:
+            if not after.startswith(prefix):
+                return
+            yield after
+
+
+@asynccontextmanager
+async def changing(saver: Saver, key: str) -> AsyncIterator[Claim]:
+    """A claim on a record that others hold only for a moment."""
+    async with AsyncExitStack() as stack:
+        for _ in range(_ATTEMPTS):
+            try:
+                claim = await stack.enter_async_context(saver.claim(key))
+                break
+            except ThreadBusy:  # another request is writing it, perhaps on another worker
+                await sleep(_PAUSE)
+        else:
+            raise Conflict("Another request is changing this thread.")
+        yield claim
 
 
 @contextmanager
@@ -74,42 +97,33 @@ class ThreadRecords:
         self._saver = saver
 
     async def get(self, owner: str | None, thread_id: str) -> ThreadRecord | None:
-        return await self._read(_key("record", owner, thread_id))
+        return await self._read(stored_key("record", owner, thread_id))
 
     async def ensure(
         self, owner: str | None, thread_id: str, metadata: Mapping[str, Any], graph: str | None
     ) -> ThreadRecord:
         """Create the record if there is none, and give it `graph` if it has none."""
-        key = _key("record", owner, thread_id)
-        for _ in range(_ATTEMPTS):
-            found = await self._read(key)
-            if found is not None and (found.graph or not graph):
-                return found
-            try:
-                async with self._saver.claim(key) as claim:
-                    new = ThreadRecord(owner, thread_id, time(), dict(metadata), None)
-                    record = await self._read(key) or new
-                    record = record._replace(graph=record.graph or graph)
-                    await claim.append(Record("", json.dumps(record._asdict()), base=True))
-                    return record
-            except ThreadBusy:  # another request is writing it, perhaps on another worker
-                await sleep(_PAUSE)
-        raise HTTPException(409, "Another request is changing this thread.")
+        key = stored_key("record", owner, thread_id)
+        found = await self._read(key)
+        if found is not None and (found.graph or not graph):
+            return found
+        async with changing(self._saver, key) as claim:
+            new = ThreadRecord(owner, thread_id, time(), dict(metadata), None)
+            record = await self._read(key) or new
+            record = record._replace(graph=record.graph or graph)
+            await claim.append(Record("", json.dumps(record._asdict()), base=True))
+        return record
 
     async def of(self, owner: str | None) -> AsyncIterator[ThreadRecord]:
-        after = prefix = _prefix("record", owner)
-        while keys := await self._saver.alist_threads(after=after):
-            for after in keys:
-                if not after.startswith(prefix):
-                    return
-                record = None
-                with passing_over(after):
-                    record = await self._read(after)
-                if record is not None:
-                    yield record
+        async for key in keys_under(self._saver, _prefix("record", owner)):
+            record = None
+            with passing_over(key):
+                record = await self._read(key)
+            if record is not None:
+                yield record
 
     async def delete(self, record: ThreadRecord) -> None:
-        await self._saver.adelete_thread(_key("record", record.owner, record.thread_id))
+        await self._saver.adelete_thread(stored_key("record", record.owner, record.thread_id))
 
     async def _read(self, key: str) -> ThreadRecord | None:
         records = await self._saver.read(key)

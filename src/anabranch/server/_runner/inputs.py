@@ -1,0 +1,112 @@
+"""What a client may put into a run: its input and its answers, checked against its thread."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from time import time
+from typing import Any
+
+from anabranch import END, Command, Graph, InvalidUpdateError
+from anabranch.server._errors import Conflict, Invalid
+from anabranch.server._runner.resent import speaks_for_the_graph, without_resent
+from anabranch.server._runner.setup import Setup
+from anabranch.server._runner.spec import NO_ANSWER, RunSpec
+from anabranch.server._runner.states import load_state, place
+
+_INTERRUPT_ID = re.compile(r"[0-9a-f]{32}")
+
+
+async def prepare(setup: Setup, spec: RunSpec) -> tuple[RunSpec, float]:
+    """At a run's turn: fit its input to what is stored, and only then record the thread.
+
+    Gives the run as it is to be made, and the time.
+    """
+    graph, given, key, state = setup.graph(spec.graph), spec.input, spec.key, None
+    if key is not None and spec.thread_id is not None:
+        known = await setup.threads.get(spec.owner, spec.thread_id)
+        _check_graph(known and known.graph, spec)
+        resends = graph.storage != "none" and speaks_for_the_graph(given)
+        if carries_on(given) or spec.checkpoint_id or resends:
+            state = await load_state(graph, key, spec.checkpoint_id)
+        if resends and isinstance(given, Mapping):
+            given = without_resent(given, state, await _was_stopped(setup, spec))
+    elif spec.checkpoint_id:
+        raise Invalid("A run with no thread has no checkpoint to start from.")
+    if graph.storage != "none" and carries_on(given):
+        any_pause = graph.keeps_old_pauses and bool(spec.checkpoint_id)
+        given = fit_to_state(given, state, any_pause=any_pause)
+    await check_values(graph, given, key and place(key, spec.checkpoint_id))
+    return replace(spec, input=given), await record_thread(setup, spec)
+
+
+async def record_thread(setup: Setup, spec: RunSpec) -> float:
+    """Gives the time, but none before the thread was made, by a clock that may be ahead."""
+    if spec.thread_id is None:
+        return time()
+    record = await setup.threads.ensure(spec.owner, spec.thread_id, {}, spec.graph)
+    _check_graph(record.graph, spec)
+    return max(time(), record.created_at)
+
+
+def _check_graph(bound: Any, spec: RunSpec) -> None:
+    # Another graph could show keys that this one keeps private.
+    if bound not in (None, spec.graph):
+        raise Conflict(f"This thread belongs to the graph {bound!r}.")
+
+
+async def _was_stopped(setup: Setup, spec: RunSpec) -> bool:
+    """Whether the thread's last run was cancelled or has failed."""
+    last: Any = await setup.log.latest(spec.key or "")
+    if last is None or last.run_id == spec.run_id:
+        runs = (await setup.runs.of(spec.owner, spec.thread_id or "")).values()
+        last = max((r for r in runs if r.started_at), key=lambda r: r.started_at or 0, default=None)
+    return last is not None and last.status != "success"
+
+
+def check_input(graph: Graph[Any], given: Any) -> None:
+    if isinstance(given, Command):
+        # A jump could skip an approval, and a `Send` could hand a node any state.
+        targets = given.goto if isinstance(given.goto, list | tuple) else [given.goto]
+        if any(target != END for target in targets):
+            raise Invalid(f"A client's goto can only be {END!r}.")
+        given = given.update
+    if given is None:
+        return
+    if graph.input_keys is not None and (unknown := given.keys() - graph.input_keys):
+        takes = ", ".join(sorted(graph.input_keys))
+        raise Invalid(f"{min(unknown)!r:.80} is not an input. The graph takes: {takes}.")
+
+
+async def check_values(graph: Graph[Any], given: Any, config: Any) -> None:
+    """`config` names the state that they would be applied to, if there is one."""
+    try:
+        await graph.acheck_input(given, config)
+    except InvalidUpdateError as error:
+        raise Invalid(str(error)) from None
+
+
+def carries_on(given: Any) -> bool:
+    return given is None or isinstance(given, Command)
+
+
+def fit_to_state(given: Any, state: Any, *, any_pause: bool) -> Any:
+    """`given` with its answers by id, if the thread in this state can take it.
+
+    A state lists the last pause of its step. With `any_pause`, the engine checks for earlier ones.
+    """
+    if state is None or state.created_at is None:
+        raise Invalid("There is nothing to carry on from. Start with an input.")
+    if given is None or given.resume is NO_ANSWER:
+        return given
+    ids, answers = [item.id for item in state.interrupts], given.resume
+    if not ids:
+        raise Conflict("This thread has no pending interrupt to resume.")
+    if isinstance(answers, Mapping) and any(
+        k in ids or _INTERRUPT_ID.fullmatch(k) for k in answers
+    ):
+        if not any_pause and (unknown := answers.keys() - ids):
+            raise Invalid(f"No pending interrupt has the id {min(unknown)!r:.80}.")
+        return given
+    if len(ids) > 1:
+        raise Invalid(f"{len(ids)} interrupts are pending, so answer each by its id.")
+    return Command(update=given.update, goto=given.goto, resume={ids[0]: answers})
