@@ -31,7 +31,8 @@ def eventually(check):
 class Worker:
     def __init__(self, name, folder, env, command=SERVE):
         self.output = folder / f"{name}-{uuid4()}.log"
-        env = {**os.environ, **env, "WORKER": name, "PYTHONPATH": str(Path(__file__).parent)}
+        paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+        env = {**os.environ, **env, "WORKER": name, "PYTHONPATH": os.pathsep.join(paths)}
         with self.output.open("w") as output:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", *command], cwd=folder, env=env, stdout=output, stderr=output

@@ -26,7 +26,8 @@ class Cluster:
 
     def workers(self, *names, saver="postgres"):
         """Those that are not running start together, at first on an empty database."""
-        env = self.env if saver == "postgres" else {"ANABRANCH_REDIS_URL": self.redis.url}
+        apart = self.redis.url.removesuffix("/0") + "/1"  # as its workers have other threads
+        env = self.env if saver == "postgres" else {"ANABRANCH_REDIS_URL": apart}
         for name in names:
             known = self._workers.get((name, saver))
             if known is None or known.process.poll() is not None:
@@ -148,17 +149,16 @@ def test_a_run_that_is_not_resumable_is_told_of_its_loss(cluster, thread):
 
 
 def lose(thread, a, b, how):
-    """`b` tells its client of the loss in time, and can resume the thread at that moment."""
+    """`b` tells its client of the loss in time, and the thread is settled and free by then."""
     with thread.joined(b) as joined:
         joined.until_count(1)
         a.process.send_signal(how)
         since = time.monotonic()
         assert joined.ending() == "WorkerLost"
         assert time.monotonic() - since < 1.1 * WORKER_TIMEOUT + 1
-    resumed = thread.post(b, input=None)
-    assert resumed.status_code == 200
-    assert Stream(resumed).ending() == "success"
-    assert thread.steps(b) == RESUMED
+    assert b.http.get(f"{thread.path}/state").json()["next"] == []
+    assert Stream(thread.post(b)).ending() == "success"
+    assert thread.steps(b) == ["first on a", "first on b", "slow on b", "last on b"]
 
 
 @BOTH_SAVERS
@@ -179,7 +179,7 @@ def test_a_paused_worker_cannot_overwrite_its_successor(cluster, thread, saver):
 
 
 @BOTH_SAVERS
-def test_a_killed_workers_thread_resumes_on_another(cluster, thread, saver):
+def test_a_killed_workers_thread_goes_on_at_another(cluster, thread, saver):
     a, b = cluster.workers("a", "b", saver=saver)
     with thread.started(a):
         lose(thread, a, b, signal.SIGKILL)
