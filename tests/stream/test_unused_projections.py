@@ -12,7 +12,8 @@ from anabranch import (
 )
 
 NAMES = [
-    "values", "updates", "custom", "messages", "tokens", "tool_calls", "subgraphs", "lifecycle",
+    "values", "updates", "custom", "messages", "tokens", "tool_calls", "subgraphs", "subagents",
+    "lifecycle",
 ]  # fmt: skip
 
 

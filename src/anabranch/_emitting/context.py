@@ -56,6 +56,9 @@ class GraphContext:
         """The calls in progress, by id."""
         self.control: RunControl | None = None
         """Unset in a graph that a node calls, as to stop it would make that node run again."""
+        self.interrupt_before: frozenset[str] = frozenset()
+        self.interrupt_after: frozenset[str] = frozenset()
+        """The breakpoints of this call, which stand in for those that the graph has."""
         self.has_parent = False
         """Whether it is a subgraph that can hand off with `Command.PARENT`."""
         self.dependencies: Any = (

@@ -1,6 +1,6 @@
 """A checked graph, and the rules that turn results into writes and next steps. No I/O."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from anabranch._engine.actions import Action
@@ -89,8 +89,8 @@ class Blueprint:
                 self.joins_after.setdefault(source, []).append(join)
 
     def set_breakpoints(self, before: Breakpoints, after: Breakpoints) -> None:
-        self.interrupt_before = self._read_breakpoints(before, "interrupt_before")
-        self.interrupt_after = self._read_breakpoints(after, "interrupt_after")
+        self.interrupt_before = read_breakpoints(before, self.nodes, "interrupt_before")
+        self.interrupt_after = read_breakpoints(after, self.nodes, "interrupt_after")
 
     def without_nodes(self) -> Blueprint:
         """One that knows nothing, to stand for a graph of which only the records are at hand."""
@@ -110,17 +110,6 @@ class Blueprint:
 
     def may_wait_before(self, node: str) -> bool:
         return node in self.interrupt_before or bool(self.interrupt_after)
-
-    def _read_breakpoints(self, names: Breakpoints, argument: str) -> frozenset[str]:
-        if isinstance(names, str):
-            names = list(self.nodes) if names == "*" else [names]
-        for name in names or ():
-            if name not in self.nodes:
-                raise InvalidGraphError(
-                    f"{argument} names {name!r}, which is not a node. "
-                    f"Use '*' or some of: {', '.join(self.nodes)}."
-                )
-        return frozenset(names or ())
 
     def read_input(self, given: Any) -> dict[str, Any]:
         if given is None or isinstance(given, Command):
@@ -213,3 +202,15 @@ def _look_up(paths: Mapping[Any, str], choice: Any, node: Node) -> str:
             f"The router of {node.name!r} chose {choice!r}, which is not in its path map: "
             f"{', '.join(map(repr, paths))}."
         ) from None
+
+
+def read_breakpoints(names: Breakpoints, nodes: Collection[str], argument: str) -> frozenset[str]:
+    if isinstance(names, str):
+        names = list(nodes) if names == "*" else [names]
+    for name in names or ():
+        if name not in nodes:
+            raise InvalidGraphError(
+                f"{argument} names {name!r}, which is not a node. "
+                f"Use '*' or some of: {', '.join(nodes)}."
+            )
+    return frozenset(names or ())

@@ -108,7 +108,8 @@ class DurableSupersteps(Supersteps):
         await self._commit(tasks, source, first.node if routed else None)
         self._show_values(done)
         self._show_checkpoint()
-        before, after = self._blueprint.interrupt_before, self._blueprint.interrupt_after
+        before = self._context.interrupt_before or self._blueprint.interrupt_before
+        after = self._context.interrupt_after or self._blueprint.interrupt_after
         if (before and any(task.node in before for task in tasks)) or (
             after and tasks and any(task.node in after for task in done)
         ):

@@ -34,6 +34,9 @@ class Invocable(ABC):
     context: Any = None
     """What its runs get as `runtime.context`. As a subgraph, it gets its caller's by default."""
     control: RunControl | None = None
+    interrupt_before: frozenset[str] = frozenset()
+    interrupt_after: frozenset[str] = frozenset()
+    """The breakpoints that `with_breakpoints` gave it."""
     _info: ScopeInfo
 
     def _as_node(self, input: Any) -> Awaitable[Any]:
@@ -71,10 +74,16 @@ class Invocable(ABC):
         namespace = (*parent.namespace, segment)
         caller.flush()
         name = self.name or caller.node
-        info = self._info._replace(namespace=namespace, graph_name=name, cause=cause_in(caller))
+        cause = cause_in(caller)
+        info = self._info._replace(
+            namespace=namespace,
+            graph_name=name,
+            cause=cause,
+            agent_name=self.name if cause else None,
+        )
         sink = parent.sink.open(info)
         watched = sink if watcher is None else Both(watcher, sink, namespace)
-        context = GraphContext(watched, namespace, config, caller, self.context)
+        context = self._call_context(watched, namespace, config, caller)
         if self._is_node_of(caller):  # it shares its parent's keys
             context.private_keys, context.control = parent.private_keys, parent.control
         try:
@@ -88,6 +97,14 @@ class Invocable(ABC):
             raise
         sink.close(outcome._replace(output=snapshot(outcome.output)) if sink.modes else outcome)
         return outcome
+
+    def _call_context(
+        self, sink: Sink, namespace: tuple[str, ...], config: Any, caller: TaskContext | None
+    ) -> GraphContext:
+        context = GraphContext(sink, namespace, config, caller, self.context)
+        context.interrupt_before = self.interrupt_before
+        context.interrupt_after = self.interrupt_after
+        return context
 
     def _is_node_of(self, caller: TaskContext) -> bool:
         return isinstance(caller, Task) and caller.spec.action.function == self._as_node
@@ -118,9 +135,7 @@ class BlueprintGraph(Invocable):
     async def _execute(self, input: Any, config: RunConfig | None, sink: Sink | None) -> Outcome:
         if (caller := calling_node()) is not None:
             return await self._execute_below(caller, input, config, sink)
-        context = GraphContext(
-            sink or Unwatched(), (), merge_config(None, config), None, self.context
-        )
+        context = self._call_context(sink or Unwatched(), (), merge_config(None, config), None)
         context.control = self.control
         if self._threads is not None:
             return await self._threads.run(context, input)
@@ -128,7 +143,8 @@ class BlueprintGraph(Invocable):
 
     def _unstored(self, context: GraphContext, *, output_only: bool) -> Supersteps:
         blueprint = self._blueprint
-        if names := blueprint.interrupt_before or blueprint.interrupt_after:
+        of_call = context.interrupt_before or context.interrupt_after
+        if names := of_call or blueprint.interrupt_before or blueprint.interrupt_after:
             raise CheckpointError(
                 f"There is a breakpoint at {min(names)!r}, but the run could not be resumed: it "
                 "has no checkpointer. Give the outermost graph one."

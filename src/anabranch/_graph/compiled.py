@@ -37,6 +37,10 @@ class CompiledGraph[StateT, ContextT = Any, InputT = Any, NameT = Any](
         return tuple(self._blueprint.output_keys)
 
     @property
+    def node_names(self) -> tuple[str, ...]:
+        return tuple(self._blueprint.nodes)
+
+    @property
     def storage(self) -> Literal["none", "memory", "lasting"]:
         if self.checkpointer is None:
             return "none"
@@ -48,9 +52,12 @@ class CompiledGraph[StateT, ContextT = Any, InputT = Any, NameT = Any](
         config: RunConfig | None = None,
         *,
         context: Context[ContextT] = None,
+        interrupt_before: Breakpoints = None,
+        interrupt_after: Breakpoints = None,
     ) -> StateT:
         """`ainvoke`, for sync code. A plain node that is alone in its step runs on this thread."""
-        return find_loop().wait_helping(partial(self.ainvoke, input, config, context=context))
+        graph = self.with_context(context).with_breakpoints(interrupt_before, interrupt_after)
+        return find_loop().wait_helping(partial(graph.ainvoke, input, config))
 
     async def aget_state(self, config: RunConfig, *, subgraphs: bool = False) -> StateSnapshot:
         return await self._stored().state(merge_config(None, config), subgraphs=subgraphs)
@@ -84,6 +91,8 @@ class CompiledGraph[StateT, ContextT = Any, InputT = Any, NameT = Any](
     def with_checkpointer(self, checkpointer: Saver | None) -> Self:
         changed = type(self)(self._blueprint, self.name, self.stream_transformers, checkpointer)
         changed.context, changed.control = self.context, self.control
+        changed.interrupt_before = self.interrupt_before
+        changed.interrupt_after = self.interrupt_after
         return changed
 
     @contextmanager

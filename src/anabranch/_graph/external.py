@@ -79,8 +79,12 @@ class ExternalGraph[StateT](Graph[StateT]):
         return await self._as_subgraph(caller, caller.graph.config, sink, run)
 
     async def _feed(self, input: Any, config: Any, relay: _Relay) -> Outcome:
+        def produce(feeder: PartFeeder) -> Awaitable[None]:
+            feeder.watched = relay.watched
+            return self.produce(input, config, feeder)
+
         sink: Any = relay
-        outcome = await run_producer(partial(self.produce, input, config), sink)
+        outcome = await run_producer(produce, sink)
         if outcome.error is not None:
             raise outcome.error
         if relay.interrupts and not isinstance(outcome.output, dict):
@@ -128,6 +132,7 @@ class _Relay:
 
     def __init__(self, sink: Sink, prefix: Namespace, replies: set[str]) -> None:
         self.modes = {*sink.modes, "values", "updates"}  # the output and the pauses come by these
+        self.watched = bool(sink.modes)
         self.interrupts: list[Any] = []
         self._sink = sink
         self._prefix = prefix

@@ -10,6 +10,7 @@ from copy import copy
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
+from anabranch._engine.blueprint import Breakpoints, read_breakpoints
 from anabranch._engine.execution import Invocable
 from anabranch._engine.snapshots import StateSnapshot
 from anabranch._graph.session import RunContext, open_chunks, open_flat, open_run
@@ -61,6 +62,11 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
         return None if (keys := self._info.output_keys) is None else tuple(keys)
 
     @property
+    def node_names(self) -> tuple[str, ...] | None:
+        """The nodes that a breakpoint may name, or None if the engine has no breakpoints."""
+        return None
+
+    @property
     def stream_transformers(self) -> tuple[TransformerFactory, ...]:
         """The graph's own, which take part in every run."""
         return self._info.transformers
@@ -76,9 +82,12 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
         config: RunConfig | None = None,
         *,
         context: Context[ContextT] = None,
+        interrupt_before: Breakpoints = None,
+        interrupt_after: Breakpoints = None,
     ) -> StateT:
         """Run to the end or to a pause, and return the state, which no transformer filters."""
-        state: StateT = await self.with_context(context)._invoke(input, config, own_task=True)
+        graph = self.with_context(context).with_breakpoints(interrupt_before, interrupt_after)
+        state: StateT = await graph._invoke(input, config, own_task=True)
         return state
 
     def invoke(
@@ -87,9 +96,12 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
         config: RunConfig | None = None,
         *,
         context: Context[ContextT] = None,
+        interrupt_before: Breakpoints = None,
+        interrupt_after: Breakpoints = None,
     ) -> StateT:
         """`ainvoke`, for sync code."""
-        return run_sync(self.with_context(context).ainvoke, input, config)
+        graph = self.with_context(context).with_breakpoints(interrupt_before, interrupt_after)
+        return run_sync(graph.ainvoke, input, config)
 
     def stream(
         self,
@@ -101,12 +113,13 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
         version: Literal["v1", "v2"] = "v1",
         limits: Limits | None = None,
         context: Context[ContextT] = None,
+        interrupt_before: Breakpoints = None,
+        interrupt_after: Breakpoints = None,
     ) -> RunContext[Reader[Any], Reader[Any]]:
         """A context manager over the raw chunks of the modes asked for."""
         chunks = ChunkFormat(stream_mode, subgraphs, version)
-        return open_chunks(
-            self.with_context(context)._source(input, config), self._info, chunks, limits
-        )
+        graph = self.with_context(context).with_breakpoints(interrupt_before, interrupt_after)
+        return open_chunks(graph._source(input, config), self._info, chunks, limits)
 
     @overload
     def stream_events(
@@ -117,6 +130,8 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
         transformers: Sequence[TransformerFactory] | None = None,
         limits: Limits | None = None,
         context: Context[ContextT] = None,
+        interrupt_before: Breakpoints = None,
+        interrupt_after: Breakpoints = None,
         version: Literal["v3"] = "v3",
     ) -> RunContext[Run[StateT, NameT], SyncRun[StateT, NameT]]: ...
 
@@ -129,6 +144,8 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
         transformers: Sequence[TransformerFactory] | None = None,
         limits: Limits | None = None,
         context: Context[ContextT] = None,
+        interrupt_before: Breakpoints = None,
+        interrupt_after: Breakpoints = None,
         version: Literal["v1", "v2"],
     ) -> RunContext[Reader[FlatEvent], Reader[FlatEvent]]: ...
 
@@ -140,6 +157,8 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
         transformers: Sequence[TransformerFactory] | None = None,
         limits: Limits | None = None,
         context: Context[ContextT] = None,
+        interrupt_before: Breakpoints = None,
+        interrupt_after: Breakpoints = None,
         version: str = "v3",
         stream_mode: None = None,
         subgraphs: None = None,
@@ -152,7 +171,8 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
             )
         if version not in ("v1", "v2", "v3"):
             raise ValueError(f"stream_events() takes version='v1', 'v2' or 'v3', not {version!r}.")
-        source = self.with_context(context)._source(input, config)
+        graph = self.with_context(context).with_breakpoints(interrupt_before, interrupt_after)
+        source = graph._source(input, config)
         if version != "v3":
             return open_flat(source, self._info, transformers, limits, version)
         return open_run(source, self._info, transformers, limits, "graph.stream_events(...) as run")
@@ -241,6 +261,22 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
             return self
         changed = copy(self)
         changed.context = context
+        return changed
+
+    def with_breakpoints(self, before: Breakpoints = None, after: Breakpoints = None) -> Self:
+        """A copy whose runs pause before or after these nodes, or every node for `"*"`.
+
+        Each list that is not empty stands in for the one that the graph was compiled with.
+        """
+        if not (before or after):
+            return self
+        if (nodes := self.node_names) is None:
+            raise TypeError(f"A {type(self).__name__} takes no breakpoints.")
+        changed = copy(self)
+        if before:
+            changed.interrupt_before = read_breakpoints(before, nodes, "interrupt_before")
+        if after:
+            changed.interrupt_after = read_breakpoints(after, nodes, "interrupt_after")
         return changed
 
     def with_control(self, control: RunControl) -> Self:

@@ -35,6 +35,8 @@ class StreamPart(TypedDict):
     interrupts: NotRequired[tuple[Any, ...]]
     timestamp: NotRequired[int]
     """When it happened, if that is not now."""
+    transformers: NotRequired[tuple[Any, ...]]
+    """On the first part of a subgraph: the transformers that it was compiled with."""
 
 
 class EventParams(TypedDict):
@@ -68,6 +70,7 @@ class LifecyclePayload(TypedDict):
     event: Status
     namespace: list[str]
     graph_name: NotRequired[str]
+    agent_name: NotRequired[str]
     cause: NotRequired[Cause]
     error: NotRequired[str]
 

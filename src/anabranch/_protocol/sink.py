@@ -16,6 +16,8 @@ class ScopeInfo(NamedTuple):
     transformers: tuple[Any, ...] = ()
     started_at: int | None = None
     """For a run that has its own times, as a recorded one has."""
+    agent_name: str | None = None
+    """Set for a subgraph that is a subagent."""
 
 
 class Outcome(NamedTuple):

@@ -26,6 +26,7 @@ from anabranch._stream.payloads import (
 )
 from anabranch._stream.replies import Replies
 from anabranch._stream.scope import Scope
+from anabranch._stream.transformer import check_factories
 
 _MAX_DEPTH = 100
 
@@ -64,6 +65,8 @@ class PartFeeder:
 
     def __init__(self, sink: Sink) -> None:
         self.modes = sink.modes
+        self.watched = True
+        """False if only the root's output and pauses are used, as under `ainvoke`."""
         self.ready = sink.ready
         self._root = _Graph(sink, (), None)
         self._open: dict[Namespace, _Graph] = {(): self._root}
@@ -97,9 +100,9 @@ class PartFeeder:
         if method == "custom" and graph is not None:
             return graph.sink.emit(method, data)
         if method == "lifecycle":
-            self._lifecycle(namespace, graph, data)
+            self._lifecycle(namespace, graph, data, part.get("transformers"))
             return True  # these take no credit, so a run of them would never wait
-        graph = graph or self._start(namespace, {})
+        graph = graph or self._start(namespace, {}, part.get("transformers"))
         if method == "messages":
             self._replies[namespace].check(data)
         elif method == "values":
@@ -136,23 +139,33 @@ class PartFeeder:
         """End the subgraphs that are still open."""
         self._end_children(self._root, reason)
 
-    def _start(self, namespace: Namespace, data: Mapping[str, Any]) -> _Graph:
+    def _start(
+        self, namespace: Namespace, data: Mapping[str, Any], transformers: Any = None
+    ) -> _Graph:
         if len(namespace) > _MAX_DEPTH or not all(type(segment) is str for segment in namespace):
             raise refusal(f"A namespace is up to {_MAX_DEPTH} strings", namespace)
         # LangGraph marks the second call from one task with a bare counter: ("node:ID", "1").
         own = 2 if len(namespace) > 1 and namespace[-1].isdigit() else 1
         parent = self._open.get(namespace[:-own]) or self._start(namespace[:-own], {})
         node, _, task_id = namespace[-own].partition(":")
-        info = ScopeInfo(namespace, data.get("graph_name") or node, data.get("cause"))
+        info = ScopeInfo(
+            namespace,
+            data.get("graph_name") or node,
+            data.get("cause"),
+            transformers=check_factories(transformers, "transformers"),
+            agent_name=data.get("agent_name"),
+        )
         graph = self._open[namespace] = _Graph(parent.sink.open(info), namespace, parent)
         graph.task_id = "" if data else task_id.partition(":")[0]
         parent.children.setdefault(graph.task_id, {})[graph] = None
         return graph
 
-    def _lifecycle(self, namespace: Namespace, graph: _Graph | None, data: Any) -> None:
+    def _lifecycle(
+        self, namespace: Namespace, graph: _Graph | None, data: Any, transformers: Any
+    ) -> None:
         check_lifecycle(data)
         if (status := data["event"]) == "started":
-            (graph or self._start(namespace, data)).announced = True
+            (graph or self._start(namespace, data, transformers)).announced = True
             return
         graph = graph or self._start(namespace, {})
         if status in ("completed", "interrupted"):

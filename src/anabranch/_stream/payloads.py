@@ -30,7 +30,7 @@ _TOOL_EVENT_NEEDS = {
     "tool-error": "message",
 }
 _TASK: Fields = {"id": str, "name": str, "interrupts": _SEQUENCE}
-_LIFECYCLE: Fields = {"event": str, "graph_name": TEXT, "cause": dict | None}
+_LIFECYCLE: Fields = {"event": str, "graph_name": TEXT, "agent_name": TEXT, "cause": dict | None}
 
 
 class _Brief(reprlib.Repr):

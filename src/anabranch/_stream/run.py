@@ -87,6 +87,11 @@ class BaseRun[StateT, NameT = Any]:
         return self._scope.info.graph_name
 
     @property
+    def name(self) -> str | None:
+        """The name of a subagent. None for any other run."""
+        return self._scope.info.agent_name
+
+    @property
     def cause(self) -> Cause | None:
         """The tool call that started this subgraph, if one did."""
         return self._scope.info.cause

@@ -58,7 +58,7 @@ _TIER = attrgetter("tier")
 _TALLIED = frozenset({"messages", "values"})
 _RUN_ATTRIBUTES = frozenset({
     "abort", "cause", "error", "extensions", "graph_name", "interleave", "interrupted",
-    "interrupts", "map", "output", "output_keys", "path", "status", "usage",
+    "interrupts", "map", "name", "output", "output_keys", "path", "status", "usage",
 })  # fmt: skip
 
 
@@ -518,6 +518,8 @@ class Scope:
         data: LifecyclePayload = {"event": status, "namespace": [*self.namespace]}
         if self.info.graph_name is not None:
             data["graph_name"] = self.info.graph_name
+        if self.info.agent_name is not None:
+            data["agent_name"] = self.info.agent_name
         if self.info.cause is not None:
             data["cause"] = self.info.cause.copy()
         if error is not None:

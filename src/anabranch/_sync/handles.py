@@ -96,6 +96,7 @@ class SyncRun[StateT, NameT = Any](_SyncHandle):
     tokens: Projection[Token]
     tool_calls: Projection[SyncToolCallStream]
     subgraphs: Projection[SyncRun[Any]]
+    subagents: Projection[SyncRun[Any]]
     lifecycle: Projection[LifecyclePayload]
     tasks: Projection[dict[str, Any]]
     checkpoints: Projection[dict[str, Any]]
@@ -110,6 +111,7 @@ class SyncRun[StateT, NameT = Any](_SyncHandle):
     error: str | None
     path: Namespace
     graph_name: str | None
+    name: str | None
     cause: Cause | None
 
     def __iter__(self) -> Reader[ProtocolEvent]:

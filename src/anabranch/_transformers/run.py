@@ -28,6 +28,8 @@ class Run[StateT, NameT = Any](BaseRun[StateT, NameT]):
     tokens: Projection[Token]
     tool_calls: Projection[ToolCallStream]
     subgraphs: Projection[Run[Any]]
+    subagents: Projection[Run[Any]]
+    """Those of `subgraphs` that have a `name` as agents."""
     lifecycle: Projection[LifecyclePayload]
     tasks: Projection[dict[str, Any]]
     """Needs `TasksTransformer`."""
@@ -42,14 +44,15 @@ _SCOPE_BYTES = 6000
 
 
 class SubgraphTransformer(NativeTransformer):
-    """Builds `run.subgraphs`: a `Run` for each direct child. Every run has it."""
+    """Builds `run.subgraphs` and `run.subagents`, of direct children. Every run has it."""
 
     routed_methods = ("lifecycle",)
     routed_depth = 1
 
     def init(self) -> dict[str, Any]:
-        self._channel: StreamChannel[Run[Any]] = StreamChannel(size_of=lambda _: _SCOPE_BYTES)
-        return {"subgraphs": self._channel}
+        self._subgraphs: StreamChannel[Run[Any]] = StreamChannel(size_of=lambda _: _SCOPE_BYTES)
+        self._subagents: StreamChannel[Run[Any]] = StreamChannel(size_of=lambda _: _SCOPE_BYTES)
+        return {"subgraphs": self._subgraphs, "subagents": self._subagents}
 
     def on_register(self, emitter: Emitter) -> None:
         self._emitter = emitter
@@ -58,7 +61,9 @@ class SubgraphTransformer(NativeTransformer):
         params = event["params"]
         if params["data"]["event"] == "started" and len(params["namespace"]) > len(self.scope):
             namespace = tuple(params["namespace"])
-            self._channel.push(self._emitter.subgraph(namespace, Run, kept_by=self._channel))
+            self._subgraphs.push(self._emitter.subgraph(namespace, Run, self._subgraphs))
+            if "agent_name" in params["data"]:
+                self._subagents.push(self._emitter.subgraph(namespace, Run, self._subagents))
         return True
 
 

@@ -51,7 +51,7 @@ _CHECKPOINT = shape(
 )
 
 BY_METHOD = {
-    "lifecycle": shape("event", "namespace", "graph_name", "cause"),
+    "lifecycle": shape("event", "namespace", "graph_name", "agent_name", "cause"),
     "tools": shape("event", "code", "tool_call_id", "run_id", "task_id"),
     "tasks": _TASK,
     "checkpoints": _CHECKPOINT,

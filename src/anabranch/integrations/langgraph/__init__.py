@@ -10,8 +10,10 @@ from anyio import CancelScope
 from anyio.lowlevel import checkpoint_if_cancelled
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.constants import START
 from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl
+from langgraph.store.base import BaseStore
 from langgraph.types import Durability, StateSnapshot
 
 from anabranch import CheckpointError, ExternalGraph, PartFeeder, checkpoint
@@ -21,6 +23,7 @@ from anabranch.integrations.langgraph._inputs import own_config, to_langgraph, w
 from anabranch.integrations.langgraph._loop import call
 from anabranch.integrations.langgraph._pump import Pump
 from anabranch.integrations.langgraph._returned import Returned
+from anabranch.integrations.langgraph._savers import with_async_saver
 from anabranch.integrations.langgraph._sqlite import sqlite_saver
 from anabranch.integrations.langgraph._unfinished import Thread
 from anabranch.integrations.langgraph._watcher import given_name
@@ -46,13 +49,26 @@ class LangGraphBridge(ExternalGraph[Any]):
             output_keys=None if isinstance(keys, str) else tuple(keys),
             stream_transformers=stream_transformers,
         )
-        self.graph = graph
+        self._use(graph)
         self.config = graph.config or {}
         self._options = options
 
+    def _use(self, graph: Pregel[Any, Any, Any, Any]) -> None:
+        self.graph = graph
+        self._graph: Pregel[Any, Any, Any, Any] = with_async_saver(graph)
+
+    def _changed(self, **attributes: Any) -> Self:
+        changed = copy(self)
+        changed._use(self.graph.copy(attributes))
+        return changed
+
+    @property
+    def node_names(self) -> tuple[str, ...]:
+        return tuple(name for name in self.graph.nodes if name != START)
+
     @property
     def input_keys(self) -> tuple[str, ...] | None:
-        return input_keys(self.graph)
+        return input_keys(self._graph)
 
     @property
     def storage(self) -> Literal["none", "memory", "lasting"]:
@@ -63,12 +79,17 @@ class LangGraphBridge(ExternalGraph[Any]):
     async def produce(self, input: Any, config: Any, feeder: PartFeeder) -> None:
         input = to_langgraph(input)
         async with self._turn(input, own_config(config)) as (config, witness):
-            options = {**self._options, "context": self.context}
+            options = {
+                **self._options,
+                "context": self.context,
+                "interrupt_before": sorted(self.interrupt_before),
+                "interrupt_after": sorted(self.interrupt_after),
+            }
             if self.control is not None and self.storage != "none":
                 options["control"] = theirs = RunControl()
                 self.control.on_drain(theirs.request_drain)
-            returned = Returned(self.graph, self.output_keys)
-            await Pump(self.graph, input, config, feeder, witness, returned, options).run()
+            returned = Returned(self._graph, self.output_keys)
+            await Pump(self._graph, input, config, feeder, witness, returned, options).run()
             if self.control is not None and witness.drained:
                 self.control.mark_drained()
                 ending = {"event": "interrupted", "namespace": []}
@@ -81,7 +102,7 @@ class LangGraphBridge(ExternalGraph[Any]):
     async def _turn(self, input: Any, config: Any) -> AsyncIterator[tuple[Any, Witness]]:
         """Around a run: settle the thread's unfinished step, and note what this run leaves."""
         witness, finished = Witness(), False
-        if (thread := Thread.of(self.graph, config)) is None:
+        if (thread := Thread.of(self._graph, config)) is None:
             yield config, witness
             return
         await checkpoint_if_cancelled()
@@ -97,46 +118,46 @@ class LangGraphBridge(ExternalGraph[Any]):
 
     async def acheck_input(self, input: Any, config: Any = None) -> None:
         """LangGraph stores an input before it applies it, and a bad one breaks the thread."""
-        await check_input(self.graph, input, config and partial(self.aget_state, config))
+        await check_input(self._graph, input, config and partial(self.aget_state, config))
 
     async def aget_state(self, config: Any, *, subgraphs: bool = False) -> Any:
         """LangGraph's snapshot, with what an unfinished step has added to `messages` so far."""
 
         async def load() -> StateSnapshot:
-            return await self._shown(await self.graph.aget_state(config, subgraphs=subgraphs))
+            return await self._shown(await self._graph.aget_state(config, subgraphs=subgraphs))
 
         return _with_open_questions(await call(load))
 
     async def load_history(self, config: Any, before: Any, limit: int | None) -> Iterator[Any]:
         async def load() -> list[StateSnapshot]:
-            history = self.graph.aget_state_history(config, before=before, limit=limit)
+            history = self._graph.aget_state_history(config, before=before, limit=limit)
             states = [state async for state in history]
             return [await self._shown(states[0]), *states[1:]] if states else []
 
         return map(_with_open_questions, await call(load))
 
     async def _shown(self, state: StateSnapshot) -> StateSnapshot:
-        thread = Thread.of(self.graph, state.config)
+        thread = Thread.of(self._graph, state.config)
         return state if thread is None else await thread.shown(state)
 
     async def aupdate_state(
         self, config: Any, values: Any, as_node: str | None = None, *, context: Any = None
     ) -> Any:
         """LangGraph gives an update no context."""
-        return await call(partial(self.graph.aupdate_state, config, to_langgraph(values), as_node))
+        return await call(partial(self._graph.aupdate_state, config, to_langgraph(values), as_node))
 
     async def arecover(self, config: Any, *, repeat_all: bool = False) -> bool:
         """LangGraph does not store which calls had started, so a step with open calls is unsafe."""
-        thread = Thread.of(self.graph, config)
+        thread = Thread.of(self._graph, config)
         return thread is not None and await call(partial(thread.may_run_again, repeat_all))
 
     async def asettle(self, config: Any) -> None:
-        if (thread := Thread.of(self.graph, config)) is None:
+        if (thread := Thread.of(self._graph, config)) is None:
             return await super().asettle(config)
         await call(partial(thread.begin, {}))
 
     async def adelete_thread(self, thread_id: str) -> None:
-        if not isinstance(saver := self.graph.checkpointer, BaseCheckpointSaver):
+        if not isinstance(saver := self._graph.checkpointer, BaseCheckpointSaver):
             return await super().adelete_thread(thread_id)
         await call(partial(saver.adelete_thread, thread_id))
 
@@ -149,9 +170,16 @@ class LangGraphBridge(ExternalGraph[Any]):
                 "A LangGraph graph cannot store its threads in an anabranch saver. "
                 "Compile it with one of LangGraph's checkpointers."
             )
-        changed = copy(self)
-        changed.graph = self.graph.copy({"checkpointer": checkpointer})
-        return changed
+        return self._changed(checkpointer=checkpointer)
+
+    def with_store(self, store: BaseStore | None) -> Self:
+        """A copy whose nodes and tools get this LangGraph Store as `runtime.store`."""
+        if not isinstance(store, BaseStore | None):
+            raise TypeError(
+                "with_store() takes one of LangGraph's stores, such as InMemoryStore(), "
+                f"not {type(store).__name__}."
+            )
+        return self._changed(store=store)
 
     @contextmanager
     def with_database(self, path: str) -> Iterator[Self]:
@@ -159,7 +187,7 @@ class LangGraphBridge(ExternalGraph[Any]):
             yield self.with_checkpointer(saver)
 
     def draw_mermaid(self) -> str:
-        return self.graph.get_graph().draw_mermaid()
+        return self._graph.get_graph().draw_mermaid()
 
 
 def _with_open_questions(state: StateSnapshot) -> StateSnapshot:
