@@ -6,7 +6,7 @@ the same bytes, and a provider's prompt cache holds.
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from math import isfinite
 from typing import Any, Literal
@@ -42,7 +42,9 @@ _LEGAL_ID = {
 _NOT_IN_NAME = re.compile(r"[^\w-]", re.ASCII)
 
 
-def history(messages: Any, api: Api = "chat") -> list[Message]:
+def history(
+    messages: Any, api: Api, convert: Callable[[Json], object] | None = None
+) -> list[Message]:
     """The turns to send to `api`. A builder has only to give their blocks its own form.
 
     - Each call is a `tool_call` with a legal name and a legal id that no other has, and has one
@@ -51,6 +53,8 @@ def history(messages: Any, api: Api = "chat") -> list[Message]:
       One that names no API has all its blocks, for the builder to know by their fields.
     - A blank reply or system message is left out, and a user's says `BLANK`.
     - JSON can carry every value.
+    - A file that `convert` refuses is a note that says so, or else it would end its chat for good.
+      Only in a user's message that comes last, which they can still change, is it left to raise.
     """
     given = add_messages([], messages)
     exchanges: dict[str, list[Exchange]] = {}
@@ -66,7 +70,22 @@ def history(messages: Any, api: Api = "chat") -> list[Message]:
                 turns.append(_with(message, blocks))
             elif message.role == "human":
                 turns.append(_with(message, [{"type": "text", "text": BLANK}]))
+    for at, turn in enumerate(turns):
+        is_new = turn.role == "human" and at == len(turns) - 1
+        may_have_files = turn.role in ("human", "tool") and not is_new
+        if convert and may_have_files and any(block["type"] != "text" for block in turn.blocks):
+            turns[at] = _with(
+                turn, [_or_note(block, convert) for block in turn.blocks], turn.tool_call_id
+            )
     return turns
+
+
+def _or_note(block: Json, convert: Callable[[Json], object]) -> Json:
+    try:
+        convert(block)
+    except ValueError as refusal:
+        return {"type": "text", "text": f"[A file was left out. {refusal}]"}
+    return block
 
 
 def _calls_or_answers(message: Message) -> bool:

@@ -28,7 +28,7 @@ def messages_request(messages: Any, tools: Tools = ()) -> Json:
 
     A dict among the `tools` is sent as it is, which is how to offer one that Anthropic runs.
     """
-    chat = history(messages, "anthropic")
+    chat = history(messages, "anthropic", _input_block)
     server_calls = ServerCalls(chat, "anthropic")
     system: list[Json] = []
     turns: list[Json] = []

@@ -28,11 +28,11 @@ _NOT_SENT_BACK = ("server_tool_call", "server_tool_result", "video", "file")
 def chat_request(messages: Any, tools: Tools = ()) -> Json:
     """Keyword arguments for a streamed call of `client.chat.completions`.
 
-    Raises `ValueError` for a file that the API has no form for, such as a PDF given by its URL.
+    Raises `ValueError` if the newest message has a file that the API has no form for.
     """
     turns: list[Json] = []
     files: list[Json] = []
-    for message in history(messages, "chat"):
+    for message in history(messages, "chat", _part):
         if message.role == "tool":
             turns.append(_result(message, files))
             continue

@@ -35,7 +35,7 @@ def responses_request(messages: Any, tools: Tools = ()) -> Json:
     """
     items: list[Json] = []
     used_ids: set[str] = set()
-    turns = history(messages, "responses")
+    turns = history(messages, "responses", _part)
     for at, message in enumerate(turns):
         if message.role == "ai":
             calls = sum([block["type"] == "tool_call" for block in message.blocks])
