@@ -14,7 +14,7 @@ from anabranch.cli import main
 
 AGENTS = """
 from typing import TypedDict
-import anyio, anabranch, langgraph.graph
+import anyio, anabranch, logging, langgraph.graph
 
 class State(TypedDict):
     text: str
@@ -22,6 +22,9 @@ class State(TypedDict):
 async def work(state: State):
     if state["text"] == "wait":
         await anyio.sleep_forever()
+    if state["text"] == "fail":
+        logging.getLogger("shop").warning("About to fail")
+        raise OSError("the till is empty")
     return {"text": state["text"] + "!"}
 
 ours = anabranch.StateGraph(State).add_node(work).add_edge("__start__", "work")
@@ -33,9 +36,9 @@ def who(request):
 
 
 @contextmanager
-def served(folder):
+def served(folder, *options):
     command = [sys.executable, "-m", "anabranch", "serve", "agents.py:ours", "agents.py:theirs"]
-    command += ["--port=0", "--auth=agents:who"]
+    command += ["--port=0", "--auth=agents:who", *options]
     env = {**os.environ, "ANABRANCH_API_KEY": "k"}
     with subprocess.Popen(command, cwd=folder, env=env, stderr=subprocess.PIPE, text=True) as child:
         try:
@@ -74,8 +77,31 @@ def test_serves_stops_on_a_signal_and_keeps_threads(tmp_path):
         stop_in_mid_run(child, http, "theirs", signal.SIGTERM)
 
 
+def test_limits_logs_and_error_text_can_be_asked_for(tmp_path):
+    (tmp_path / "agents.py").write_text(AGENTS)
+    options = "--limit=max_body_bytes=500", "--show-errors", "--log-level=info"
+    with served(tmp_path, *options) as (child, http):
+        assert run(http, "x" * 500, "t", "ours").status_code == 413
+        assert "the till is empty" in run(http, "fail", "t", "ours").text
+        child.send_signal(signal.SIGINT)
+        log = child.stderr.read()
+    about = r"(?m)^\d{4}-\d\d-\d\dT\S+ \w+ graph=ours thread='t' run=[0-9a-f-]{36} (.*)"
+    assert re.findall(about, log) == [
+        "Run accepted",
+        "About to fail",
+        "A run failed",
+        "Run ended: error",
+    ]
+
+
 @pytest.mark.parametrize(
-    ("option", "said"), [("--host=0.0.0.0", "ANABRANCH_API_KEY"), ("--auth=who", "not a function")]
+    ("option", "said"),
+    [
+        ("--host=0.0.0.0", "ANABRANCH_API_KEY"),
+        ("--auth=who", "not a function"),
+        ("--limit=runs=3", "max_runs"),
+        ("--limit=max_runs=0", "from 1"),
+    ],
 )
 def test_bad_usage_is_refused_before_anything_listens(option, said, capsys, monkeypatch):
     monkeypatch.delenv("ANABRANCH_API_KEY", raising=False)

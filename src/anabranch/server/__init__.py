@@ -29,6 +29,7 @@ from anabranch.server._log.interface import (
     RunStatus,
 )
 from anabranch.server._log.memory import InMemoryLog
+from anabranch.server._logging import add_run_fields
 from anabranch.server._streaming.response import RunResponse
 
 __all__ = [
@@ -48,6 +49,7 @@ __all__ = [
     "RunResponse",
     "RunStatus",
     "ServerLimits",
+    "add_run_fields",
     "create_app",
     "frame",
 ]

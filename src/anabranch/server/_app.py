@@ -94,19 +94,28 @@ def create_app(
     heartbeat: float = 5.0,
     grace: float = 20.0,
     repeat_all: bool = False,
+    show_errors: bool = False,
 ) -> App:
     """An ASGI app that serves each graph under its name.
 
     Without `api_key` or `authenticate`, it answers only this machine. A drain gives runs `grace`
     seconds. With `repeat_all`, any node may run again after a crash, as if it had a `RetryPolicy`.
+    `show_errors` sends clients the text of the exception that fails a run, for development.
     """
     if not heartbeat > 0:
         raise ValueError(f"heartbeat= takes a number of seconds above 0, not {heartbeat!r}.")
     if not grace >= 0:
         raise ValueError(f"grace= takes 0 or more seconds, not {grace!r}.")
+    if show_errors and not set(allowed_hosts) <= set(LOOPBACK_HOSTS):
+        raise ValueError("Error text can hold secrets, so it is shown only on loopback hosts.")
     served, saver = prepare(graphs, checkpointer)
     log = InMemoryLog() if log is None else log
-    runner = Runner(Setup(served, transformers, saver, log, limits, repeat_all=repeat_all), grace)
+    runner = Runner(
+        Setup(
+            served, transformers, saver, log, limits, repeat_all=repeat_all, show_errors=show_errors
+        ),
+        grace,
+    )
     app = App(runner, guards(api_key, authenticate, allowed_hosts, allowed_origins))
     app.state.service = Service(runner, heartbeat)
     return app

@@ -11,6 +11,7 @@ from anabranch import CheckpointsTransformer, DebugTransformer, Limits, RunContr
 from anabranch.server._errors import WORKER_LOST, Closing, Refused, logger
 from anabranch.server._formats.encoder import Encoder, Ending
 from anabranch.server._log.interface import RUN_STATUSES, FramesGone, LogWriter, RunStatus
+from anabranch.server._logging import about_run
 from anabranch.server._runner.attempts import AttemptWriter
 from anabranch.server._runner.inputs import prepare
 from anabranch.server._runner.pump import Pump, Write
@@ -86,6 +87,14 @@ class Job:
 
     async def run(self, outlet: Outlet | None = None, *, taken_over: bool = False) -> None:
         """Raises only if a store fails, and then the run is left unfinished in the log."""
+        spec = self.progress.spec
+        with about_run(spec.graph, spec.thread_id, spec.run_id):
+            logger.info("Run taken over" if taken_over else "Run accepted")
+            await self._run(outlet, taken_over)
+            if self.handed_over:
+                logger.info("Run handed over")
+
+    async def _run(self, outlet: Outlet | None, taken_over: bool) -> None:
         failure = None
         async with create_task_group() as group:
             group.start_soon(self._obey_cancel)
@@ -179,7 +188,7 @@ class Job:
 
     async def _attempt(self, outlet: Outlet | None) -> None:
         encoder = self._entries if outlet is None else outlet.encoder
-        pump = self._pump = Pump(self._open_run(), encoder)
+        pump = self._pump = Pump(self._open_run(), encoder, show_errors=self._setup.show_errors)
         pump.on_abort = outlet and outlet.on_abort
         if self._cancelled or self._cut:
             pump.abort()
@@ -242,6 +251,7 @@ class Job:
         await _noting(self._store_end(status, entries))
         await self._writer.finish(status, entries)
         self.ended = True
+        logger.info("Run ended: %s", status)
 
     async def _store_end(self, status: RunStatus, entries: Sequence[str]) -> None:
         if entries:

@@ -5,7 +5,15 @@ from typing import Any
 
 from anyio import CancelScope, current_time, get_cancelled_exc_class, sleep
 
-from anabranch import InvalidUpdateError, ProtocolEvent, Run, RunAborted, RunContext, ThreadBusy
+from anabranch import (
+    ErrorText,
+    InvalidUpdateError,
+    ProtocolEvent,
+    Run,
+    RunAborted,
+    RunContext,
+    ThreadBusy,
+)
 from anabranch.server._errors import Invalid, logger
 from anabranch.server._formats.encoder import Encoder, Ending
 from anabranch.server._privacy.events import Privacy
@@ -21,8 +29,11 @@ _PAUSE, _LONGEST_PAUSE = 0.001, 0.05
 
 
 class Pump:
-    def __init__(self, context: RunContext[Run[Any], Any], encoder: Encoder) -> None:
+    def __init__(
+        self, context: RunContext[Run[Any], Any], encoder: Encoder, *, show_errors: bool = False
+    ) -> None:
         self._context = context
+        self._show_errors = show_errors
         self._encoder = encoder
         self._run: Run[Any] | None = None
         self._aborted = False
@@ -94,7 +105,8 @@ class Pump:
             self.refusal = Invalid("The input does not fit the graph's state.") if misfit else error
         if not isinstance(self.refusal, ThreadBusy | InvalidUpdateError):  # the client's to fix
             logger.error("A run failed", exc_info=error)
-        return Ending("failed", error=type(error).__name__, message=FAILURE)
+        message = ErrorText.of(error) if self._show_errors else FAILURE
+        return Ending("failed", error=type(error).__name__, message=str(message))
 
     def last_frames(self, ending: Ending) -> list[str]:
         try:

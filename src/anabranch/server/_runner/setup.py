@@ -25,12 +25,14 @@ class Setup:
         limits: ServerLimits,
         *,
         repeat_all: bool,
+        show_errors: bool,
     ) -> None:
         self.graphs = graphs
         self.transformers = transformers
         self.log = log
         self.limits = limits
         self.repeat_all = repeat_all
+        self.show_errors = show_errors
         self.admission = Admission(log, limits)
         self.threads = ThreadRecords(saver)
         self.runs = RunRecords(saver)
