@@ -17,14 +17,15 @@ OURS, TRIO = "anabranch", "anabranch on trio"
 class Workload:
     """A contestant takes `size` and returns how many items arrived, which must be `size`.
 
-    Under the measure "own" it returns that count and its own figure, in microseconds.
+    Under the measure "own" it returns that count and its own figure, in microseconds, and
+    under "bytes" likewise.
     """
 
     name: str
     size: int
     ours: Callable
     peers: dict[str, Callable]
-    measure: str = "cpu"  # or "wall", "memory", "own"
+    measure: str = "cpu"  # or "wall", "memory", "own", "bytes"
     goals: dict[str, float] = field(default_factory=dict)
     on_trio: bool | Callable = True
     """Whether `ours` also runs on trio, or another contestant that stands for that."""
@@ -48,6 +49,7 @@ METERS = {
     "wall": lambda: time.perf_counter() * 1e6,
     "memory": peak_bytes,
     "own": lambda: 0,
+    "bytes": lambda: 0,
 }
 
 
@@ -72,7 +74,7 @@ def measure(contestant, size, meter="cpu", backend="asyncio"):
     finally:
         tracemalloc.stop()
         gc.unfreeze()
-    arrived, figure = result if meter == "own" else (result, spent / size)
+    arrived, figure = result if meter in ("own", "bytes") else (result, spent / size)
     if arrived != size:
         raise AssertionError(f"{arrived} of {size} items arrived from {contestant}")
     return figure
@@ -83,7 +85,7 @@ def spread(values):
 
 
 def compare(workload, rounds):
-    if workload.measure == "memory":
+    if workload.measure in ("memory", "bytes"):
         rounds = 1  # it hardly varies, and tracing is slow
     contestants = list(workload.contestants())
     figures = {name: [] for name, _, _ in contestants}

@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 from benchmarks.harness import OURS, TRIO
 from benchmarks.workloads import tee
 
-UNITS = {"cpu": "µs", "wall": "µs", "own": "µs", "memory": "B"}
+UNITS = {"cpu": "µs", "wall": "µs", "own": "µs", "memory": "B", "bytes": "B"}
 HEAD = "| Workload | Items | asyncio | trio | Peer | Peer's cost ÷ ours (range) | Goal |"
 
 

@@ -8,13 +8,32 @@ import anyio
 from support import chain
 
 from anabranch import END, START, CheckpointError, Send, StateGraph, add_messages
-from anabranch.checkpoint import SqliteSaver
+from anabranch.checkpoint import InMemorySaver, Saver, SqliteSaver
 
 ROUNDS = 4
 
 
 def on(thread):
     return {"configurable": {"thread_id": thread}, "recursion_limit": 1000}
+
+
+class FourMethods(Saver):
+    """A saver with only the methods that are required."""
+
+    def __init__(self, store=None):
+        self._store = store or InMemorySaver()
+
+    def claim(self, thread_id):
+        return self._store.claim(thread_id)
+
+    async def read(self, thread_id, *, history=False):
+        return await self._store.read(thread_id, history=history)
+
+    async def alist_threads(self, *, after=None, limit=100):
+        return await self._store.alist_threads(after=after, limit=limit)
+
+    async def adelete_thread(self, thread_id):
+        await self._store.adelete_thread(thread_id)
 
 
 def logs(*entries):

@@ -39,7 +39,7 @@ async def round_trip(value):
 
 async def stored_text(value):
     first, *_ = await (await saved(value)).read("t", history=True)
-    return json.loads(first.body)["values"]["value"][1]
+    return json.loads(first.body)["values"]["value"]
 
 
 async def holding(text, **changes):
@@ -106,9 +106,8 @@ async def test_an_int_too_long_to_print_comes_back():
 
 async def test_the_text_is_compact_and_the_same_each_time():
     text = await stored_text([Message("ai", "é", id="m"), set("cab")])
-    assert text == (
-        '[{"$message":{"role":"ai","content":"\\u00e9","id":"m"}},{"$set":["a","b","c"]}]'
-    )
+    message = '{"$message":{"role":"ai","content":"\\u00e9","id":"m"}}'
+    assert text == {"list": [message, '{"$set":["a","b","c"]}']}
 
 
 class Text(str):

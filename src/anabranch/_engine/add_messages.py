@@ -10,10 +10,19 @@ from anabranch._protocol.messages import Message, RemoveMessage, to_message
 
 _ALL = "__remove_all__"
 """The id that removes every message: LangGraph's `REMOVE_ALL_MESSAGES`."""
+_CALLS_WITHOUT_INDEX = 4
+"""Indexing a long chat costs more than searching it a few times, as one turn does."""
+
+
+def are_messages(items: list[Any]) -> bool:
+    """Whether a list needs no reading. For a long chat, this is far quicker than a loop."""
+    return {Message}.issuperset(map(type, items))
 
 
 def read_messages(update: Any) -> list[Message | RemoveMessage]:
     items = update if isinstance(update, list) else [update]
+    if are_messages(items):
+        return [*items]
     return [item if isinstance(item, Message | RemoveMessage) else _read(item) for item in items]
 
 
@@ -23,6 +32,13 @@ def _read(item: Any) -> Message | RemoveMessage:
     return to_message(item)
 
 
+def has_message(chat: Any, message_id: str) -> bool:
+    """Whether a state's value is a list with this message, as an object or as a dict."""
+    return isinstance(chat, list) and message_id in [
+        item.get("id") if type(item) is dict else getattr(item, "id", None) for item in chat
+    ]
+
+
 def messages_in(write: Any) -> list[Message]:
     """The messages that a key's value, or a write to it, holds directly."""
     if type(write) is Overwrite:
@@ -30,7 +46,13 @@ def messages_in(write: Any) -> list[Message]:
     if type(write) is Writes:
         return [message for item in write.items for message in messages_in(item)]
     items = write if isinstance(write, list) else [write]
-    return [item for item in items if isinstance(item, Message)]
+    return [*items] if are_messages(items) else [it for it in items if isinstance(it, Message)]
+
+
+def _only_adds(chat: list[Any], changes: list[Any]) -> bool:
+    if not are_messages(changes) or len(new := {m.id for m in changes}) < len(changes):
+        return False
+    return not [m for m in chat if type(m) is not Message or m.id in new]
 
 
 class MessageMerger:
@@ -39,17 +61,22 @@ class MessageMerger:
     def __init__(self) -> None:
         self._messages: list[Message] = []
         self._positions: dict[str, int] = {}
+        self._calls = 0
 
     def __call__(self, left: Any, right: Any) -> list[Message]:
         left = left if isinstance(left, list) else [left]
+        changes: list[Any] = read_messages(right)
+        self._calls += 1
+        if self._calls <= _CALLS_WITHOUT_INDEX and _only_adds(left, changes):
+            return [*left, *changes]
         # By identity, as equal messages may have different ids.
         if len(left) != len(self._messages) or not all(
             map(is_, left, self._messages, strict=False)
         ):
-            self._index([to_message(message) for message in left])
+            self._index(left.copy() if are_messages(left) else [*map(to_message, left)])
         messages, positions = self._messages, self._positions
         removed: set[str] = set()
-        for message in read_messages(right):
+        for message in changes:
             position = positions.get(message.id)
             if isinstance(message, RemoveMessage):
                 if position is None and message.id == _ALL:

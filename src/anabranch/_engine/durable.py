@@ -4,12 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from datetime import UTC, datetime
+from operator import add
 from time import time
 from typing import Any
+lazy import logging
 
 from anyio import get_current_task
 
 from anabranch._emitting.context import GraphContext
+from anabranch._engine.add_messages import add_messages
 from anabranch._engine.blueprint import Blueprint, Join, Node
 from anabranch._engine.debug import emit_debug
 from anabranch._engine.drafts import Drafts
@@ -18,7 +21,7 @@ from anabranch._engine.schema import fields_of
 from anabranch._engine.snapshots import StateSnapshot, TaskSnapshot
 from anabranch._engine.state import State
 from anabranch._engine.supersteps import Supersteps
-from anabranch._engine.task import Task
+from anabranch._engine.task import Task, mark_history
 from anabranch._protocol.commands import START, RunConfig, Send
 from anabranch._protocol.control import RunControl
 from anabranch._protocol.errors import CheckpointError, ErrorText
@@ -27,8 +30,8 @@ from anabranch._protocol.interrupts import INTERRUPT, Interrupt
 from anabranch._protocol.sink import Outcome
 from anabranch._protocol.snapshot import snapshot
 from anabranch.checkpoint._journal import Journal, Ledger
-from anabranch.checkpoint._saver import Record
-from anabranch.checkpoint._steps import Step, StepLog, encode
+from anabranch.checkpoint._step_log import Written
+from anabranch.checkpoint._steps import Step, encode
 
 # Stored beside a subgraph's keys.
 _EFFECT, _FOR_PARENT = "__effect__", "__for_parent__"
@@ -45,11 +48,19 @@ class DurableSupersteps(Supersteps):
         self._planned: list[Task] = []
         self._paused: Outcome | None = None
         self._effect_texts: list[str] = []
+        self._is_all_stored = False
+
+    async def run(self, given: Any) -> Outcome:
+        try:
+            return await super().run(given)
+        finally:
+            if not self._is_all_stored:
+                self._report_edits({})
 
     async def _begin(self, given: Any) -> list[Task]:
         """A subgraph carries on from its last step, if it has one."""
-        if records := self._thread.stored.get(self._journal.path):
-            self._load(records)
+        if self._journal.path in self._thread.subgraphs:
+            self._load_subgraph()
             return self._carry_on(self._stored_tasks())
         return await super()._begin(given)
 
@@ -104,15 +115,19 @@ class DurableSupersteps(Supersteps):
         first = done[0]
         routed = len(done) == 1 and first.spec.routers and not first.commanded
         source = "input" if first.node == START else "loop"
-        self._journal.log.expect([task.writes or {} for task in done], self._state.values)
-        await self._commit(tasks, source, first.node if routed else None)
-        self._show_values(done)
-        self._show_checkpoint()
         before = self._context.interrupt_before or self._blueprint.interrupt_before
         after = self._context.interrupt_after or self._blueprint.interrupt_after
-        if (before and any(task.node in before for task in tasks)) or (
+        breaks = (before and any(task.node in before for task in tasks)) or (
             after and tasks and any(task.node in after for task in done)
-        ):
+        )
+        written = self._written(done)
+        if written is not None and (breaks or not (tasks or self._journal.path)):
+            written = {**written, **dict.fromkeys(self._report_edits(written))}
+        await self._commit(tasks, source, first.node if routed else None, written=written)
+        self._is_all_stored = bool(breaks or not tasks)
+        self._show_values(done)
+        self._show_checkpoint()
+        if breaks:
             if self._context.control is not None:
                 self._context.control._at_breakpoint = True
             return self._pause(tasks)
@@ -154,6 +169,32 @@ class DurableSupersteps(Supersteps):
 
     # Storing
 
+    def _written(self, done: list[Task]) -> Written | None:
+        """None if the state may have changed in other ways too."""
+        if done[0].node == START and self.effect is not None:
+            return {}  # its parent has stored all that it is given
+        if done[0].node == START and not self._journal.path and self._thread.mid_step:
+            return None
+        written: dict[str, int | None] = {}
+        for task in done:
+            for key, value in (task.writes or {}).items():
+                reducer, added = self._blueprint.reducers.get(key), written.get(key, 0)
+                adds = reducer and reducer.combine in (add, add_messages) and type(value) is list
+                written[key] = added + len(value) if adds and added is not None else None
+        return written
+
+    def _report_edits(self, written: Written) -> list[str]:
+        keys = self._journal.log.unseen_edits(self._stored_values(), written)
+        for key in keys:
+            logging.getLogger("anabranch").warning(
+                "On thread %r, the state key %r was edited in place, and no node returned it. In a "
+                "large value such an edit is lost if the run pauses, fails or is stopped. Return "
+                "what you change.",
+                self._thread.id,
+                key,
+            )
+        return keys
+
     async def _commit(
         self,
         tasks: list[Task],
@@ -162,6 +203,7 @@ class DurableSupersteps(Supersteps):
         plan: str | None = None,
         *,
         prune: bool = True,
+        written: Written | None = None,
     ) -> None:
         """Store the state with `tasks` next. Given the last `plan`, they keep their ledgers."""
         codec, step_id = self._thread.codec, new_id()
@@ -183,7 +225,8 @@ class DurableSupersteps(Supersteps):
             due,
             joins,
         )
-        await self._journal.add(step, self._stored_values(), prune=prune)
+        values = self._stored_values()
+        await self._journal.add(step, values, written, prune=prune, same_plan=plan is not None)
         self._last = step
         self._adopt(tasks, step)
 
@@ -203,11 +246,20 @@ class DurableSupersteps(Supersteps):
 
     # Loading
 
-    def _load(self, records: Sequence[Record]) -> None:
-        step, values = self._journal.log.load(records)
+    def _load_subgraph(self) -> None:
+        self._load(*self._journal.load())
+
+    def _load(self, step: Step, values: dict[str, Any]) -> None:
+        for key, error in self._journal.log.unread.items():
+            is_needed = key in self._blueprint.keys or key in (_EFFECT, _FOR_PARENT)
+            if is_needed and key not in self._thread.replacing:
+                raise CheckpointError(
+                    f"{error} It is in the state key {key!r}, which update_state can replace"
+                    f"{' with an Overwrite' * (key in self._blueprint.reducers)}."
+                ) from error.__cause__
         logged, self.for_parent = values.pop(_EFFECT, None), values.pop(_FOR_PARENT, [])
         if self.effect is not None:
-            self.effect.start = StepLog("", self._thread.codec).load(records[:1])[1]
+            self.effect.start = self._journal.given()
             if logged is None:
                 self.effect.infer(values)
             else:
@@ -312,7 +364,7 @@ class DurableSupersteps(Supersteps):
         context.namespace = (*context.namespace, f"{node}:{task_id}")
         below = DurableSupersteps(blueprint, context, journal, output_only=False)
         below.effect = Effect(blueprint, self._blueprint)
-        below._load(self._thread.stored[journal.path])
+        below._load_subgraph()
         return below
 
     def _stored_node(self, name: str) -> Node:
@@ -333,9 +385,8 @@ class DurableSupersteps(Supersteps):
     def _mark_history(self, tasks: Sequence[Task] = ()) -> None:
         """Stored messages are no replies of this run, even if a subgraph returns them."""
         if "messages" in self._context.sink.modes:
-            entry = Task(self._context, self._blueprint.entry, None, 0, 0)
             for values in (self._state.values, *(task.writes or {} for task in tasks)):
-                entry.show_messages(values)
+                mark_history(self._context, values)
 
     # Showing
 

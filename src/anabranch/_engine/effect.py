@@ -13,7 +13,7 @@ A key that no node wrote is left out. For one that was written, it depends on th
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from operator import add
+from operator import add, is_
 from typing import Any
 
 from anabranch._engine.add_messages import add_messages
@@ -92,6 +92,8 @@ class Effect:
 
 
 def _changes(before: list[Message], after: list[Message], given: Any) -> Any:
+    if len(before) <= len(after) and all(map(is_, before, after, strict=False)):
+        return after[len(before) :]
     known, kept = {message.id: message for message in before}, {message.id for message in after}
     changes: list[Any] = [m for m in after if known.get(m.id) is not m and known.get(m.id) != m]
     if [message.id for message in add_messages(before, changes) if message.id in kept] != [

@@ -164,7 +164,7 @@ class BlueprintGraph(Invocable):
         blueprint, is_node = self._blueprint, self._is_node_of(caller)
         journal = ledger.subgraph(
             () if is_node else blueprint.nodes,  # a node is the same graph when its nodes change
-            blueprint.read_input(input),
+            {} if is_node else blueprint.read_input(input),  # and its task's only call
             ledger.owner if is_node else get_current_task().parent_id,  # calls run in a child task
         )
         steps = DurableSupersteps(blueprint, context, journal, output_only=not watched)

@@ -11,18 +11,16 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
-from time import time
 from typing import Any
 
-from anabranch._engine.add_messages import add_messages, messages_in
+from anabranch._engine.add_messages import add_messages, are_messages, messages_in
 from anabranch._engine.blueprint import Blueprint
 from anabranch._engine.drafts import keep_only, stored_drafts
 from anabranch._protocol.errors import InvalidUpdateError
 from anabranch._protocol.history import IN_DOUBT, NEVER_RAN, Exchange, last_reply_at, open_calls
-from anabranch._protocol.ids import new_id
 from anabranch._protocol.messages import Message, RemoveMessage, to_message
 from anabranch.checkpoint._journal import Journal, Ledger
-from anabranch.checkpoint._steps import Step, StepLog
+from anabranch.checkpoint._steps import Step
 
 type Change = Message | RemoveMessage
 type Write = Callable[[], Awaitable[None]]
@@ -94,6 +92,9 @@ class Leftovers:
     def settled(self, update: Any, *, in_doubt: bool) -> list[Any]:
         """The chat with a result for each call but those that `update` answers or takes away."""
         chat = self.so_far()
+        recent = chat[self._first_call_at :]
+        if not open_calls(recent):
+            return chat
         try:
             after = add_messages(chat, update)
         except TypeError, ValueError, InvalidUpdateError:  # the input's own check will say so
@@ -191,18 +192,18 @@ class Leftovers:
 
     def _read_subgraph(self, journal: Journal, blueprint: Blueprint | None) -> bool:
         """False if it has a chat of its own."""
-        records, key = journal.thread.stored[journal.path], self._key
-        given = messages_in(StepLog("", journal.thread.codec).load(records[:1])[1].get(key))
+        key = self._key
+        given = messages_in(journal.given().get(key))
         if blueprint is None:
             is_shared = any(m.id in self._places or m.id in self._progress for m in given)
         else:
             is_shared = key in blueprint.input_keys and key in blueprint.output_keys
         if not is_shared:
             return False
-        step, values = journal.log.load(records)
+        step, values = journal.load()
         chat, before = messages_in(values.get(key)), {message.id: message for message in given}
-        self._progress |= {m.id: m for m in chat if before.get(m.id) != m}
-        self._holders.append(_Holder(chat, partial(self._store, journal, step, values), True))
+        self._progress |= {m.id: m for m in chat if (was := before.get(m.id)) is not m and was != m}
+        self._holders.append(_Holder(chat, partial(self._store, journal, step), True))
         for node, ledger in journal.due_after(step):
             if "writes" not in (noted := ledger.recall()):
                 self._read_unfinished(_Unfinished(ledger, blueprint, node))
@@ -211,11 +212,8 @@ class Leftovers:
                 self._holders.append(_Holder(written, partial(self._rewrite, ledger)))
         return True
 
-    async def _store(
-        self, journal: Journal, step: Step, values: dict[str, Any], chat: list[Message]
-    ) -> None:
-        edited = step._replace(id=new_id(), parent=step.id, source="update", at=time())
-        await journal.amend(edited, {**values, self._key: chat})
+    async def _store(self, journal: Journal, step: Step, chat: list[Message]) -> None:
+        await journal.amend(step, {self._key: chat})
 
     async def _rewrite(self, ledger: Ledger, messages: list[Message]) -> None:
         noted = ledger.recall()
@@ -225,7 +223,7 @@ class Leftovers:
 def is_chat(value: Any) -> bool:
     """A key with a reducer of its own may hold anything, whatever its name."""
     try:
-        return isinstance(value, list) and all(map(to_message, value))
+        return isinstance(value, list) and (are_messages(value) or all(map(to_message, value)))
     except TypeError, ValueError:
         return False
 

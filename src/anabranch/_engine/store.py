@@ -1,23 +1,30 @@
 """Opens the thread that a config names, to run on it, update it or look at it."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from bisect import bisect_left
+from collections.abc import AsyncIterator, Callable, Iterable, Set
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from math import inf
 from typing import Any
 
 from anabranch._emitting.context import GraphContext
+from anabranch._engine.add_messages import has_message
 from anabranch._engine.blueprint import Blueprint
+from anabranch._engine.schema import fields_of
 from anabranch._engine.sinks import Unwatched
 from anabranch._engine.snapshots import StateSnapshot
 from anabranch._engine.thread_steps import ThreadSteps
-from anabranch._protocol.commands import RunConfig
+from anabranch._protocol.commands import Overwrite, RunConfig
 from anabranch._protocol.errors import CheckpointError
 from anabranch._protocol.sink import Outcome
 from anabranch.checkpoint._codec import Codec
+from anabranch.checkpoint._history import Cache, Latest, Walk
 from anabranch.checkpoint._journal import Journal
-from anabranch.checkpoint._records import read_body
-from anabranch.checkpoint._saver import Claim, Record, Saver
-from anabranch.checkpoint._steps import pauses_before, since_last_base
+from anabranch.checkpoint._saver import Claim, Record, Saver, check_limit
+from anabranch.checkpoint._step_log import StepLog
+from anabranch.checkpoint._steps import Checkpoint
 from anabranch.checkpoint._thread import Thread
+from anabranch.checkpoint._values import peek
 
 
 def _thread_id_of(config: RunConfig) -> str:
@@ -42,102 +49,161 @@ class Threads:
         self.saver = saver
         self._blueprint = blueprint
         self._codec = Codec(blueprint.schemas)
+        self._cache = Cache(saver)
 
     async def run(self, context: GraphContext, given: Any) -> Outcome:
-        async with self.saver.claim(_thread_id_of(context.config)) as claim:
-            return await (await self._open(context, claim)).run(given)
+        async with self._claimed(context) as steps:
+            return await steps.run(given)
 
     async def update(
         self, config: RunConfig, values: Any, as_node: str | None, dependencies: Any
     ) -> RunConfig:
-        async with self.saver.claim(_thread_id_of(config)) as claim:
-            return await (await self._open(_unwatched(config, dependencies), claim)).update(
-                values, as_node
-            )
+        writes, reduced = (fields_of(values) or {}).items(), self._blueprint.reducers
+        replacing = {k for k, v in writes if k not in reduced or type(v) is Overwrite}
+        async with self._claimed(_unwatched(config, dependencies), replacing) as steps:
+            return await steps.update(values, as_node)
 
     async def recover(self, config: RunConfig, *, repeat_all: bool) -> bool:
-        async with self.saver.claim(_thread_id_of(config)) as claim:
-            return await (await self._open(_unwatched(config), claim)).recover(
-                repeat_all=repeat_all
-            )
+        async with self._claimed(_unwatched(config)) as steps:
+            return await steps.recover(repeat_all=repeat_all)
 
     async def settle(self, config: RunConfig) -> None:
-        async with self.saver.claim(_thread_id_of(config)) as claim:
-            await (await self._open(_unwatched(config), claim)).settle()
+        async with self._claimed(_unwatched(config)) as steps:
+            await steps.settle()
+
+    async def delete(self, thread_id: str) -> None:
+        await self.saver.adelete_thread(thread_id)
+        self._cache.keep(thread_id, None)
 
     async def state(self, config: RunConfig, *, subgraphs: bool = False) -> StateSnapshot:
-        return (await self._open(_unwatched(config), None)).state(subgraphs=subgraphs)
+        return self._look_at(config, *await self._find(config)).state(subgraphs=subgraphs)
 
-    async def history(self, config: RunConfig, before: RunConfig | None) -> Iterator[StateSnapshot]:
-        """Newest first. Each state is decoded only when its turn comes."""
-        context = _unwatched(config)
-        records = await self.saver.read(_thread_id_of(config), history=True)
-        steps = _steps_in(records)
-        end = _count_up_to(steps, config)
-        if before is not None:
-            end = min(end, _count_up_to(steps, before) - 1)
-        return (self._stand_on(context, records, steps, n).state() for n in range(end, 0, -1))
+    async def history(
+        self, config: RunConfig, before: RunConfig | None, limit: int | None
+    ) -> AsyncIterator[StateSnapshot]:
+        """Newest first. Each state is read and made only when its turn comes."""
+        check_limit(limit or 0)
+        latest, walk = await self._find(config)
+        passed = False
+        if before is not None and _checkpoint_id_of(before):
+            named = {**before["configurable"], "thread_id": _thread_id_of(config)}
+            latest, bound = await self._find({"configurable": named})
+            if not _checkpoint_id_of(config) or await self._comes_later(config, bound):
+                walk, passed = bound, True
+        elif before is not None:
+            passed = walk.at is latest.checkpoint
+        return _History(partial(self._look_at, config, latest), walk, passed, limit)
 
-    async def _open(self, context: GraphContext, claim: Claim | None) -> ThreadSteps:
-        config = context.config
-        thread_id, chosen = _thread_id_of(config), config["configurable"].get("checkpoint_id")
-        records = await self.saver.read(thread_id, history=bool(chosen))
-        steps = _steps_in(records)
-        return self._stand_on(context, records, steps, _count_up_to(steps, config), claim)
+    async def _comes_later(self, config: RunConfig, bound: Walk) -> bool:
+        """Whether the step that `config` names was not stored before the one that `bound` is at."""
+        _, walk = await self._find(config)
+        return bound.at is not None and await walk.go_to(bound.at.id)
+
+    async def find_message(self, config: RunConfig, message_id: str) -> RunConfig:
+        def lacks_it(checkpoint: Checkpoint) -> bool:
+            stored = checkpoint.values().get("messages")
+            return not has_message(stored and peek(stored, self._codec), message_id)
+
+        _, walk = await self._find(config)
+        found = None
+        while walk.at is not None and not lacks_it(walk.at):
+            line = walk.at.lineage()
+            found = line[bisect_left(line, True, key=lambda step: not lacks_it(step))]
+            parent = found.step.parent
+            if found is not line[0] or parent is None or not await walk.go_to(parent):
+                break
+        place = {"checkpoint_id": found.id} if found else {}
+        return {"configurable": {**config["configurable"], **place}}
+
+    @asynccontextmanager
+    async def _claimed(
+        self, context: GraphContext, replacing: Set[str] = frozenset()
+    ) -> AsyncIterator[ThreadSteps]:
+        thread_id, log = _thread_id_of(context.config), StepLog(self._codec, writes=True)
+        async with self.saver.claim(thread_id) as claim:
+            latest, walk = await self._find(context.config)
+            try:
+                yield self._stand_on(context, latest, walk, log, claim, replacing)
+            finally:
+                if log.latest is not None:
+                    self._cache.keep(thread_id, log.latest)
+
+    async def _find(self, config: RunConfig) -> tuple[Latest, Walk]:
+        """What the thread holds now, and the step that `config` names, or else the last."""
+        thread_id, chosen = _thread_id_of(config), _checkpoint_id_of(config)
+        failure = CheckpointError(f"This thread has no checkpoint {chosen!r}.")
+        try:
+            latest = await self._cache.read(thread_id)
+        except CheckpointError as damage:  # which must not bar the way to an earlier step
+            if not chosen:
+                raise
+            latest, failure = Latest(None, ()), damage
+        walk = Walk(self.saver, thread_id, latest.checkpoint)
+        if chosen and not await walk.go_to(str(chosen)):
+            raise failure
+        return latest, walk
+
+    def _look_at(self, config: RunConfig, latest: Latest, walk: Walk) -> ThreadSteps:
+        return self._stand_on(_unwatched(config), latest, walk, StepLog(self._codec, writes=False))
 
     def _stand_on(
         self,
         context: GraphContext,
-        records: list[Record],
-        steps: list[Record],
-        count: int,
+        latest: Latest,
+        walk: Walk,
+        log: StepLog,
         claim: Claim | None = None,
+        replacing: Set[str] = frozenset(),
     ) -> ThreadSteps:
         """What is stored below the last step does not belong to an earlier one."""
 
-        def thread_of(found: Iterable[Record]) -> Thread:
-            return Thread(_thread_id_of(context.config), found, self._codec, claim)
+        def thread_of(last: Checkpoint | None, within: Iterable[Record]) -> Thread:
+            return Thread(_thread_id_of(context.config), log, last, within, claim)
 
-        old_pauses = None
-        if count == len(steps):
-            thread = thread_of(records)
-            if claim is not None and thread.mid_step:
-                thread.pauses_left = thread.pauses_at(read_body(steps[-1]).get("id"))
+        last, old_pauses = latest.checkpoint, None
+        log.latest = last if walk.is_recent else None
+        if walk.at is last:
+            thread = thread_of(*latest)
+            if claim is not None and last is not None and thread.mid_step:
+                thread.pauses_left = thread.pauses_at(last.id)
         else:
-            thread, old_pauses = thread_of(()), []
+            thread, old_pauses = thread_of(None, ()), []
             # Damage further on must not bar the way to this step.
             with suppress(CheckpointError):
-                old_pauses = [
-                    thread_of([steps[count - 1], *p]) for p in pauses_before(steps[count])
-                ]
+                old_pauses = [thread_of(walk.at, pause) for pause in walk.pauses()]
             with suppress(CheckpointError):
-                if claim is not None:
-                    thread.pauses_left = thread_of(records).pauses_at(
-                        read_body(steps[-1]).get("id")
-                    )
+                if claim is not None and last is not None:
+                    thread.pauses_left = thread_of(*latest).pauses_at(last.id)
+        thread.replacing = replacing
         opened = ThreadSteps(self._blueprint, context, Journal(thread, ""), output_only=False)
-        opened.open(since_last_base(steps, count), old_pauses)
+        opened.open(walk.at, old_pauses)
         return opened
 
 
-def _steps_in(records: list[Record]) -> list[Record]:
-    return [record for record in records if record.path == ""]
+class _History(AsyncIterator[StateSnapshot]):
+    """A class, so that leaving a loop over it early needs no cleaning up."""
+
+    def __init__(
+        self, look: Callable[[Walk], ThreadSteps], walk: Walk, passed: bool, limit: int | None
+    ) -> None:
+        self._look = look
+        self._walk = walk
+        self._passed = passed
+        """Whether the step that the walk is at is not to be given, or has been."""
+        self._left = inf if limit is None else limit
+
+    async def __anext__(self) -> StateSnapshot:
+        if self._left > 0 and self._passed and self._walk.at is not None:
+            await self._walk.back()
+        if self._left <= 0 or self._walk.at is None:
+            raise StopAsyncIteration
+        self._passed, self._left = True, self._left - 1
+        return self._look(self._walk).state()
+
+
+def _checkpoint_id_of(config: RunConfig) -> Any:
+    return config.get("configurable", {}).get("checkpoint_id")
 
 
 def _unwatched(config: RunConfig, dependencies: Any = None) -> GraphContext:
     return GraphContext(Unwatched(), (), config, None, dependencies)
-
-
-def _count_up_to(steps: list[Record], config: RunConfig) -> int:
-    """How many steps there are up to the checkpoint that `config` names, or else in all."""
-    chosen = config.get("configurable", {}).get("checkpoint_id")
-    if not chosen:
-        return len(steps)
-    failure = CheckpointError(f"This thread has no checkpoint {chosen!r}.")
-    for count in range(len(steps), 0, -1):
-        try:
-            if read_body(steps[count - 1]).get("id") == chosen:
-                return count
-        except CheckpointError as damage:  # which must not bar the way to an earlier step
-            failure = damage
-    raise failure

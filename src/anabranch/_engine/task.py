@@ -273,11 +273,12 @@ class Task(TaskContext):
             raise
 
     def show_messages(self, writes: Mapping[str, Any]) -> None:
+        if self.node == START:
+            mark_history(self.graph, writes)
+            return
         for key, value in writes.items():
             for message in messages_in(value):
-                if self.node == START:  # history, not a reply of this run
-                    self.graph.shown.setdefault(message.id, True)
-                elif key not in self.graph.private_keys:
+                if key not in self.graph.private_keys:
                     emit_whole(self, message)
                 elif message.usage is not None and message.id not in self.graph.shown:
                     emit_whole(self, message, hidden=True)
@@ -308,3 +309,10 @@ class Task(TaskContext):
             emit_debug(sink, kind, self.step, snapshot(payload))
         if "tasks" in sink.modes:
             sink.emit("tasks", payload)
+
+
+def mark_history(graph: GraphContext, values: Mapping[str, Any]) -> None:
+    """Note that the messages in `values` are no replies of this run."""
+    shown = graph.shown
+    for value in values.values():
+        shown.update({m.id: True for m in messages_in(value) if m.id not in shown})

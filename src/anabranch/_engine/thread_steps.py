@@ -17,8 +17,7 @@ from anabranch._engine.task import Task
 from anabranch._protocol.commands import NO_ANSWER, START, Command, Overwrite, RunConfig
 from anabranch._protocol.errors import CheckpointError, InvalidResume, InvalidUpdateError
 from anabranch.checkpoint._journal import Journal, Ledger
-from anabranch.checkpoint._saver import Record
-from anabranch.checkpoint._steps import encode
+from anabranch.checkpoint._steps import Checkpoint, encode
 from anabranch.checkpoint._thread import Thread
 
 _INTERRUPT_ID = re.compile(r"[0-9a-f]{32}")
@@ -28,14 +27,12 @@ class ThreadSteps(DurableSupersteps):
     _forking = False
     _old_pauses: Sequence[Thread] = ()
 
-    def open(self, records: Sequence[Record], old_pauses: Sequence[Thread] | None) -> None:
-        """Stand on the last of `records`. If the thread has later ones, give that step's pauses."""
+    def open(self, checkpoint: Checkpoint | None, old_pauses: Sequence[Thread] | None) -> None:
+        """Stand on a step. If the thread has later ones, give that step's pauses."""
         self._forking = old_pauses is not None
         self._old_pauses = old_pauses or ()
-        if records:
-            self._load(records)
-        if self._forking:
-            self._journal.log.start_afresh()
+        if checkpoint is not None:
+            self._load(checkpoint.step, self._journal.log.load(checkpoint))
 
     def state(self, *, subgraphs: bool = False) -> StateSnapshot:
         if self._last is None:
@@ -65,7 +62,8 @@ class ThreadSteps(DurableSupersteps):
             await self._update_in_place(values, (), {})
         else:
             await self._update_as(last.routed_by or START, values, again=True)
-        return self.state().config
+        assert self._last is not None
+        return self._config_of(self._last.id)
 
     async def recover(self, *, repeat_all: bool) -> bool:
         if self._thread.has_version_1 or not (repeat_all or self._may_run_again()):
@@ -121,6 +119,8 @@ class ThreadSteps(DurableSupersteps):
 
     def _settle(self, writes: Mapping[str, Any]) -> bool:
         """Make history of an unfinished step, before `writes`. True if that adds to a chat."""
+        if not self._due():
+            return False
         before, values = self._state.values, self._with_finished()
         # A fork's step may have run, and format version 1 does not say which calls started.
         in_doubt = self._forking or self._thread.has_version_1
@@ -233,6 +233,10 @@ class ThreadSteps(DurableSupersteps):
             await self._thread.keep_pause(self._last.id)
         for write in within_step:
             await write()
+        for path in self._thread.subgraphs if self._thread.replacing else ():
+            step, _ = (journal := Journal(self._thread, path)).load()
+            if keys := journal.log.unread.keys() & self._thread.replacing:
+                await journal.amend(step, {key: self._state.values[key] for key in keys})
         # Finished tasks write at the end of their step, and must not undo this later update.
         reduced = self._blueprint.reducers
         replaced = {k for k, v in writes.items() if k not in reduced or type(v) is Overwrite}

@@ -1,9 +1,8 @@
 """`StateGraph`, and the compiled graph that users run."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from anabranch._engine.blueprint import Breakpoints
@@ -64,8 +63,11 @@ class CompiledGraph[StateT, ContextT = Any, InputT = Any, NameT = Any](
 
     async def load_history(
         self, config: RunConfig, before: RunConfig | None, limit: int | None
-    ) -> Iterator[StateSnapshot]:
-        return islice(await self._stored().history(merge_config(None, config), before), limit)
+    ) -> AsyncIterator[StateSnapshot]:
+        return await self._stored().history(merge_config(None, config), before, limit)
+
+    async def afind_message(self, config: RunConfig, message_id: str) -> RunConfig:
+        return await self._stored().find_message(merge_config(None, config), message_id)
 
     async def aupdate_state(
         self,
@@ -86,7 +88,7 @@ class CompiledGraph[StateT, ContextT = Any, InputT = Any, NameT = Any](
         await self._stored().settle(merge_config(None, config))
 
     async def adelete_thread(self, thread_id: str) -> None:
-        await self._stored().saver.adelete_thread(thread_id)
+        await self._stored().delete(thread_id)
 
     def with_checkpointer(self, checkpointer: Saver | None) -> Self:
         changed = type(self)(self._blueprint, self.name, self.stream_transformers, checkpointer)

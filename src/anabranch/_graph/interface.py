@@ -8,8 +8,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mappin
 from contextlib import AbstractContextManager
 from copy import copy
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, cast, overload
 
+from anabranch._engine.add_messages import has_message
 from anabranch._engine.blueprint import Breakpoints, read_breakpoints
 from anabranch._engine.execution import Invocable
 from anabranch._engine.snapshots import StateSnapshot
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
     from anabranch.checkpoint import Saver
 
 NO_THREADS = "This graph has no threads: give compile() a checkpointer."
+
+type _States = Iterator[StateSnapshot] | AsyncIterator[StateSnapshot]
 
 
 class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
@@ -198,9 +201,26 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
 
     async def load_history(
         self, config: RunConfig, before: RunConfig | None, limit: int | None
-    ) -> Iterator[StateSnapshot]:
-        """What an engine defines to get `aget_state_history` and `get_state_history`."""
+    ) -> _States:
+        """What an engine defines to get `aget_state_history` and `get_state_history`.
+
+        An engine that reads a page at a time returns an async iterator.
+        """
         raise CheckpointError(NO_THREADS)
+
+    async def afind_message(self, config: RunConfig, message_id: str) -> RunConfig:
+        """The checkpoint at which a message joined the key `messages`: an edit forks before it.
+
+        It is the one that `config` names, or an ancestor. If that one lacks the message, the result
+        names it.
+        """
+        found, at = config, cast("RunConfig | None", config)
+        while at is not None:
+            state = await self.aget_state(at)
+            if not has_message(state.values.get("messages"), message_id):
+                break
+            found, at = state.config, state.parent_config
+        return found
 
     async def aupdate_state(
         self,
@@ -238,7 +258,11 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
         self, config: RunConfig, *, before: RunConfig | None = None, limit: int | None = None
     ) -> Iterator[StateSnapshot]:
         """`aget_state_history`, for sync code."""
-        return run_sync(self.load_history, config, before, limit)
+        states = run_sync(self.load_history, config, before, limit)
+        if isinstance(states, AsyncIterator):
+            following: Callable[[], Any] = partial(run_sync, anext, states, None)
+            return iter(following, None)
+        return states
 
     def update_state(
         self,
@@ -330,13 +354,15 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
 class _History(AsyncIterator[StateSnapshot]):
     """A class, so that leaving a loop over it early needs no cleaning up."""
 
-    def __init__(self, load: Callable[[], Awaitable[Iterator[StateSnapshot]]]) -> None:
+    def __init__(self, load: Callable[[], Awaitable[_States]]) -> None:
         self._load = load
-        self._states: Iterator[StateSnapshot] | None = None
+        self._states: _States | None = None
 
     async def __anext__(self) -> StateSnapshot:
         if self._states is None:
             self._states = await self._load()
+        if isinstance(self._states, AsyncIterator):
+            return await anext(self._states)
         for state in self._states:
             return state
         raise StopAsyncIteration

@@ -22,6 +22,7 @@ from anabranch._protocol.blocks import (
 from anabranch._protocol.blocks import ToolCall as ToolCall
 from anabranch._protocol.ids import new_id
 from anabranch._protocol.langchain import is_langchain, langchain_dict
+from anabranch._protocol.sealed import Sealable
 lazy from anabranch._protocol.structured import partial_of, validated
 
 Role = Literal["human", "ai", "system", "tool"]
@@ -72,7 +73,7 @@ _NEW_ID: Any = sentinel("_NEW_ID")
 
 
 @dataclass(frozen=True, slots=True, init=False, match_args=False)
-class Message:
+class Message(Sealable):
     """One turn of a chat: an ordered list of typed `blocks`, and what is known about it.
 
     `content`, `reasoning_blocks`, `tool_calls` and `invalid_tool_calls` are views of the blocks.
@@ -142,6 +143,7 @@ class Message:
             if given or (given is not None and blocks is not None):
                 made = with_view(made, view, checked_blocks(given, VIEWS[view]))
         put = object.__setattr__
+        put(self, "_open", None)
         put(self, "role", _ROLES[role])
         put(self, "blocks", made)
         put(self, "id", new_id() if id is _NEW_ID else id)

@@ -20,6 +20,8 @@ from sys import getsizeof
 from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
+from anabranch._protocol.sealed import Sealable, is_sealed, unseal
+
 type Parts = dict[Any, Any] | list[Any]
 
 _MAX_DEPTH = 100
@@ -51,6 +53,8 @@ def attributes(value: Any) -> dict[str, Any]:
     """What an object stores in its `__dict__` and slots. A class, module or function has none."""
     if isinstance(value, CODE):
         return {}
+    if isinstance(value, Sealable):
+        unseal(value)
     stored = dict(getattr(value, "__dict__", ()))
     for name, slot in _slots(type(value)):  # type: ignore[arg-type]
         with suppress(AttributeError):  # a slot that is not set
@@ -63,7 +67,7 @@ def _slots(kind: type) -> list[tuple[str, MemberDescriptorType]]:
     return [
         (name, slot)
         for base in kind.__mro__
-        if "__slots__" in vars(base)
+        if "__slots__" in vars(base) and base is not Sealable
         for name, slot in vars(base).items()
         if isinstance(slot, MemberDescriptorType) and name != "__pydantic_fields_set__"
     ]
@@ -218,7 +222,9 @@ class Scale:
             kind = type(part)
             if kind is str and len(part) < _SHORT:
                 size += _SMALL + len(part)
-            elif kind is not str and kind in _SCALARS:
+            elif (kind is not str and kind in _SCALARS) or (
+                isinstance(part, Sealable) and is_sealed(part)
+            ):
                 size += _SMALL
             elif entry := self._hold(part, depth, private):
                 holder.parts.append(entry)

@@ -63,6 +63,23 @@ async def _reads_from_the_last_base(saver: Saver, thread: str) -> None:
     _expect(await saver.read(thread, history=True), old + new)
 
 
+async def _reads_the_latest_steps_and_pages(saver: Saver, thread: str) -> None:
+    _expect((await saver.read_latest(thread, 1), await saver.read_page(thread, None, 1)), ([], []))
+    steps, within = [Record("", str(n), n == 2) for n in range(7)], Record("|a", "within")
+    await _write(saver, thread, *steps[:3], within, *steps[3:])
+    for count in (1, 3):
+        found = await saver.read_latest(thread, count)
+        _expect([record for record in found if record.path], [within])
+        last = [record for record in found if not record.path]
+        _expect(last, steps[-max(count, len(last)) :])
+    paged: list[Record] = []
+    before = None
+    while len(paged) <= len(steps) and (page := await saver.read_page(thread, before, 3)):
+        paged[:0] = [record for _, record in page]
+        before = page[0][0]
+    _expect(paged, steps)
+
+
 async def _prunes_only_below_the_path(saver: Saver, thread: str) -> None:
     kept = [Record(path, "") for path in ("", "|a_", "|a_b", "|ab|c", "|A_|b", "|a_}", "|a_~")]
     step, last = Record("|a_", "step"), Record("", "last")
@@ -158,6 +175,7 @@ async def _lets_one_of_many_claimants_win(saver: Saver, thread: str) -> None:
 _CHECKS: list[Callable[[Saver, str], Awaitable[None]]] = [
     _returns_records_as_they_were_written,
     _reads_from_the_last_base,
+    _reads_the_latest_steps_and_pages,
     _gives_a_thread_to_one_holder,
     _lets_one_of_many_claimants_win,
     _prunes_only_below_the_path,

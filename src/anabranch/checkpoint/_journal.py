@@ -10,13 +10,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from hashlib import blake2b
 from itertools import count, islice
+from time import time
 from typing import Any
 
+from anabranch._protocol.ids import new_id
 from anabranch._protocol.interrupts import Interrupt, Paused
 from anabranch._protocol.messages import Message
-from anabranch.checkpoint._records import make_record
+from anabranch.checkpoint._records import is_version_1, make_record
 from anabranch.checkpoint._saver import Record
-from anabranch.checkpoint._steps import Step, StepLog, encode
+from anabranch.checkpoint._step_log import Written
+from anabranch.checkpoint._steps import Step, encode
 from anabranch.checkpoint._thread import Thread
 
 _MOST_CALLS_IN_VERSION_1 = 256
@@ -52,22 +55,47 @@ class Journal:
     def __init__(self, thread: Thread, path: str) -> None:
         self.thread = thread
         self.path = path
-        self.log = StepLog(path, thread.codec)
-        self._clean_at = -1 if thread.mid_step or not thread.stored else thread.appended
+        self.log = thread.step_log(path)
+        self._clean_at = -1 if thread.mid_step or thread.last is None else thread.appended
 
-    async def add(self, step: Step, values: Mapping[str, Any], *, prune: bool = True) -> None:
-        record = self.log.record(step, values, () if self.path else self.thread.take_pauses())
+    def load(self) -> tuple[Step, dict[str, Any]]:
+        """The last step of a subgraph that an earlier run stored, and its values."""
+        last = self.log.latest = self.thread.subgraphs[self.path]
+        return last.step, self.log.load(last)
+
+    def given(self) -> dict[str, Any]:
+        """The values that such a subgraph began with."""
+        return self.thread.step_log(self.path).load(self.thread.subgraphs[self.path].first())
+
+    async def add(
+        self,
+        step: Step,
+        values: Mapping[str, Any],
+        written: Written | None,
+        *,
+        prune: bool,
+        same_plan: bool,
+    ) -> None:
+        pauses = () if self.path else self.thread.take_pauses()
+        # The records of tasks that carry on may build on earlier steps, which a base would hide.
+        may_rebase = not (self.path or same_plan)
+        record = self.log.record(step, values, pauses, written=written, may_rebase=may_rebase)
+        if record.base and same_plan:
+            self.thread.stand_alone()
         # If nothing at all was stored since the last step, there is nothing below it.
         needed = prune and self._clean_at != self.thread.appended
         if prune:
             self._clean_at = self.thread.appended + 1
         await self.thread.append(record, prune=needed)
 
-    async def amend(self, step: Step, values: Mapping[str, Any]) -> None:
-        """Change a waiting subgraph's state. This run carries it on from there."""
-        record = self.log.record(step, values, ())
+    async def amend(self, step: Step, changes: Mapping[str, Any]) -> None:
+        """Change keys of a waiting subgraph's state. This run carries it on from there."""
+        edited = step._replace(id=new_id(), parent=step.id, source="update", at=time())
+        record = self.log.record(edited, changes)
         await self.thread.append(record)
         self.thread.stored[self.path].append(record)
+        assert self.log.at is not None
+        self.thread.subgraphs[self.path] = self.log.at
 
     def due_after(self, step: Step) -> list[tuple[str, Ledger]]:
         """The node and the ledger of each of a step's next tasks."""
@@ -261,18 +289,17 @@ class Ledger:
         An input that differs each time is known by its turn, if the turn is certain: the `caller`
         is the owner itself, and no calls overlapped.
         """
-        codec = self.thread.codec
-        texts = [
-            f"{key}={encode(codec, _without_ids(value), f'the input key {key!r}')}"
-            for key, value in given.items()
-        ]
         graph = _digest(",".join(nodes), 4)
-        by_input = f"-{graph}-{_digest(','.join(texts), 8)}"
+        by_input = f"-{graph}-{self._input_digest(given)}"
         by_turn = f"{self._path}|{self._called}-{graph}-"
         self._called += 1
         stored = self.thread.children.get(self._path, ())
         free = [path for path in stored if path not in self._taken]
-        path = next((path for path in free if by_input in path[len(self._path) :]), None)
+        names = [by_input]
+        if any(is_version_1(self.thread.stored[path][0]) for path in free):
+            texts = (f"{key}={self._input_text(key, value)}" for key, value in given.items())
+            names.append(f"-{graph}-{_digest(','.join(texts), 8)}")
+        path = next((p for p in free if any(name in p[len(self._path) :] for name in names)), None)
         if (
             path is None
             and self.owner in (None, caller)
@@ -284,3 +311,18 @@ class Ledger:
             path = f"{self._path}|{unique}{'&' if self.running else ''}"
         self._taken.add(path)
         return Journal(self.thread, path)
+
+    def _input_digest(self, given: Mapping[str, Any]) -> str:
+        """It is made of digests of a list's items, so that a chat is not encoded for each call."""
+        parts = []
+        for key, value in given.items():
+
+            def digest(part: Any, key: str = key) -> str:
+                return _digest(self._input_text(key, part), 8)
+
+            items = type(value) is list and self.thread.steps.fingerprints(key, value, digest)
+            parts.append(f"{key}={''.join(items or [digest(value)])}{'*' * bool(items)}")
+        return _digest(",".join(parts), 8)
+
+    def _input_text(self, key: str, value: Any) -> str:
+        return encode(self.thread.codec, _without_ids(value), f"the input key {key!r}")

@@ -1,12 +1,20 @@
 """A store that lasts as long as its process."""
 
 import threading
-from collections.abc import AsyncIterator
+from bisect import bisect_left
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from heapq import nsmallest
 from itertools import count
+from operator import itemgetter
 
 from anabranch.checkpoint._saver import Claim, Record, Saver, check_limit, claim_lost, thread_busy
+
+type _Numbered = list[tuple[int, Record]]
+
+
+def _last_base(steps: _Numbered) -> int:
+    return next((at for at in reversed(range(len(steps))) if steps[at][1].base), 0)
 
 
 class _Branch:
@@ -15,7 +23,7 @@ class _Branch:
     __slots__ = ("below", "records")
 
     def __init__(self) -> None:
-        self.records: list[tuple[int, Record]] = []
+        self.records: _Numbered = []
         self.below: dict[str, _Branch] = {}
 
 
@@ -39,13 +47,24 @@ class InMemorySaver(Saver):
             del self._claims[thread_id]
 
     async def read(self, thread_id: str, *, history: bool = False) -> list[Record]:
+        return self._read(thread_id, (lambda steps: 0) if history else _last_base)
+
+    async def read_latest(self, thread_id: str, steps: int) -> list[Record]:
+        return self._read(thread_id, lambda _: -steps)
+
+    async def read_page(
+        self, thread_id: str, before: int | None, limit: int
+    ) -> list[tuple[int, Record]]:
+        with self._lock:
+            steps = self._threads.get(thread_id, _Branch()).records
+            end = len(steps) if before is None else bisect_left(steps, before, key=itemgetter(0))
+            return steps[max(end - limit, 0) : end]
+
+    def _read(self, thread_id: str, start: Callable[[_Numbered], int]) -> list[Record]:
         with self._lock:
             if (root := self._threads.get(thread_id)) is None:
                 return []
-            start = 0 if history else max(len(root.records) - 1, 0)
-            while start and not root.records[start][1].base:
-                start -= 1
-            found, branches = root.records[start:], list(root.below.values())
+            found, branches = root.records[start(root.records) :], list(root.below.values())
             for branch in branches:
                 found += branch.records
                 branches += branch.below.values()

@@ -45,6 +45,24 @@ class Saver(ABC):
         Without `history`, leave out those at path `""` that come before its last base.
         """
 
+    async def read_latest(self, thread_id: str, steps: int) -> list[Record]:
+        """As `read`, but of the records at path `""`, only the last `steps` are needed.
+
+        Define it so that a turn does not read what its process has read before.
+        """
+        return await self.read(thread_id)
+
+    async def read_page(
+        self, thread_id: str, before: int | None, limit: int
+    ) -> list[tuple[int, Record]]:
+        """The last `limit` or more records at path `""`, oldest first, each with its position.
+
+        Positions are any numbers that grow along the log. With `before`, give only records at
+        lower ones. Define it so that old history is not read all at once.
+        """
+        steps = [record for record in await self.read(thread_id, history=True) if not record.path]
+        return [*enumerate(steps)][:before]
+
     @abstractmethod
     async def alist_threads(self, *, after: str | None = None, limit: int = 100) -> list[str]:
         """The ids of the first `limit` threads that have records and sort after `after`."""

@@ -15,7 +15,7 @@ A "write" does no harm if it is committed twice.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -192,7 +192,26 @@ _CURRENT = (
 
 def read(db: Database, key: bytes, history: bool) -> Reading[list[Record]]:
     rows = yield (_RECORDS, key) if history else (_CURRENT, key, key, key)
-    return [Record(path, body, bool(base)) for _, path, body, base in sorted(rows)]
+    return [record for _, record in _numbered(rows)]
+
+
+_LAST_STEPS = f"{_RECORDS} AND path = '' AND id < ? ORDER BY id DESC LIMIT ?"
+_LATEST = f"SELECT * FROM ({_LAST_STEPS}) AS steps UNION ALL {_RECORDS} AND path > ''"
+_END = 2**63 - 1
+
+
+def read_latest(db: Database, key: bytes, steps: int) -> Reading[list[Record]]:
+    return [record for _, record in _numbered((yield _LATEST, key, _END, steps, key))]
+
+
+def read_page(
+    db: Database, key: bytes, before: int | None, limit: int
+) -> Reading[list[tuple[int, Record]]]:
+    return _numbered((yield _LAST_STEPS, key, _END if before is None else before, limit))
+
+
+def _numbered(rows: Iterable[Any]) -> list[tuple[int, Record]]:
+    return [(at, Record(path, body, bool(base))) for at, path, body, base in sorted(rows)]
 
 
 def list_threads(db: Database, after: str | None, limit: int) -> Reading[list[str]]:

@@ -72,6 +72,14 @@ class SqlSaver(Saver):
     async def read(self, thread_id: str, *, history: bool = False) -> list[Record]:
         return await self._read(_sql.read, _sql.key_of(thread_id), history)
 
+    async def read_latest(self, thread_id: str, steps: int) -> list[Record]:
+        return await self._read(_sql.read_latest, _sql.key_of(thread_id), steps)
+
+    async def read_page(
+        self, thread_id: str, before: int | None, limit: int
+    ) -> list[tuple[int, Record]]:
+        return await self._read(_sql.read_page, _sql.key_of(thread_id), before, limit)
+
     async def alist_threads(self, *, after: str | None = None, limit: int = 100) -> list[str]:
         check_limit(limit)
         return await self._read(_sql.list_threads, after, limit)

@@ -5,17 +5,17 @@ tasks, answers, the steps of subgraphs) is stored at paths below it, and pruned 
 So that a pause can be answered again later, the next step holds a copy of those records.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from functools import cached_property
 from typing import Any
 
 from anabranch._protocol.commands import Command
 from anabranch._protocol.interrupts import Interrupt
 from anabranch._protocol.messages import Message
-from anabranch.checkpoint._codec import Codec
 from anabranch.checkpoint._records import damaged, is_version_1, make_record, read_body
 from anabranch.checkpoint._saver import Claim, Record
-from anabranch.checkpoint._steps import Pause, encode, is_pause, read_texts
+from anabranch.checkpoint._step_log import StepLog
+from anabranch.checkpoint._steps import Checkpoint, Pause, encode, is_pause, read_steps
 
 _ANSWERS = "|answers"
 _PAUSES = "|pauses"
@@ -92,11 +92,25 @@ def _holds_texts(value: Any) -> bool:
 
 
 class Thread:
+    """`records` are those within the step `last`. A fork from an earlier step has neither."""
+
     def __init__(
-        self, thread_id: str, records: Iterable[Record], codec: Codec, claim: Claim | None
+        self,
+        thread_id: str,
+        steps: StepLog,
+        last: Checkpoint | None,
+        records: Iterable[Record],
+        claim: Claim | None,
     ) -> None:
         self.id = thread_id
-        self.codec = codec
+        self.steps = steps
+        """Those of the outermost graph."""
+        self.last = last
+        self.codec = steps.codec
+        self.replacing: Set[str] = frozenset()
+        """The state keys whose stored values are not needed, as an update replaces them."""
+        self.subgraphs: dict[str, Checkpoint] = {}
+        """The last step of each, by path."""
         self.appended = 0
         self.stored: dict[str, list[Record]] = {}
         """What was there when the run began, by path."""
@@ -109,6 +123,8 @@ class Thread:
         self._answered_pauses: list[tuple[str, Pause]] = []
         self.pauses_left: list[Pause] = []
         """Those at the last step, for the next step to hold."""
+        if self.stored and last is None:
+            raise damaged("the thread has work from within a step, and no step")
         # All are read now, so that damage stops a run before its first write.
         for path, found in self.stored.items():
             if path == _ANSWERS:
@@ -116,24 +132,26 @@ class Thread:
                     self.answers.update(_read_answers(record))
             elif path == _PAUSES:
                 self._answered_pauses = [*map(_read_pause, found)]
-            elif path != "" and found[0].base:
-                read_texts(found)
+            elif found[0].base:
+                self.subgraphs[path] = read_steps(found, root=last)
                 self.children.setdefault(path.rpartition("|")[0], []).append(path)
-            elif path != "":
+            else:
                 self.noted_below.setdefault(path.rpartition("|")[0], []).append(path)
                 for record in found:
                     _note_texts(record)
-        if self.stored and "" not in self.stored:
-            raise damaged("the thread has work from within a step, and no step")
+
+    def step_log(self, path: str) -> StepLog:
+        return self.steps.below(path) if path else self.steps
 
     @property
     def mid_step(self) -> bool:
-        return any(self.stored)  # some path other than ""
+        return bool(self.stored)
 
     @cached_property
     def has_version_1(self) -> bool:
         """That format did not note when a call started, and named calls otherwise."""
-        return any(is_version_1(found[0 if path else -1]) for path, found in self.stored.items())
+        within = any(is_version_1(found[0]) for found in self.stored.values())
+        return within or (self.last is not None and self.last.is_version_1)
 
     @cached_property
     def _asked(self) -> set[str]:
@@ -167,8 +185,14 @@ class Thread:
         return [*pauses, self.within_step()] if self.pending else pauses
 
     def within_step(self) -> list[Record]:
-        paths = (path for path in self.stored if path not in ("", _PAUSES))
+        paths = (path for path in self.stored if path != _PAUSES)
         return [record for path in paths for record in self.stored[path]]
+
+    def stand_alone(self) -> None:
+        """Give subgraphs their whole state, to be stored where `last` is not loaded with them."""
+        for path, checkpoint in self.subgraphs.items():
+            if not is_version_1(self.stored[path][0]):
+                self.stored[path][0] = checkpoint.first().alone(path)
 
     def take_pauses(self) -> list[Pause]:
         pauses, self.pauses_left = self.pauses_left, []
@@ -179,7 +203,7 @@ class Thread:
         await self.append(make_record(_PAUSES, {"step": step_id, "records": self.within_step()}))
 
     def forget_below(self, path: str) -> None:
-        for known in (self.stored, self.children, self.noted_below):
+        for known in (self.stored, self.subgraphs, self.children, self.noted_below):
             for key in [key for key in known if f"{key}|".startswith(f"{path}|")]:
                 del known[key]
 

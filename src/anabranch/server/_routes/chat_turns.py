@@ -133,6 +133,9 @@ async def _rewind(
 ) -> tuple[StateSnapshot, list[Any]]:
     """For a message that is sent again, edited or not: the thread as it was before it."""
     service, message, base = service_of(request), turn.messages[-1], stored
+    if message.id in _ids(base):
+        joined = await service.find_message(request, turn.thread_id, message.id)
+        base = await service.state(request, turn.thread_id, joined) if joined else base
     while message.id in (ids := _ids(base)):
         if base.parent_config is None:  # it came with the thread's first input
             return base, [message, *map(RemoveMessage, ids[ids.index(message.id) + 1 :])]

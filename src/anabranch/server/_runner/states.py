@@ -32,4 +32,5 @@ async def load_history(graph: Graph[Any], key: str, limit: int, before: str | No
         await load_state(graph, key, before)
     if graph.storage == "none":
         return []
-    return list(await graph.load_history(place(key), place(key, before) if before else None, limit))
+    bound = place(key, before) if before else None
+    return [s async for s in graph.aget_state_history(place(key), before=bound, limit=limit)]

@@ -107,6 +107,14 @@ class Service:
         state = await load_state(graph, record.key, checkpoint_id)
         return await shown(graph, self._transformers, state, thread_id)
 
+    async def find_message(self, request: Request, thread_id: str, message_id: str) -> str | None:
+        """The id of the checkpoint at which a message joined the thread, if it is stored."""
+        record = await self._record(request, thread_id)
+        if record.graph is None:
+            return None
+        found = await self._graph(record.graph).afind_message(place(record.key), message_id)
+        return found["configurable"].get("checkpoint_id")
+
     async def history(
         self, request: Request, thread_id: str, limit: int, before: str | None = None
     ) -> list[StateSnapshot]:
