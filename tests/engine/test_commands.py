@@ -14,6 +14,7 @@ from anabranch import (
     Message,
     MessagesState,
     Overwrite,
+    RetryPolicy,
     StateGraph,
     ToolNode,
     interrupt,
@@ -162,3 +163,54 @@ async def test_a_graph_called_in_a_tool_hands_off_to_the_tools_graph():
 async def test_the_outermost_graph_has_no_parent():
     with pytest.raises(InvalidGraphError, match="only in a subgraph"):
         await starting(a=lambda _: transfer()).compile().ainvoke({"total": 0})
+
+
+@pytest.mark.parametrize("order", [("note", "clear"), ("clear", "note")])
+async def test_a_tools_overwrite_loses_no_other_calls_write(order):
+    def note():
+        return Command(update={"log": ["noted"]})
+
+    def clear():
+        return Command(update={"log": Overwrite([])})
+
+    graph = starting(tools=ToolNode([note, clear])).compile()
+    assert (await graph.ainvoke({"log": ["old"], **asking(*order)}))["log"] == ["noted"]
+
+
+async def test_two_commands_cannot_overwrite_one_key():
+    graph = starting(a=lambda _: [Command(update={"log": Overwrite([n])}) for n in "xy"]).compile()
+    with pytest.raises(InvalidUpdateError, match="Two commands of 'a' both gave 'log' an Over"):
+        await graph.ainvoke({"total": 0})
+
+
+@pytest.mark.parametrize("in_place_of_all", [Overwrite])
+async def test_a_tool_that_replaces_the_chat_leaves_each_call_one_result(in_place_of_all):
+    def pay():
+        return "Paid."
+
+    def trim(runtime):
+        kept = [runtime.state["messages"][-1], Message("tool", "Trimmed.", tool_call_id="trim")]
+        return Command(update={"messages": in_place_of_all(kept)})
+
+    graph = starting(tools=ToolNode([pay, trim])).compile()
+    output = await graph.ainvoke({"messages": ["old", *asking("pay", "trim")["messages"]]})
+    assert [message.text for message in output["messages"]] == ["", "Paid.", "Trimmed."]
+
+
+@pytest.mark.parametrize("saver", [lambda: None, InMemorySaver])
+async def test_a_retry_makes_no_finished_call_again(saver):
+    paid, failures = [], [ConnectionError()]
+
+    def pay():
+        paid.append(True)
+        return "Paid."
+
+    async def node(state):
+        update = await ToolNode([pay])(state)
+        if failures:
+            raise failures.pop()
+        return update
+
+    builder = StateGraph(Desk).add_node(node, retry_policy=RetryPolicy(0, jitter=False))
+    output = await builder.add_edge(START, "node").compile(saver()).ainvoke(asking("pay"), THREAD)
+    assert (paid, output["messages"][-1].text) == ([True], "Paid.")

@@ -94,6 +94,30 @@ def test_ctrl_c_reaches_the_node_itself():
     assert unwound == [True]
 
 
+def test_ctrl_c_in_a_tool_under_a_plain_hook_spares_later_runs():
+    def stuck():
+        signal.raise_signal(signal.SIGINT)
+
+    tools = ToolNode([stuck], wrap_tool_call=lambda request, execute: execute(request))
+    reply = Message("ai", tool_calls=[{"id": "1", "name": "stuck", "args": {}}])
+    with pytest.raises(KeyboardInterrupt):
+        only(tools, MessagesState).compile().invoke({"messages": [reply]})
+    assert only(lambda _: {"n": 1}).compile().invoke({}) == {"n": 1}
+
+
+async def test_an_exit_in_a_graph_that_a_worker_calls_reaches_that_worker():
+    def leave(state):
+        raise SystemExit(3)
+
+    def call(state):
+        try:
+            only(leave).compile().invoke({})
+        except SystemExit as exit:
+            return {"n": exit.code}
+
+    assert await only(call).compile().ainvoke({}) == {"n": 3}
+
+
 @pytest.mark.parametrize("busy_with", ["emitting", "a graph"])
 def test_a_timeout_around_a_subgraph_stops_its_plain_node(busy_with):
     began = threading.Event()

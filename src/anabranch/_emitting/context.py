@@ -114,6 +114,8 @@ class TaskContext:
     ledger: Ledger | None = None
     on_reply: Callable[[Any], None] | None = None
     """Is given each reply that the node begins to stream, from any thread."""
+    attempt = 1
+    """Which try this is, under a `RetryPolicy`."""
     threaded = False
     """Whether it holds one of the graph's threads."""
     alone = False
@@ -130,6 +132,8 @@ class TaskContext:
         self.outbox: Outbox | None = None
         self.handed_up: list[Command[Any]] = []
         """The commands that the graphs which it called have sent to their parent."""
+        self.answers: dict[str, tuple[int, Any]] = {}
+        """With no ledger: each finished tool call's answer, and the attempt that got it."""
 
     @property
     def id(self) -> str:

@@ -11,6 +11,7 @@ from anyio import (
     NoEventLoopError,
     create_task_group,
     from_thread,
+    get_cancelled_exc_class,
     to_thread,
 )
 from anyio.lowlevel import EventLoopToken, current_token
@@ -25,6 +26,17 @@ class _OtherLoop(Exception):
 def settle[T](outcome: Future[T], function: Callable[[], T]) -> None:
     try:
         outcome.set_result(function())
+    except BaseException as error:
+        outcome.set_exception(error)
+
+
+async def settle_awaited[T](outcome: Future[T], function: Callable[[], Awaitable[T]]) -> None:
+    """Even Ctrl-C and `SystemExit` are the caller's. Raised in a task, they would end the loop."""
+    try:
+        outcome.set_result(await function())
+    except get_cancelled_exc_class():
+        outcome.set_exception(RunAborted("This was cancelled before its end."))
+        raise
     except BaseException as error:
         outcome.set_exception(error)
 
@@ -64,18 +76,20 @@ def probe_worker() -> bool | None:
 def await_from_thread[T](token: EventLoopToken, function: Callable[[], Awaitable[T]]) -> T:
     """Await `function()` on the loop. From a worker thread, it is cancelled with that thread."""
 
-    async def call() -> T:
+    outcome: Future[T] = Future()
+
+    async def call() -> None:
         if current_token() != token:
             raise _OtherLoop
         # On asyncio, a task that joins a scope after its cancellation is not told of it
         # until it leaves a scope of its own.
         with CancelScope():
             pass
-        return await function()
+        await settle_awaited(outcome, function)
 
     try:
         # Given no token, anyio runs the call under the cancel scope that waits for this thread.
-        return from_thread.run(call, token=None if is_worker() else token)
+        from_thread.run(call, token=None if is_worker() else token)
     except CancelledError, token.backend_class.cancelled_exception_class():
         raise RunAborted("The node that made this call is being stopped.") from None
     except _OtherLoop:
@@ -84,3 +98,4 @@ def await_from_thread[T](token: EventLoopToken, function: Callable[[], Awaitable
         context = copy_context()
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(lambda: context.run(again)).result()
+    return outcome.result()

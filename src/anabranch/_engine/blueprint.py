@@ -8,7 +8,7 @@ from anabranch._engine.add_messages import add_messages
 from anabranch._engine.retry import RetryPolicy
 from anabranch._engine.schema import Reducer, Schema, fields_of
 from anabranch._engine.state import as_one_write, collision
-from anabranch._protocol.commands import END, Command, Send
+from anabranch._protocol.commands import END, Command, Send, overwrites
 from anabranch._protocol.errors import CheckpointError, InvalidGraphError, InvalidUpdateError
 from anabranch._protocol.messages import Message
 from anabranch._protocol.snapshot import detach
@@ -156,7 +156,7 @@ class Blueprint:
     def join_updates(
         self, node: Node, updates: Sequence[Mapping[str, Any]], *, last_wins: bool = False
     ) -> dict[str, Any]:
-        """Several updates of one task, as one."""
+        """Several updates of one task, as one. They are side by side, unless the `last_wins`."""
         writes: dict[str, list[Any]] = {}
         for update in updates:
             for key, value in update.items():
@@ -164,6 +164,10 @@ class Blueprint:
         joined = {}
         for key, values in writes.items():
             if key in self.reducers:
+                if not last_wins:
+                    if sum(map(overwrites, values)) > 1:
+                        raise collision(f"Two commands of {node.name!r}", key, True)
+                    values.sort(key=overwrites, reverse=True)
                 joined[key] = as_one_write(self.reducers[key], values)
             elif last_wins or len(values) == 1:
                 joined[key] = values[-1]

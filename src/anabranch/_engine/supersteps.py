@@ -180,7 +180,9 @@ class Supersteps:
         if self._blueprint.defers:
             for name in [name for name in names if nodes[name].defer]:
                 names.remove(name)
-                self._arrived[Join(frozenset(), name)] = set()  # a join that the end fills
+                # A join that the end fills. It notes who led there, as a router may choose again.
+                leaders = {t.node for t in done if name in t.spec.targets or name in t.goto}
+                self._arrived.setdefault(Join(frozenset(), name), set()).update(leaders or [name])
         if self._arrived and not (names or sends or others_due):
             names = self._last_to_run()
         tasks: list[Task] = []

@@ -63,17 +63,14 @@ class Task(TaskContext):
             self._emit_start(state)
         token = current_task.set(self)
         try:
-            attempt = 1
             while True:
                 try:
                     result = await self._call(blueprint, state)
                     break
                 except self.graph.token.backend_class.cancelled_exception_class() as stray:
-                    await self._back_off(await self._as_failure(stray), attempt)
-                    attempt += 1
+                    await self._back_off(await self._as_failure(stray))
                 except (Exception, BaseExceptionGroup) as error:
-                    await self._back_off(failures_first(error), attempt)
-                    attempt += 1
+                    await self._back_off(failures_first(error))
             self.on_reply = None  # the replies that it returns whole are no drafts
             update = self.read_result(blueprint, result)
             self.flush()
@@ -244,7 +241,7 @@ class Task(TaskContext):
         failure.__cause__ = cancelled
         return failure
 
-    async def _back_off(self, error: BaseException, attempt: int) -> None:
+    async def _back_off(self, error: BaseException) -> None:
         """Wait for the next attempt, or raise `error` if there is none."""
         if not isinstance(error, Exception):
             raise error
@@ -252,10 +249,11 @@ class Task(TaskContext):
             # This is how a thread unwinds when its node is cancelled. It is no failure.
             await checkpoint_if_cancelled()
         policy = next((policy for policy in self.spec.retries if policy.covers(error)), None)
-        if policy is None or attempt >= policy.max_attempts:
+        if policy is None or self.attempt >= policy.max_attempts:
             raise error
-        if (delay := policy.delay_after(attempt, error)) is None:
+        if (delay := policy.delay_after(self.attempt, error)) is None:
             raise error
+        self.attempt += 1
         self.handed_up.clear()
         await sleep(delay)
         if self.ledger is not None:

@@ -50,6 +50,11 @@ class Writes:
     items: tuple[Any, ...]
 
 
+def overwrites(write: Any) -> bool:
+    """Whether a write is an `Overwrite`, or holds one. Such a write comes first in its step."""
+    return Overwrite in map(type, write.items if type(write) is Writes else (write,))
+
+
 class RunConfig(TypedDict, total=False):
     recursion_limit: int
     """The most supersteps that one graph may take. The default is 10,000."""

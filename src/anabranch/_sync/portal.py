@@ -10,7 +10,7 @@ from functools import partial
 from threading import Lock, Thread, get_ident
 from typing import Any, NamedTuple
 
-from anyio import CancelScope, RunFinishedError, from_thread, get_cancelled_exc_class
+from anyio import CancelScope, RunFinishedError, from_thread
 from anyio.lowlevel import EventLoopToken, current_token
 
 from anabranch._emitting.calling_thread import CallingThread
@@ -20,8 +20,7 @@ from anabranch._emitting.context import (
     offered_thread,
     shared_loop_threads,
 )
-from anabranch._emitting.workers import await_from_thread, is_worker
-from anabranch._protocol.errors import RunAborted
+from anabranch._emitting.workers import await_from_thread, is_worker, settle_awaited
 
 Job = Callable[[], Coroutine[Any, Any, None]]
 Launch = Callable[[Job], object]
@@ -89,7 +88,7 @@ class Loop(NamedTuple):
                 if caller is not None and caller.errand is not None:
                     caller.errand.tie(scope)
                 if outcome.set_running_or_notify_cancel():
-                    await _settle(outcome, function)
+                    await settle_awaited(outcome, function)
 
         try:
             (launch or self.launch)(job)
@@ -110,16 +109,6 @@ class Loop(NamedTuple):
                 "This call would block the event loop that it needs. In an async node, a router "
                 "or a transformer, use `await graph.ainvoke(...)` or `async with`."
             )
-
-
-async def _settle[T](outcome: Future[T], function: Callable[[], Awaitable[T]]) -> None:
-    try:
-        outcome.set_result(await function())
-    except get_cancelled_exc_class():
-        outcome.set_exception(RunAborted("This was cancelled before its end."))
-        raise
-    except BaseException as error:  # even SystemExit is the caller's, and must not end the loop
-        outcome.set_exception(error)
 
 
 class _SharedLoop:

@@ -66,12 +66,22 @@ class ToolNode:
         ledgers = [task.ledger and task.ledger.next_call(each.call) for each in calls]
         limit = task.graph.config.get("max_concurrency") or len(calls)
 
+        async def answer(position: int, each: Exchange) -> Answer:
+            if task.ledger is not None:
+                return await answer_once(setting, each, ledgers[position])
+            name = f"{each.reply.id} {position} {each.call}"
+            found: Answer | None
+            attempt, found = task.answers.get(name, (task.attempt, None))
+            if found is None or attempt == task.attempt:
+                task.answers[name] = task.attempt, (found := await answer_once(setting, each, None))
+            return found
+
         async def work(own: Iterable[tuple[int, Exchange]], siblings: CancelScope) -> None:
             try:
                 for position, call in own:
                     await demand(task.graph.sink)
                     try:
-                        results[position] = await answer_once(setting, call, ledgers[position])
+                        results[position] = await answer(position, call)
                     except BaseException as error:
                         if (interrupts := interrupts_in(error)) is None:
                             raise

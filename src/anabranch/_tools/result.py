@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from anabranch._protocol.commands import Command, Send
+from anabranch._protocol.commands import Command, Overwrite, Send
 from anabranch._protocol.errors import ToolError
 from anabranch._protocol.langchain import is_langchain
 from anabranch._protocol.messages import Message, to_message
@@ -58,7 +58,8 @@ def _answers(item: Any, call_id: str | None) -> bool:
 
 def _writes(command: Command[Any]) -> dict[str, list[Any]]:
     update = command.update if isinstance(command.update, Mapping) else {}
-    return {key: write if isinstance(write, list) else [write] for key, write in update.items()}
+    writes = {key: w.value if type(w) is Overwrite else w for key, w in update.items()}
+    return {key: write if isinstance(write, list) else [write] for key, write in writes.items()}
 
 
 def _results_in(command: Command[Any], call_id: str | None) -> list[Any]:
@@ -77,7 +78,9 @@ def _for(message: Message, command: Command[Any]) -> Command[Any]:
     for key, items in _writes(command).items():
         if any(_answers(item, call_id) for item in items):
             kept = [item for item in items if command.graph or not _answers(item, call_id)]
-            write = [message if _answers(item, call_id) else item for item in kept]
+            write: Any = [message if _answers(item, call_id) else item for item in kept]
+            if type(command.update[key]) is Overwrite:
+                write = Overwrite(write)
             return replace(command, update={**command.update, key: write})
     return command
 
