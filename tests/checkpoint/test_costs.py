@@ -1,8 +1,10 @@
 """What a turn reads, writes and encodes follows the turn, and the cache never shows through."""
 
 import operator
+import pickle
 import re
-from dataclasses import dataclass, make_dataclass, replace
+from copy import copy, deepcopy
+from dataclasses import asdict, dataclass, make_dataclass, replace
 from typing import Annotated, Any, TypedDict
 
 import anyio
@@ -204,11 +206,16 @@ async def test_edits_of_an_input_an_output_or_a_snapshot_stay_there():
     assert await graph.ainvoke({}, T) == mixed() == (await graph.aget_state(T)).values
 
 
-async def test_a_stored_message_can_be_taken_apart_before_it_is_read():
+def pickled(message):
+    return pickle.loads(pickle.dumps(message))
+
+
+@pytest.mark.parametrize("use", [take_apart, copy, deepcopy, pickled, replace, asdict, repr])
+async def test_a_stored_message_is_whole_before_it_is_read(use):
     graph = chain(Mixed, keep=lambda state: None).compile(InMemorySaver())
     await graph.ainvoke(mixed(), T)
     (message,) = (await graph.aget_state(T)).values["messages"]
-    assert take_apart(message) == take_apart(mixed()["messages"][0])
+    assert use(message) == use(mixed()["messages"][0])
 
 
 @pytest.mark.parametrize("padding", ["", LONG * 20], ids=["small", "large"])
