@@ -26,7 +26,7 @@ def tools_of(world, ask):
 
 
 class Agent:
-    native = joins_calls = True
+    native = True
     nested = False
     server_options = frozendict()
 

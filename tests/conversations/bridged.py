@@ -19,8 +19,6 @@ class BridgedAgent:
     def __init__(self, api, world, chance):
         # One task for each call, as `create_agent` has it, or one for all of a reply's calls.
         apart = chance.random() < 0.5
-        self.joins_calls = apart
-        """Within one task, LangGraph pauses at a question, and lets the other calls run on."""
         # LangGraph runs the calls of a flawed reply, and matches a task's answers by their order.
         self.provider = Provider(api, world, chance, flawed=False, most_questions=3 if apart else 1)
         tools = [*map(tool, tools_of(world, interrupt))]

@@ -219,7 +219,7 @@ class Player:
         """A second client sends while the run has the thread, and is turned away."""
         # LangGraph's savers take no claims, so only the server keeps its runs apart.
         guarded = self.agent.native or not isinstance(self.client, InProcess)
-        if guarded and (self.agent.joins_calls or self.world.cut.moment == "chunk"):
+        if guarded:
             self.steps.append("intrude")
             with suppress(Busy):
                 error = await self.other.run(Request(self._message()), bool)

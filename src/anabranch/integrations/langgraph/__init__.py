@@ -25,6 +25,7 @@ from anabranch.integrations.langgraph._pump import Pump
 from anabranch.integrations.langgraph._returned import Returned
 from anabranch.integrations.langgraph._savers import with_async_saver
 from anabranch.integrations.langgraph._sqlite import sqlite_saver
+from anabranch.integrations.langgraph._transformers import adapted
 from anabranch.integrations.langgraph._unfinished import Thread
 from anabranch.integrations.langgraph._watcher import given_name
 from anabranch.integrations.langgraph._witness import Witness
@@ -49,6 +50,8 @@ class LangGraphBridge(ExternalGraph[Any]):
             output_keys=None if isinstance(keys, str) else tuple(keys),
             stream_transformers=stream_transformers,
         )
+        factories = adapted([*graph.stream_transformers, *self.stream_transformers])
+        self._info = self._info._replace(transformers=tuple(dict.fromkeys(factories)))
         self._use(graph)
         self.config = graph.config or {}
         self._options = options

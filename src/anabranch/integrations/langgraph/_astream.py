@@ -16,15 +16,21 @@ def with_handler(config: Any, handler: BaseCallbackHandler) -> Any:
 
 
 def astream(
-    graph: Any, input: Any, config: Any, handler: BaseCallbackHandler, **options: Any
+    graph: Any,
+    input: Any,
+    config: Any,
+    handler: BaseCallbackHandler,
+    *,
+    subgraphs: bool,
+    **options: Any,
 ) -> AsyncGenerator[Any]:
-    """The v2 parts of every depth, with each snapshot as a dict."""
+    """The v2 parts of a run, with each snapshot as a dict."""
     config = with_handler(config, handler)
     # v2 forces every snapshot, a subgraph's too, into the root's schema class, and so raises or
     # drops keys. No option turns that off. v1, public and the default, has the same parts intact.
     version = "v1" if _has_class_schema(graph) else "v2"
-    stream = graph.astream(input, config, version=version, subgraphs=True, **options)
-    return _from_v1(stream) if version == "v1" else stream
+    stream = graph.astream(input, config, version=version, subgraphs=subgraphs, **options)
+    return _from_v1(stream, subgraphs) if version == "v1" else stream
 
 
 def _has_class_schema(graph: object) -> bool:
@@ -36,9 +42,10 @@ def _has_class_schema(graph: object) -> bool:
     )
 
 
-async def _from_v1(stream: AsyncGenerator[Any]) -> AsyncGenerator[Any]:
+async def _from_v1(stream: AsyncGenerator[Any], subgraphs: bool) -> AsyncGenerator[Any]:
     async with aclosing(stream):
-        async for namespace, mode, data in stream:
+        async for chunk in stream:
+            namespace, mode, data = chunk if subgraphs else ((), *chunk)
             part = {"type": mode, "ns": namespace, "data": data}
             if mode == "values" and isinstance(data, dict):
                 part["interrupts"] = data.pop("__interrupt__", ())

@@ -4,7 +4,6 @@ import asyncio  # noqa: TID251
 import os
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Future
 from contextvars import copy_context
 from functools import cache
 from threading import Lock, Thread
@@ -15,7 +14,7 @@ from anyio.lowlevel import checkpoint_if_cancelled, current_token
 from langchain_core.runnables.config import var_child_runnable_config
 
 from anabranch import RunAborted
-from anabranch.integrations.langgraph._executor import join_threads, note_threads
+from anabranch.integrations.langgraph._strays import Strays
 
 _starting = Lock()
 
@@ -66,7 +65,7 @@ class Job[T]:
     def __init__(self, function: Callable[[], Awaitable[T]]) -> None:
         self._function = function
         self._task: asyncio.Task[None] | None = None
-        self._threads: set[Future[None]] = set()
+        self._strays = Strays()
         self._value: T
         self._error: BaseException | None = None
 
@@ -89,7 +88,7 @@ class Job[T]:
             await on_loop(self._join())
 
     async def _work(self) -> None:
-        note_threads(self._threads)
+        self._strays.watch()
         if "checkpoint_ns" in (var_child_runnable_config.get() or {}).get("configurable", ()):
             var_child_runnable_config.set(None)  # inside another graph's node, stay a run apart
         try:
@@ -99,9 +98,12 @@ class Job[T]:
         except BaseException as error:  # even SystemExit is the caller's, and must not end the loop
             self._error = error
 
+    def _has_strays(self) -> bool:
+        return bool(self._strays.tasks or self._strays.threads)
+
     async def _join(self) -> None:
-        if (task := self._task) is None or (task.done() and not self._threads):
-            return
+        if (task := self._task) is None or (task.done() and not self._has_strays()):
+            return self._strays.release()
         task.cancel()
         joining = asyncio.create_task(self._wait_for_all())
         cancelled = None
@@ -115,7 +117,8 @@ class Job[T]:
 
     async def _wait_for_all(self) -> None:
         await self.wait()
-        await join_threads(self._threads)
+        await self._strays.join()
+        self._strays.release()
 
 
 async def call[T](function: Callable[[], Awaitable[T]]) -> T:

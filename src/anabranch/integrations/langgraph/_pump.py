@@ -22,6 +22,7 @@ MAX_BATCH = 1024
 WIDE = 16
 """More starts and ends of subgraphs than this, with no pause between, are a wide fan-out."""
 # The output, the pauses, the steps and the watcher's notes come by these, asked for or not.
+# A run that nobody watches needs only the root's output and pauses, and its feeder asks for those.
 _NEEDED_MODES = ("values", "updates", "tasks", "custom")
 
 
@@ -45,9 +46,16 @@ class Pump:
     ) -> None:
         self._feeder, self._witness = feeder, witness
         self._batch: list[StreamPart] = []
-        watcher, modes = Watcher(), [*{*_NEEDED_MODES, *feeder.modes}]
+        watcher, modes = Watcher(), [*{*(_NEEDED_MODES if feeder.watched else ()), *feeder.modes}]
         self._astream = partial(
-            astream, graph, input, config, watcher, stream_mode=modes, **options
+            astream,
+            graph,
+            input,
+            config,
+            watcher,
+            stream_mode=modes,
+            subgraphs=feeder.watched,
+            **options,
         )
         self._on_asyncio = on_asyncio()
         self._start_afresh()

@@ -1,5 +1,6 @@
 """Turns the `messages` parts of one LangGraph run into our message events."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,11 +8,14 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 
 from anabranch import Message, MessageWriter, RunAborted, SourceError
 from anabranch.integrations.langchain._chunks import ChunkReader
-from anabranch.integrations.langgraph._watcher import Namespace, task_of
+from anabranch.integrations.langgraph._watcher import Namespace, Watcher, task_of
 
 type Data = tuple[dict[str, Any], dict[str, Any]]
 type _Key = tuple[Namespace, str | None, str | None]
 """The graph, the task and the message's id."""
+
+_MINTED = re.compile(r"(lc_)?[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+"""An id made up for a chunk that had none, as under a model's `astream_events(version="v3")`."""
 
 
 class _OpenReply:
@@ -19,6 +23,8 @@ class _OpenReply:
         self.key = key
         self.source = metadata
         self.task_id = task_of(metadata)
+        self.nameless = False
+        """Whether its chunks come with no id. Its model then sends it once more, whole."""
         self.writer = MessageWriter(id=key[2], metadata={**metadata, "task_id": self.task_id})
         self.reader = ChunkReader(self.writer)
 
@@ -31,13 +37,18 @@ def is_from_model(metadata: Mapping[str, Any]) -> bool:
 class Replies:
     """One per run. Its methods give the `(payload, metadata)` of `messages` events."""
 
-    def __init__(self, heard: Callable[[str, Message], None]) -> None:
+    def __init__(self, heard: Callable[[str, Message], None], watcher: Watcher) -> None:
         self._heard = heard
         """Is told each reply as it ends, with the id of its task."""
         self._open: dict[_Key, _OpenReply] = {}
         self._latest: _OpenReply | None = None
         """The next chunk is nearly always its own."""
         self._tasks: dict[str, dict[_Key, None]] = {}
+        self._model_calls = watcher.model_calls
+        self._counted: set[str | None] = set()
+        """The ids of the replies whose usage has been given without them."""
+        self._said: dict[tuple[Namespace, str | None], list[tuple[_OpenReply, Message]]] = {}
+        """What the models of each running node have said."""
 
     def feed(
         self, namespace: Namespace, message: BaseMessage, metadata: Mapping[str, Any]
@@ -47,13 +58,71 @@ class Replies:
             return []
         reply = self._latest
         if reply is None or reply.source is not metadata or reply.key[2] != message.id:
-            key = (namespace, metadata.get("langgraph_checkpoint_ns"), message.id)
-            reply = self._latest = self._open.get(key) or self._start(key, metadata)
-        if reply.reader.read(message):
-            reply.writer.finish()
-            self._forget(reply.key)
-            self._heard(reply.task_id, reply.writer.message)
-        return reply.writer.take()
+            if (reply := self._find(namespace, message, metadata)) is None:
+                return []
+            self._latest = reply
+        if reply.nameless and not isinstance(message, AIMessageChunk):
+            message = AIMessageChunk(content="", chunk_position="last")
+        if not reply.reader.read(message):
+            return reply.writer.take()
+        reply.writer.finish()
+        self._forget(reply.key)
+        self._heard(reply.task_id, whole := reply.writer.message)
+        if is_from_model(metadata):
+            node = namespace, metadata.get("langgraph_node")
+            self._said.setdefault(node, []).append((reply, whole))
+        events = reply.writer.take()
+        if reply.key[2] in self._counted and "usage" in (finish := events[-1][0]):
+            finish["counted_usage"] = finish.pop("usage")
+        return events
+
+    def count(self, message: BaseMessage, metadata: Mapping[str, Any]) -> list[Data]:
+        """The events of a hidden reply with just the usage of this one, which is withheld."""
+        if not isinstance(message, AIMessage) or not message.usage_metadata:
+            return []
+        if isinstance(message, AIMessageChunk) and is_from_model(metadata):
+            if _MINTED.fullmatch(message.id or ""):
+                return []
+        elif message.id in self._counted:
+            return []
+        self._counted.add(message.id)
+        kept = {"task_id": task_of(metadata), "langgraph_node": metadata.get("langgraph_node")}
+        writer = MessageWriter(metadata={**kept, "hidden": True})
+        ChunkReader(writer).read(AIMessageChunk(content="", usage_metadata=message.usage_metadata))
+        writer.finish()
+        return writer.take()
+
+    def _find(
+        self, namespace: Namespace, message: AIMessage, metadata: Mapping[str, Any]
+    ) -> _OpenReply | None:
+        """The reply that this starts or adds to. None if it only repeats one that has ended."""
+        key = (namespace, metadata.get("langgraph_checkpoint_ns"), message.id)
+        if key in self._open:
+            return self._open[key]
+        said = self._said.get((namespace, metadata.get("langgraph_node")), [])
+        if not is_from_model(metadata):
+            # A node may read a model, and return what it said as a new message.
+            repeats = any(_says_the_same(message, whole) for _, whole in said)
+            return None if repeats else self._start(key, metadata)
+        # All parts of one model call share one metadata object.
+        others = (self._open[other] for other in self._tasks.get(task_of(metadata), ()))
+        ours = [reply for reply in others if reply.source is metadata]
+        if not isinstance(message, AIMessageChunk):
+            if any(reply.nameless and reply.source is metadata for reply, _ in said):
+                return None
+            return next((r for r in ours if r.nameless), None) or self._start(key, metadata)
+        if not _MINTED.fullmatch(message.id or "") or id(metadata) not in self._model_calls:
+            return self._start(key, metadata)
+        name = f"lc_run--{self._model_calls[id(metadata)][1]}"  # as LangChain will name it
+        reply = ours[0] if ours else self._start((*key[:2], name), metadata)
+        reply.nameless = True
+        return reply
+
+    def forget_task(self, namespace: Namespace, node: str, task_id: str) -> None:
+        """A task has ended, and all that it returned has been read."""
+        said = self._said.pop((namespace, node), ())
+        if left := [each for each in said if each[0].task_id != task_id]:
+            self._said[namespace, node] = left
 
     def end_task(
         self, task_id: str, error: BaseException | None = None
@@ -108,3 +177,11 @@ class Replies:
 
 def _is_stand_in(key: _Key) -> bool:
     return (key[2] or "").startswith("lc_run-")
+
+
+def _says_the_same(message: AIMessage, streamed: Message) -> bool:
+    def calls(reply: Any) -> list[tuple[Any, ...]]:
+        return [(call["id"], call["name"], call["args"]) for call in reply.tool_calls]
+
+    same = message.text == streamed.text and calls(message) == calls(streamed)
+    return same and bool(streamed.text or streamed.tool_calls)

@@ -43,8 +43,12 @@ class Returned:
         self._known.add(message.id)
         return False
 
+    def withholds(self, message: Any) -> bool:
+        """Whether this message waits to be seen in a public key, which it may never be."""
+        return message.id in self._waiting
+
     def due(self, mode: str, namespace: Namespace, data: Any) -> Iterator[_Part]:
-        """The replies to stream just before this part."""
+        """The replies that are new in this part. Stream those just before it that do not wait."""
         if mode == "values" and namespace not in self._begun:
             self._begun.add(namespace)
             self._known |= {r.id for _, r in _replies_in(data) if r.id not in self._waiting}
@@ -55,7 +59,7 @@ class Returned:
                     if reply.id in self._known:
                         continue
                     if key in self._private_in(namespace):
-                        self._waiting.setdefault(reply.id, {})
+                        yield reply, self._waiting.setdefault(reply.id, {})
                     else:
                         self._known.add(reply.id)
                         yield reply, {**self._waiting.pop(reply.id, {}), "langgraph_node": node}

@@ -1,11 +1,12 @@
 """Announces subgraphs and their outcomes, from the watcher's notes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
 
 from anabranch import ErrorText, RunAborted, StreamPart
+from anabranch.integrations.langgraph._transformers import adapted
 from anabranch.integrations.langgraph._watcher import Namespace, Note
 
 
@@ -24,7 +25,8 @@ class Outlet(Protocol):
 class Subgraphs:
     """A subgraph's first parts come just before the note with its name, and wait for it."""
 
-    def __init__(self, outlet: Outlet) -> None:
+    def __init__(self, outlet: Outlet, transformers: Mapping[Namespace, tuple[Any, ...]]) -> None:
+        self._transformers = transformers
         self._outlet = outlet
         self.open: set[Namespace] = {()}
         self._held: dict[Namespace, list[StreamPart]] = {}
@@ -46,7 +48,10 @@ class Subgraphs:
         data: dict[str, Any] = {"event": "started", "graph_name": note.name}
         if note.tool_call_id is not None:
             data["cause"] = {"type": "toolCall", "tool_call_id": note.tool_call_id}
-        self._outlet.announce({"type": "lifecycle", "ns": note.namespace, "data": data})
+        if note.agent_name is not None:
+            data["agent_name"] = note.agent_name
+        part: StreamPart = {"type": "lifecycle", "ns": note.namespace, "data": data}
+        self._outlet.announce({**part, "transformers": adapted(note.transformers)})
         self._open(note.namespace)
 
     def _end(self, note: Note) -> None:
@@ -72,6 +77,8 @@ class Subgraphs:
 
     def _release(self, namespace: Namespace) -> None:
         """Let it start unannounced. It then ends with its parent's task."""
+        task = namespace[:-1] if namespace[-1].isdigit() else namespace
+        self._held[namespace][0]["transformers"] = adapted(self._transformers.get(task, ()))
         self._open(namespace)
         self._unnamed.add(namespace)
 

@@ -1,12 +1,12 @@
 """Turns LangGraph's stream parts into ours, as each arrives."""
 
-from collections.abc import AsyncIterable, Collection, Iterable
+from collections.abc import AsyncIterable, Collection, Iterable, Iterator
 from typing import Any
 
 from langchain_core.messages import AIMessageChunk, ToolMessage
 
 from anabranch import ExternalGraph, RunAborted, StreamPart
-from anabranch.integrations.langgraph._replies import Replies
+from anabranch.integrations.langgraph._replies import Data, Replies
 from anabranch.integrations.langgraph._returned import Returned
 from anabranch.integrations.langgraph._subgraphs import Outlet, Subgraphs, error_text
 from anabranch.integrations.langgraph._watcher import CallKey, Namespace, Note, Watcher, task_of
@@ -28,8 +28,8 @@ class Translator:
         self._watcher = watcher
         self._wants_tools = "tools" in modes
         self._wants_replies = "messages" in modes
-        self._subgraphs = Subgraphs(outlet)
-        self._replies = Replies(witness.heard)
+        self._subgraphs = Subgraphs(outlet, watcher.transformers)
+        self._replies = Replies(witness.heard, watcher)
         self._witness = witness
         self._returned = returned
         self._tool_calls: set[CallKey] = set()
@@ -38,7 +38,7 @@ class Translator:
 
     async def read(self, parts: AsyncIterable[Any]) -> None:
         """Pass every part on. Pause before each step of the root, and whenever `put` asks."""
-        outlet, ahead = self._outlet, False
+        outlet, apart, ahead = self._outlet, self._watcher.apart, False
         async for part in parts:
             mode, namespace, data = part["type"], part["ns"], part["data"]
             if (mode == "tasks" and not namespace and self._starts_step(data)) or ahead:
@@ -52,19 +52,30 @@ class Translator:
                     ahead = put(part)
             elif mode == "messages":
                 message, metadata = data
+                if apart and self._watcher.is_apart(metadata):
+                    self._close(((), event) for event in self._replies.count(message, metadata))
+                    continue
                 if type(message) is not AIMessageChunk and message.type == "tool":
                     self._tool_message(namespace, message, metadata)
-                if not self._returned.keeps(namespace, message, metadata):
-                    for event in self._replies.feed(namespace, message, metadata):
-                        ahead = put({"type": "messages", "ns": namespace, "data": event})
-            else:
-                for reply in (
-                    self._returned.due(mode, namespace, data) if self._wants_replies else ()
-                ):
-                    for event in self._replies.feed(namespace, *reply):
-                        put({"type": "messages", "ns": namespace, "data": event})
+                if self._returned.keeps(namespace, message, metadata):
+                    withheld = self._returned.withholds(message)
+                    events = self._replies.count(message, metadata) if withheld else []
+                else:
+                    events = self._replies.feed(namespace, message, metadata)
+                for event in events:
+                    ahead = put({"type": "messages", "ns": namespace, "data": event})
+            elif mode != "tools" or (namespace, str(data["tool_call_id"])) not in apart:
+                for event in self._due(mode, namespace, data) if self._wants_replies else ():
+                    put({"type": "messages", "ns": namespace, "data": event})
                 self._rewrite(part, mode, namespace, data)
                 ahead = put(part)
+
+    def _due(self, mode: str, namespace: Namespace, data: Any) -> Iterator[Data]:
+        for reply, metadata in self._returned.due(mode, namespace, data):
+            if self._returned.withholds(reply):
+                yield from self._replies.count(reply, metadata)
+            else:
+                yield from self._replies.feed(namespace, reply, metadata)
 
     def _starts_step(self, task: dict[str, Any]) -> bool:
         """Whether this task opens a step of the root, whose nodes have not run yet."""
@@ -86,6 +97,7 @@ class Translator:
             part["data"] = _detached(data)
             if mode == "tasks" and "result" in data:
                 self._subgraphs.end_task(namespace, data)
+                self._replies.forget_task(namespace, data["name"], data["id"])
                 error = part["data"]["error"]
                 self._close(self._replies.end_task(data["id"], getattr(error, "exception", None)))
 
@@ -102,8 +114,7 @@ class Translator:
         self._subgraphs.settle()
         self._witness.forget()
         self._tool_calls.clear()
-        self._watcher.tool_tasks.clear()
-        self._watcher.tool_errors.clear()
+        self._watcher.forget()
 
     def _put(self, part: StreamPart) -> bool:
         if part["ns"] in self._subgraphs.open:

@@ -201,8 +201,7 @@ class Thread:
         return [*_with_results(chat, results), *(r for r in replies if r.id not in known)]
 
     def _verdict(self, call_id: str, calls: Mapping[str, CallState], note: _Note) -> str:
-        # Only a `ToolNode` is sure to report its calls. Once one has asked a question, it lets
-        # the others go on unwatched.
+        # Only a `ToolNode` is sure to report its calls.
         never_started = not calls and _has_tool_node(self._graph)
         return (
             NEVER_RAN
