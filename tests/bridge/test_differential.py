@@ -6,6 +6,7 @@ The differences allowed here are those that docs/migration.md lists.
 import json
 import re
 from collections import defaultdict
+from contextlib import suppress
 from itertools import pairwise
 
 import anyio
@@ -373,6 +374,8 @@ def as_v3_shows_it(scope):
 def as_v3_lifecycle(event):
     if not isinstance(event, dict):
         return event
+    assert event.get("agent_name", "met") == "met"
+    event = {key: value for key, value in event.items() if key != "agent_name"}
     if event["event"] == "started":
         return event | {"trigger_call_id": "ID"}
     assert event["graph_name"]
@@ -414,3 +417,33 @@ async def test_state_keeps_a_replys_content_as_ainvoke_does():
     invoked, bridged, v3 = (state["messages"][-1].content for state in states)
     assert invoked == bridged == "Hello"
     assert v3 == [{"type": "text", "text": "Hello", "index": 0}]
+
+
+def catches(state):
+    with suppress(ValueError):
+        chain(inner=fail).invoke(state)
+
+
+def calls_twice(state):
+    for _ in range(2):
+        chain(inner=lambda state: {}).invoke(state)
+
+
+def named(state):
+    builder = StateGraph(MessagesState).add_node("n", lambda state: {}).add_edge(START, "n")
+    builder.compile(name="clerk").invoke(state)
+
+
+@pytest.mark.parametrize(
+    ("node", "in_v3", "bridged"),
+    [
+        (catches, [("a", "completed")], [("a", "failed")]),
+        (calls_twice, [("a", "completed")], [("a", "completed")] * 2),
+        (named, [("a", "completed")], [("clerk", "completed")]),
+    ],
+)
+async def test_the_listed_differences_in_subgraphs(node, in_v3, bridged):
+    for library, expected in ((theirs, in_v3), (ours, bridged)):
+        async with await start_run(library, chain(a=node), HELLO) as run:
+            children = [child async for child in run.subgraphs]
+        assert [(child.graph_name, child.status) for child in children] == expected

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any
 
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
@@ -13,6 +14,7 @@ from anabranch.integrations.langgraph._watcher import Namespace, Watcher, task_o
 type Data = tuple[dict[str, Any], dict[str, Any]]
 type _Key = tuple[Namespace, str | None, str | None]
 """The graph, the task and the message's id."""
+type _Said = tuple[_OpenReply, Message]
 
 _MINTED = re.compile(r"(lc_)?[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 """An id made up for a chunk that had none, as under a model's `astream_events(version="v3")`."""
@@ -47,8 +49,8 @@ class Replies:
         self._model_calls = watcher.model_calls
         self._counted: set[str | None] = set()
         """The ids of the replies whose usage has been given without them."""
-        self._said: dict[tuple[Namespace, str | None], list[tuple[_OpenReply, Message]]] = {}
-        """What the models of each running node have said."""
+        self._said: dict[tuple[Namespace, str | None], dict[str, list[_Said]]] = {}
+        """What the models of each running node have said, by task."""
 
     def feed(
         self, namespace: Namespace, message: BaseMessage, metadata: Mapping[str, Any]
@@ -70,7 +72,7 @@ class Replies:
         self._heard(reply.task_id, whole := reply.writer.message)
         if is_from_model(metadata):
             node = namespace, metadata.get("langgraph_node")
-            self._said.setdefault(node, []).append((reply, whole))
+            self._said.setdefault(node, {}).setdefault(reply.task_id, []).append((reply, whole))
         events = reply.writer.take()
         if reply.key[2] in self._counted and "usage" in (finish := events[-1][0]):
             finish["counted_usage"] = finish.pop("usage")
@@ -99,7 +101,9 @@ class Replies:
         key = (namespace, metadata.get("langgraph_checkpoint_ns"), message.id)
         if key in self._open:
             return self._open[key]
-        said = self._said.get((namespace, metadata.get("langgraph_node")), [])
+        tasks = self._said.get((namespace, metadata.get("langgraph_node")), {})
+        # A reply that was taken from an update comes with no task.
+        said = tasks.get(task_of(metadata), ()) if key[1] else chain.from_iterable(tasks.values())
         if not is_from_model(metadata):
             # A node may read a model, and return what it said as a new message.
             repeats = any(_says_the_same(message, whole) for _, whole in said)
@@ -120,9 +124,10 @@ class Replies:
 
     def forget_task(self, namespace: Namespace, node: str, task_id: str) -> None:
         """A task has ended, and all that it returned has been read."""
-        said = self._said.pop((namespace, node), ())
-        if left := [each for each in said if each[0].task_id != task_id]:
-            self._said[namespace, node] = left
+        if tasks := self._said.get((namespace, node)):
+            tasks.pop(task_id, None)
+            if not tasks:
+                del self._said[namespace, node]
 
     def end_task(
         self, task_id: str, error: BaseException | None = None
