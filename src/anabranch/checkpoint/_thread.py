@@ -124,6 +124,7 @@ class Thread:
         self.pauses_left: list[Pause] = []
         """Those at the last step, for the next step to hold."""
         if self.stored and last is None:
+            read_body(next(iter(self.stored.values()))[0])  # a damaged path is the likelier cause
             raise damaged("the thread has work from within a step, and no step")
         # All are read now, so that damage stops a run before its first write.
         for path, found in self.stored.items():
