@@ -42,7 +42,7 @@ class Worker:
     def ready(self):
         def address():
             assert self.process.poll() is None, self.output.read_text()
-            return re.search(r"(?:Serving graph at|Running on) (\S+)\s", self.output.read_text())
+            return re.search(r"(?:Serving graph at|[Rr]unning on) (\S+)\s", self.output.read_text())
 
         self.http.base_url = eventually(address)[1]
         return self
