@@ -19,7 +19,7 @@ WORDS = ["one ", "two ", "three"]
 
 async def pay(order: str):
     """Pay for an order."""
-    with Path("payments").open("a") as payments:  # noqa: ASYNC230
+    with Path("payments").open("a") as payments:
         payments.write(f"{order}\n")
     await anyio.sleep(0.1)
     return "Paid."

@@ -329,6 +329,18 @@ class DurableSupersteps(Supersteps):
             if self._last and name in self._blueprint.nodes and "writes" not in ledger.recall():
                 yield f"{self._last.plan}-{position}", name, ledger
 
+    def _may_be_at_breakpoint(self) -> bool:
+        """Whether a lost run may have stopped here for a person, whom `None` would pass over."""
+        before, after = self._blueprint.interrupt_before, self._blueprint.interrupt_after
+        for task_id, name, ledger in self._unfinished():
+            if (after or name in before) and not ledger.has_begun:
+                return True
+            if (subgraph := self._blueprint.nodes[name].subgraph) is not None:
+                for journal in ledger.stored_calls(()):
+                    if self._below(task_id, name, subgraph, journal)._may_be_at_breakpoint():
+                        return True
+        return False
+
     def _may_run_again(self) -> bool:
         """Whether each task that a lost run may have begun has said that it can be repeated."""
         for task_id, name, ledger in self._unfinished():

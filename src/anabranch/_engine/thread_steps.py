@@ -66,7 +66,9 @@ class ThreadSteps(DurableSupersteps):
         return self._config_of(self._last.id)
 
     async def recover(self, *, repeat_all: bool) -> bool:
-        if self._thread.has_version_1 or not (repeat_all or self._may_run_again()):
+        if self._thread.has_version_1 or self._may_be_at_breakpoint():
+            return False
+        if not (repeat_all or self._may_run_again()):
             return False
         for call in self._journal.calls_under_way():
             await call.note(started=True, lost=True)

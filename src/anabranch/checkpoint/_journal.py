@@ -153,6 +153,11 @@ class Ledger:
             return self.thread.read_note(records[-1]) if records else {}
         return self._noted
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether an earlier run stored anything of this task."""
+        return bool(self.recall() or self.thread.children.get(self._path))
+
     def recall_all(self) -> list[dict[str, Any]]:
         """What earlier runs noted here, oldest first."""
         return [*map(self.thread.read_note, self.thread.stored.get(self._path, ()))]

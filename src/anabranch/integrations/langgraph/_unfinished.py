@@ -116,6 +116,8 @@ class Thread:
             )
         ):
             return False
+        if _may_be_at_breakpoint(self._graph, state):
+            return False
         return repeat_all or _all_retry(self._graph, state)
 
     async def _carry_on(self) -> None:
@@ -248,6 +250,19 @@ def _unfinished(graph: Any, state: StateSnapshot) -> Iterator[tuple[PregelTask, 
             yield from _unfinished(node, task.state)
         else:
             yield task, []
+
+
+def _may_be_at_breakpoint(graph: Any, state: StateSnapshot) -> bool:
+    """A lost run may have stopped there for a person, whom `None` would pass over."""
+    before = graph.interrupt_before_nodes
+    for task in state.tasks:
+        if graph.interrupt_after_nodes or before == "*" or task.name in before:
+            return True
+        inner = graph.nodes[task.name].bound
+        nested = isinstance(inner, CompiledStateGraph) and isinstance(task.state, StateSnapshot)
+        if nested and _may_be_at_breakpoint(inner, task.state):  # type: ignore[arg-type]
+            return True
+    return False
 
 
 def _all_retry(graph: Any, state: StateSnapshot) -> bool:

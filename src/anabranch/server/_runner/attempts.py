@@ -28,6 +28,8 @@ class AttemptWriter(EntryWriter):
         """The graphs and tasks that earlier attempts have started in the log."""
         self._state: str | None = None
         self._usage: dict[str, Any] = {}
+        self.is_cut = False
+        """The attempt is being stopped in mid-step, for another worker to go on."""
 
     async def pick_up(self, log: EventLog, run_id: str) -> list[str]:
         """Read what earlier attempts have logged. Gives the entries that join this one to them."""
@@ -59,6 +61,8 @@ class AttemptWriter(EntryWriter):
         if method in ("lifecycle", "tasks", "values", "updates", "tools"):
             data = params["data"]
             if self._control.drained and _only_pauses(method, data):
+                return ()
+            if self.is_cut and "cancelled" in _how_it_ends(method, data):
                 return ()
             if method == "lifecycle" and not data["namespace"] and data["event"] != "started":
                 self._last = event
@@ -100,6 +104,12 @@ def _only_pauses(method: str, data: Any) -> bool:
     if method == "tools":
         return bool(data.get("code") == "interrupted")
     return method == "updates" and "__interrupt__" in data
+
+
+def _how_it_ends(method: str, data: Any) -> tuple[Any, ...]:
+    if method in ("values", "updates"):
+        return ()
+    return data.get("event"), data.get("code"), data.get("error")
 
 
 def _cut(span: Span) -> Iterator[tuple[Span, Any]]:

@@ -10,7 +10,7 @@ from anyio import CancelScope, Event, create_task_group
 from anabranch import CheckpointsTransformer, DebugTransformer, Limits, RunControl, ThreadBusy
 from anabranch.server._errors import WORKER_LOST, Closing, Refused, logger
 from anabranch.server._formats.encoder import Encoder, Ending
-from anabranch.server._log.interface import RUN_STATUSES, FramesGone, LogWriter, RunStatus
+from anabranch.server._log.interface import RUN_STATUSES, FramesGone, LogWriter, RunInfo, RunStatus
 from anabranch.server._logging import about_run
 from anabranch.server._runner.attempts import AttemptWriter
 from anabranch.server._runner.inputs import prepare
@@ -78,6 +78,7 @@ class Job:
     def cut(self) -> None:
         """Time is up: stop in mid-step, and leave a durable run as a crash would."""
         self._cut = True
+        self._entries.is_cut = self._ticket is not None
         self._stop()
 
     def _stop(self) -> None:
@@ -85,22 +86,25 @@ class Job:
         if self._pump is not None:
             self._pump.abort()
 
-    async def run(self, outlet: Outlet | None = None, *, taken_over: bool = False) -> None:
-        """Raises only if a store fails, and then the run is left unfinished in the log."""
+    async def run(self, outlet: Outlet | None = None, *, found: RunInfo | None = None) -> None:
+        """`found` is the run as the log had it, if it has come from another worker.
+
+        Raises only if a store fails, and then the run is left unfinished in the log.
+        """
         spec = self.progress.spec
         with about_run(spec.graph, spec.thread_id, spec.run_id):
-            logger.info("Run taken over" if taken_over else "Run accepted")
-            await self._run(outlet, taken_over)
+            logger.info("Run taken over" if found else "Run accepted")
+            await self._run(outlet, found)
             if self.handed_over:
                 logger.info("Run handed over")
 
-    async def _run(self, outlet: Outlet | None, taken_over: bool) -> None:
+    async def _run(self, outlet: Outlet | None, found: RunInfo | None) -> None:
         failure = None
         async with create_task_group() as group:
             group.start_soon(self._obey_cancel)
             group.start_soon(self._report_leaving)
             try:
-                if await self._get_ready(taken_over):
+                if await self._get_ready(found):
                     await self._attempt(outlet)
             except Exception as error:
                 failure = error
@@ -118,7 +122,7 @@ class Job:
         with suppress(ConnectionError):  # the run stops all the same
             await self._setup.log.cancel(self.progress.spec.run_id)
 
-    async def _get_ready(self, taken_over: bool) -> bool:
+    async def _get_ready(self, found: RunInfo | None) -> bool:
         """Whether there is an attempt to make. If not, the run has ended or been handed over."""
         if self.progress.ending is not None:
             status, entry = self.progress.ending
@@ -126,21 +130,19 @@ class Job:
             return False
         if self.progress.started_at is None:
             self.began.set()
-            ending = await self._wait_for_turn()
+            ending = await self._wait_for_turn(found is not None and found.status == "running")
         else:
-            ending = await self._recover() if taken_over else None
+            ending = await self._recover() if found else None
         if ending is not None:
             await self._end(RUN_STATUSES[ending.status], self._entries.end(ending))
         return not (self.ended or self.handed_over)
 
-    async def _wait_for_turn(self) -> Ending | None:
-        spec, admission = self.progress.spec, self._setup.admission
+    async def _wait_for_turn(self, has_thread: bool) -> Ending | None:
         try:
             with self._waiting:
-                async with admission.turn(spec.key, "enqueue"):
-                    while not await self._take_thread():
-                        await admission.wait_until_free(spec.key or "", "enqueue")
-                spec, now = await prepare(self._setup, spec)
+                if not has_thread:
+                    await self._take_thread()
+                spec, now = await prepare(self._setup, self.progress.spec)
                 await self.note_attempt(spec=spec, started_at=now)
                 return None
         except Closing:
@@ -152,12 +154,14 @@ class Job:
         await self._hand_over()
         return None
 
-    async def _take_thread(self) -> bool:
-        self._setup.admission.check_open()
-        with suppress(ThreadBusy):  # another worker was quicker
-            await self._writer.begin()
-            return True
-        return False
+    async def _take_thread(self) -> None:
+        admission, key = self._setup.admission, self.progress.spec.key or ""
+        async with admission.turn(key, "enqueue"):
+            while True:
+                admission.check_open()
+                with suppress(ThreadBusy):  # another worker was quicker
+                    return await self._writer.begin()
+                await admission.wait_until_free(key, "enqueue")
 
     async def _recover(self) -> Ending | None:
         log, run_id = self._setup.log, self.progress.spec.run_id

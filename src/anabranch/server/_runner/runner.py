@@ -20,8 +20,8 @@ from anabranch.server._runner.tickets import Progress, Ticket
 
 type HasLeft = Callable[[], Awaitable[bool]]
 
-_POLL, _SCAN = 0.2, 5
-"""Seconds between looks at the log's queue, and at the tickets in the saver."""
+_POLL, _SCAN, _RARE_SCAN = 0.2, 2, 30
+"""Seconds between looks at the log's queue, and at the saver's: seldom if the log is shared."""
 _PATIENCE = 5
 """Seconds that runs get to let go of their threads, once the grace time is over."""
 _NUMBERS_PER_LOG = 10**9
@@ -211,10 +211,10 @@ class Runner:
         self.drain_requested = self.setup.admission.closed = False  # an app can be served again
 
     async def _keep_looking(self, group: TaskGroup) -> None:
-        scanned = current_time()
+        scanned, interval = current_time(), _RARE_SCAN if self.setup.log.shared else _SCAN
         while not self.drain_requested:
             await sleep(_POLL)
-            if scan := current_time() > scanned + _SCAN:
+            if scan := current_time() > scanned + interval:
                 scanned = current_time()
             if not self.drain_requested:
                 await self._look_for_runs(group, scan=scan)
@@ -275,15 +275,15 @@ class Runner:
             if run is not None:
                 writer = await logging.enter_async_context(setup.log.reopen(run))
             else:
-                info = self._info(progress, "running" if progress.started_at else "pending")
-                writer = await logging.enter_async_context(setup.log.open(info))
+                run = self._info(progress, "running" if progress.started_at else "pending")
+                writer = await logging.enter_async_context(setup.log.open(run))
                 progress = await _restore_log(progress, writer, ticket)
             async with self._job(replace(progress, entries=()), writer, holding, ticket) as job:
                 job.in_request = False
-                if run is not None and run.stopping:
+                if run.stopping:
                     job.abort()
                 placed.set()
-                await job.run(taken_over=True)
+                await job.run(found=run)
 
     async def _close_case(self, progress: Progress | None, run: RunInfo | None) -> None:
         """For a run that has ended in the log, or whose worker died before it could accept it."""
