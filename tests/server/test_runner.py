@@ -7,6 +7,8 @@ from typing import Annotated
 
 import anyio
 import httpx
+import langgraph.graph
+import langgraph.types
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -25,6 +27,7 @@ from anabranch import (
 )
 from anabranch.checkpoint import SqliteSaver
 from anabranch.history import IN_DOUBT
+from anabranch.integrations.langgraph import from_langgraph
 from anabranch.server import InMemoryLog, ServerLimits, create_app
 from anabranch.server._formats.entry_states import StatePacker, StateUnpacker
 from anabranch.server._formats.langgraph import MODES
@@ -324,3 +327,37 @@ async def test_no_crash_takes_a_run_past_a_breakpoint(tmp_path):
             await agent.halted.acquire()
             group.cancel_scope.cancel()
         assert await graph.arecover(config)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("grace", [60, 0], ids=["drain", "crash"])
+async def test_a_langgraph_graph_moves_too(workers, tmp_path, grace):
+    agent = Agent("first")
+
+    def node(name):
+        async def run(state):
+            await agent.reach(name)
+            return {"messages": [("ai", name)]}
+
+        return run
+
+    builder = langgraph.graph.StateGraph(langgraph.graph.MessagesState)
+    builder.add_node("first", node("first"), retry_policy=langgraph.types.RetryPolicy())
+    builder.add_node("last", node("last")).add_edge(START, "first").add_edge("first", "last")
+    with from_langgraph(builder.compile()).with_database(str(tmp_path / "theirs")) as graph:
+        async with workers(graph) as site:
+            site.start(app := site.app(grace))
+            await agent.halted.acquire()
+            site.group.start_soon(app.drain)
+            await anyio.wait_all_tasks_blocked()
+            if grace:
+                agent.go.set()
+            while not await site.log.orphans(1):
+                await anyio.sleep(0.005)
+            joined, state = await site.finish()
+    assert (outcome(joined), agent.calls) == ("success", ["first"] * (1 if grace else 2) + ["last"])
+    assert [message["content"] for message in state["values"]["messages"]] == [
+        "Hi",
+        "first",
+        "last",
+    ]

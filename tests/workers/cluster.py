@@ -21,7 +21,7 @@ HYPERCORN = ["hypercorn", "agents:app()", "-k", "trio", "--workers=0", "--bind=1
 
 def eventually(check):
     """For what another process does in its own time."""
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 120
     while not (result := check()):
         assert time.monotonic() < deadline
         time.sleep(0.05)

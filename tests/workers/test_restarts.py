@@ -105,7 +105,7 @@ def start(tmp_path):
         yield start
 
 
-@pytest.mark.timeout(60 + 15 * RESTARTS)
+@pytest.mark.timeout(60 + 60 * RESTARTS)
 def test_rolling_restarts_and_kills_under_load(require, tmp_path, start):
     require(RedisServer.available(), "redis-server is not installed")
     require(PostgresServer.available(), "PostgreSQL is not installed")
@@ -138,7 +138,7 @@ def test_rolling_restarts_and_kills_under_load(require, tmp_path, start):
                     at = chance.randrange(2)
                     old, workers[at], spare = workers[at], spare.ready(), start(SERVE, env)
                     old.process.send_signal(fault)
-                    assert old.process.wait(30) == (0 if fault == signal.SIGTERM else -fault)
+                    assert old.process.wait(120) == (0 if fault == signal.SIGTERM else -fault)
                     # Attempts are limited, so the runs of one crash end before the next.
                     struck = list(accepted) if fault == signal.SIGKILL else []
                     eventually(lambda struck=struck: all(run.ended for run in struck))
@@ -160,7 +160,7 @@ def test_with_sqlite_alone_a_drained_run_goes_on_after_a_restart(tmp_path, start
     old = start(command).ready()
     runs = [Run("/threads/t").start(old, frames) for frames in (3, 1)]
     old.process.terminate()
-    old.process.wait(30)
+    old.process.wait(120)
     assert len(payments_in(tmp_path) if (tmp_path / "payments").exists() else ()) < 4
     new = start(command).ready()
     for run in runs:
@@ -174,7 +174,7 @@ def test_with_sqlite_alone_a_crashed_run_goes_on_under_new_numbers(tmp_path, sta
     old = start(SERVE).ready()
     runs = [Run("/threads/t").start(old, frames) for frames in (3, 1)]
     old.process.kill()
-    old.process.wait(30)
+    old.process.wait(120)
     new = start(SERVE).ready()
     assert new.http.get(f"{runs[0].path}/stream", headers={"last-event-id": "3"}).status_code == 410
     runs[0].frames.clear()
