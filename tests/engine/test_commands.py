@@ -14,8 +14,10 @@ from anabranch import (
     Message,
     MessagesState,
     Overwrite,
+    RemoveMessage,
     RetryPolicy,
     StateGraph,
+    Tool,
     ToolNode,
     interrupt,
 )
@@ -183,7 +185,9 @@ async def test_two_commands_cannot_overwrite_one_key():
         await graph.ainvoke({"total": 0})
 
 
-@pytest.mark.parametrize("in_place_of_all", [Overwrite])
+@pytest.mark.parametrize(
+    "in_place_of_all", [Overwrite, lambda kept: [RemoveMessage("__remove_all__"), *kept]]
+)
 async def test_a_tool_that_replaces_the_chat_leaves_each_call_one_result(in_place_of_all):
     def pay():
         return "Paid."
@@ -214,3 +218,73 @@ async def test_a_retry_makes_no_finished_call_again(saver):
     builder = StateGraph(Desk).add_node(node, retry_policy=RetryPolicy(0, jitter=False))
     output = await builder.add_edge(START, "node").compile(saver()).ainvoke(asking("pay"), THREAD)
     assert (paid, output["messages"][-1].text) == ([True], "Paid.")
+
+
+async def test_an_overwrite_in_a_subgraph_loses_no_siblings_write():
+    inner = starting(a=logs("a"), z=lambda _: {"log": Overwrite(["z"])}).compile()
+    assert (await starting(inner=inner).compile().ainvoke({"log": ["old"]}))["log"] == ["z", "a"]
+
+
+def confirm():
+    return interrupt("Sure?")
+
+
+def assign():
+    return Command(update={"owner": "billing", "log": ["done"]})
+
+
+def hand_off():
+    return Command(graph=Command.PARENT, update=assign().update)
+
+
+def within(builder):
+    return starting(inner=builder.compile())
+
+
+HALF_DONE = {
+    "a call": lambda: starting(tools=ToolNode([assign, confirm])),
+    "a call in a subgraph": lambda: within(starting(tools=ToolNode([assign, confirm]))),
+    "a call that hands off": lambda: within(
+        starting(tools=ToolNode([Tool(hand_off, name="assign"), confirm]))
+    ),
+    "a node that hands off": lambda: within(
+        starting(a=lambda _: hand_off(), tools=ToolNode([confirm]))
+    ),
+    "a step two graphs down": lambda: within(
+        within(starting(a=lambda _: assign()).add_node(ToolNode([confirm])).add_edge("a", "tools"))
+    ),
+}
+
+
+@pytest.fixture(params=HALF_DONE)
+async def half_done(request):
+    graph = HALF_DONE[request.param]().compile(InMemorySaver())
+    await graph.ainvoke({"log": ["old"], **asking("assign", "confirm")}, THREAD)
+    return graph
+
+
+async def test_what_finished_work_wrote_is_shown_and_settled(half_done):
+    shown = (await half_done.aget_state(THREAD)).values
+    await half_done.asettle(THREAD)
+    for values in shown, (await half_done.aget_state(THREAD)).values:
+        assert (values["owner"], values["log"]) == ("billing", ["old", "done"])
+
+
+@pytest.mark.parametrize("with_the_answer", [False, True])
+async def test_finished_work_does_not_undo_a_later_update(half_done, with_the_answer):
+    edit = {"owner": "me", "log": Overwrite(["mine"])}
+    if not with_the_answer:
+        await half_done.aupdate_state(THREAD, edit)
+        assert (await half_done.aget_state(THREAD)).values["log"] == ["mine"]
+    answer = Command(resume=True, update=edit if with_the_answer else None)
+    output = await half_done.ainvoke(answer, THREAD)
+    assert (output["owner"], output["log"]) == ("me", ["mine"])
+
+
+async def test_a_router_that_chooses_again_can_drop_a_deferred_node():
+    builder = StateGraph(Desk).add_node("a", logs("a")).add_node("late", logs("late"), defer=True)
+    builder.add_conditional_edges(START, lambda state: ["a", "late"][: state["total"]])
+    graph = builder.compile(InMemorySaver(), interrupt_before=["a"])
+    await graph.ainvoke({"total": 2}, THREAD)
+    await graph.aupdate_state(THREAD, {"total": -1})
+    assert (await graph.ainvoke(None, THREAD))["log"] == ["a"]

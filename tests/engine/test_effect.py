@@ -1,6 +1,7 @@
 """A graph that is a node hands back only the effect of what its nodes wrote."""
 
 import shutil
+from dataclasses import dataclass
 from operator import add
 from pathlib import Path
 from random import Random
@@ -166,3 +167,21 @@ async def test_a_breakpoint_in_a_subgraph_is_reported_once():
     graph = line(MessagesState, inner).compile(InMemorySaver())
     async with graph.stream({"messages": ["hi"]}, THREAD, subgraphs=True) as chunks:
         assert [chunk async for chunk in chunks] == [((), {"__interrupt__": ()})]
+
+
+async def test_a_reducer_takes_neither_a_given_number_nor_a_subgraphs_input_from_zero():
+    @dataclass
+    class Search:
+        best: Annotated[int, min] = 100
+
+    graph = line(Search, line(Search, lambda search: {"best": search.best - 1}).compile()).compile()
+    assert await graph.ainvoke({}) == {"best": 99}
+    assert await graph.ainvoke({"best": 9}) == {"best": 8}
+
+
+async def test_a_subgraph_sees_its_parents_value_as_it_is():
+    class Items(TypedDict):
+        items: Annotated[list, lambda items, item: [*items, item]]
+
+    inner = line(Items, lambda state: {"items": state["items"][0] + 1}).compile()
+    assert await line(Items, inner).compile().ainvoke({"items": 1}) == {"items": [1, 2]}

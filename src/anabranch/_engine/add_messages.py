@@ -32,6 +32,12 @@ def _read(item: Any) -> Message | RemoveMessage:
     return to_message(item)
 
 
+def removes_all(write: Any) -> bool:
+    """Whether a write to a chat empties it, as an `Overwrite` would."""
+    changes = read_messages(write) if type(write) is list else [write]
+    return any(isinstance(change, RemoveMessage) and change.id == _ALL for change in changes)
+
+
 def has_message(chat: Any, message_id: str) -> bool:
     """Whether a state's value is a list with this message, as an object or as a dict."""
     return isinstance(chat, list) and message_id in [

@@ -4,7 +4,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from anabranch._engine.actions import Action
-from anabranch._engine.add_messages import add_messages
+from anabranch._engine.add_messages import add_messages, removes_all
 from anabranch._engine.retry import RetryPolicy
 from anabranch._engine.schema import Reducer, Schema, fields_of
 from anabranch._engine.state import as_one_write, collision
@@ -167,7 +167,8 @@ class Blueprint:
                 if not last_wins:
                     if sum(map(overwrites, values)) > 1:
                         raise collision(f"Two commands of {node.name!r}", key, True)
-                    values.sort(key=overwrites, reverse=True)
+                    is_chat = key in self.message_keys
+                    values.sort(key=lambda v: not (overwrites(v) or (is_chat and removes_all(v))))
                 joined[key] = as_one_write(self.reducers[key], values)
             elif last_wins or len(values) == 1:
                 joined[key] = values[-1]

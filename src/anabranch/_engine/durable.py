@@ -1,9 +1,7 @@
 """Supersteps that are stored as they go, and so can pause and carry on."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from copy import copy
-from datetime import UTC, datetime
 from operator import add
 from time import time
 from typing import Any
@@ -13,28 +11,22 @@ from anyio import get_current_task
 
 from anabranch._emitting.context import GraphContext
 from anabranch._engine.add_messages import add_messages
-from anabranch._engine.blueprint import Blueprint, Join, Node
+from anabranch._engine.blueprint import Blueprint, Join
 from anabranch._engine.debug import emit_debug
 from anabranch._engine.drafts import Drafts
-from anabranch._engine.effect import Effect
-from anabranch._engine.schema import fields_of
-from anabranch._engine.snapshots import StateSnapshot, TaskSnapshot
-from anabranch._engine.state import State
+from anabranch._engine.state import with_writes
+from anabranch._engine.stored_step import EFFECT, FOR_PARENT, StoredStep, unpack
 from anabranch._engine.supersteps import Supersteps
 from anabranch._engine.task import Task, mark_history
-from anabranch._protocol.commands import START, RunConfig, Send
+from anabranch._protocol.commands import START, Send
 from anabranch._protocol.control import RunControl
-from anabranch._protocol.errors import CheckpointError, ErrorText
+from anabranch._protocol.errors import ErrorText
 from anabranch._protocol.ids import new_id
-from anabranch._protocol.interrupts import INTERRUPT, Interrupt
+from anabranch._protocol.interrupts import INTERRUPT
 from anabranch._protocol.sink import Outcome
-from anabranch._protocol.snapshot import snapshot
 from anabranch.checkpoint._journal import Journal, Ledger
 from anabranch.checkpoint._step_log import Written
 from anabranch.checkpoint._steps import Step, encode
-
-# Stored beside a subgraph's keys.
-_EFFECT, _FOR_PARENT = "__effect__", "__for_parent__"
 
 
 class DurableSupersteps(Supersteps):
@@ -60,7 +52,7 @@ class DurableSupersteps(Supersteps):
     async def _begin(self, given: Any) -> list[Task]:
         """A subgraph carries on from its last step, if it has one."""
         if self._journal.path in self._thread.subgraphs:
-            self._load_subgraph()
+            self._load(*self._journal.load())
             return self._carry_on(self._stored_tasks())
         return await super()._begin(given)
 
@@ -144,9 +136,8 @@ class DurableSupersteps(Supersteps):
 
     def _pause(self, tasks: list[Task]) -> list[Task]:
         interrupts = tuple(item for task in tasks for item in task.interrupts or ())
-        values = self._with_writes(
-            [(task.node, task.writes) for task in tasks if task.writes], self._state.values
-        )
+        finished = [(task.node, task.writes) for task in tasks if task.writes]
+        values = with_writes(self._blueprint.reducers, self._state.values, finished)
         sink = self._context.sink
         drained = self._context.control is not None and self._context.control.drained
         if "updates" in sink.modes and (interrupts or not (self._journal.path or drained)):
@@ -155,17 +146,6 @@ class DurableSupersteps(Supersteps):
             sink.emit("values", self._state.show(values), interrupts)
         self._paused = Outcome("interrupted", values, interrupts=interrupts)
         return []
-
-    def _with_writes(
-        self, step: list[tuple[str, Mapping[str, Any]]], values: dict[str, Any]
-    ) -> dict[str, Any]:
-        """`values` as the finished tasks of an unfinished step would leave them."""
-        if not step:
-            return values
-        trial = State(self._blueprint.reducers, None)
-        trial.values.update(snapshot(values))
-        trial.apply(step)
-        return trial.values
 
     # Storing
 
@@ -235,8 +215,8 @@ class DurableSupersteps(Supersteps):
         if self.effect is not None:  # as texts, so that each entry is encoded once
             new = self.effect.log[len(self._effect_texts) :]
             self._effect_texts += (encode(self._thread.codec, entry, "a write") for entry in new)
-            values = {**values, _EFFECT: self._effect_texts}
-        return {**values, _FOR_PARENT: self.for_parent} if self.for_parent else values
+            values = {**values, EFFECT: self._effect_texts}
+        return {**values, FOR_PARENT: self.for_parent} if self.for_parent else values
 
     def _adopt(self, tasks: list[Task], step: Step) -> None:
         self._planned = tasks
@@ -246,147 +226,34 @@ class DurableSupersteps(Supersteps):
 
     # Loading
 
-    def _load_subgraph(self) -> None:
-        self._load(*self._journal.load())
-
     def _load(self, step: Step, values: dict[str, Any]) -> None:
-        for key, error in self._journal.log.unread.items():
-            is_needed = key in self._blueprint.keys or key in (_EFFECT, _FOR_PARENT)
-            if is_needed and key not in self._thread.replacing:
-                raise CheckpointError(
-                    f"{error} It is in the state key {key!r}, which update_state can replace"
-                    f"{' with an Overwrite' * (key in self._blueprint.reducers)}."
-                ) from error.__cause__
-        logged, self.for_parent = values.pop(_EFFECT, None), values.pop(_FOR_PARENT, [])
-        if self.effect is not None:
-            self.effect.start = self._journal.given()
-            if logged is None:
-                self.effect.infer(values)
-            else:
-                self.effect.record(map(self._thread.codec.loads, logged))
+        self.for_parent = unpack(self._blueprint, self._journal, values, self.effect)
         self._state.loaded = values.keys()
         self._state.values.update(values)
         self._last = step
         self._step = step.number + 1
         self._arrived = {Join(frozenset(s), to): set(seen) for s, to, seen in step.joins}
 
+    @property
+    def _stored(self) -> StoredStep:
+        assert self._last is not None
+        return StoredStep(
+            self._blueprint, self._journal, self._last, self._state.values, self._context.namespace
+        )
+
     def _stored_tasks(self) -> list[Task]:
         """The tasks of the last step, with the results of those that have finished."""
-        step, tasks = self._last, []
-        assert step is not None
-        for position, (name, *argument) in enumerate(step.next):
-            send = Send(name, self._thread.codec.loads(argument[0])) if argument else None
-            tasks.append(Task(self._context, self._stored_node(name), send, self._step, position))
-        self._adopt(tasks, step)
+        stored = self._stored
+        tasks = [
+            Task(self._context, node, send, self._step, position)
+            for position, (node, send) in enumerate(stored.to_run())
+        ]
+        self._adopt(tasks, stored.step)
         for task in tasks:
             if task.ledger is not None and "writes" in (noted := task.ledger.recall()):
                 task.writes, task.for_parent = noted["writes"], noted.get("commands", ())
                 task.goto = [to if isinstance(to, str) else Send(*to) for to in noted["goto"]]
-                for to in task.goto:
-                    self._stored_node(to if isinstance(to, str) else to.node)
         return tasks
-
-    def _check_subgraphs(self, tasks: list[Task]) -> None:
-        """Raise now if a subgraph that is a node could not carry on."""
-        for task in tasks:
-            if task.writes is None and (blueprint := task.spec.subgraph) is not None:
-                for journal in self._journal.ledger(task.id).stored_calls(()):
-                    below = self._below(task.id, task.node, blueprint, journal)
-                    below._check_subgraphs(below._stored_tasks())
-
-    def _writes_within(self) -> Iterator[Mapping[str, Any]]:
-        """What finished tool calls and subgraphs' nodes have written for tasks that have not.
-
-        Chats are left out, as `Leftovers` puts their messages in order.
-        """
-        blueprint = self._blueprint
-        for task_id, name, ledger in self._unfinished():
-            node, updates = blueprint.nodes[name], list[Any]()
-            for noted in ledger.call_notes():
-                updates += (each.update for each in noted.get("commands", ()) if not each.graph)
-            for journal in ledger.stored_calls(()) if node.subgraph else ():
-                assert node.subgraph is not None
-                below = self._below(task_id, name, node.subgraph, journal)
-                assert below.effect is not None
-                finished = (each.recall().get("writes") for _, each in below._due())
-                for writes in (*filter(None, finished), *below._writes_within()):
-                    with suppress(Exception):
-                        below._state.apply([(name, writes)])
-                        below.effect.record([writes])
-                updates.append(below.effect.update(below._state.values, {}))
-            for update in updates:
-                fields = (fields_of(update) or {}).items()
-                yield {
-                    k: v for k, v in fields if k in blueprint.keys and k not in blueprint.chat_keys
-                }
-
-    def _due(self) -> list[tuple[str, Ledger]]:
-        return self._journal.due_after(self._last) if self._last else []
-
-    def _unfinished(self) -> Iterator[tuple[str, str, Ledger]]:
-        """The id, node and ledger of each due task with no result, if the graph still has it."""
-        for position, (name, ledger) in enumerate(self._due()):
-            if self._last and name in self._blueprint.nodes and "writes" not in ledger.recall():
-                yield f"{self._last.plan}-{position}", name, ledger
-
-    def _may_be_at_breakpoint(self) -> bool:
-        """Whether a lost run may have stopped here for a person, whom `None` would pass over."""
-        before, after = self._blueprint.interrupt_before, self._blueprint.interrupt_after
-        for task_id, name, ledger in self._unfinished():
-            if (after or name in before) and not ledger.has_begun:
-                return True
-            if (subgraph := self._blueprint.nodes[name].subgraph) is not None:
-                for journal in ledger.stored_calls(()):
-                    if self._below(task_id, name, subgraph, journal)._may_be_at_breakpoint():
-                        return True
-        return False
-
-    def _may_run_again(self) -> bool:
-        """Whether each task that a lost run may have begun has said that it can be repeated."""
-        for task_id, name, ledger in self._unfinished():
-            node, noted = self._blueprint.nodes[name], ledger.recall()
-            waits = "interrupts" in noted and "started" not in noted
-            if node.retries or waits or name in self._blueprint.tool_nodes:
-                continue
-            if node.subgraph is None:
-                return False
-            for journal in ledger.stored_calls(()):
-                if not self._below(task_id, name, node.subgraph, journal)._may_run_again():
-                    return False
-        return True
-
-    def _with_subgraphs(self, tasks: tuple[TaskSnapshot, ...]) -> tuple[TaskSnapshot, ...]:
-        """Give each task the state of its subgraph: of the last one, if it has called several."""
-        states = {}
-        for task_id, name, ledger in self._unfinished():
-            for journal in ledger.journals()[-1:]:
-                # The records of a graph that a node calls can be read without knowing the graph.
-                blueprint = self._blueprint.nodes[name].subgraph or self._blueprint.without_nodes()
-                below = self._below(task_id, name, blueprint, journal)
-                assert below._last is not None
-                inner = below._with_subgraphs(below._tasks_of(below._last, journal))
-                states[task_id] = below._snapshot(below._last, inner)
-        return tuple(task._replace(state=states.get(task.id)) for task in tasks)
-
-    def _below(
-        self, task_id: str, node: str, blueprint: Blueprint, journal: Journal
-    ) -> DurableSupersteps:
-        """A stored subgraph that is a node, to look at."""
-        context = copy(self._context)
-        context.namespace = (*context.namespace, f"{node}:{task_id}")
-        below = DurableSupersteps(blueprint, context, journal, output_only=False)
-        below.effect = Effect(blueprint, self._blueprint)
-        below._load_subgraph()
-        return below
-
-    def _stored_node(self, name: str) -> Node:
-        if name not in self._blueprint.nodes:
-            raise CheckpointError(
-                f"Thread {self._thread.id!r} is waiting to run {name!r:.80}, which this graph does "
-                "not have. Restore the node, move on with update_state(as_node=...), or give "
-                "new input."
-            )
-        return self._blueprint.nodes[name]
 
     def _carry_on(self, tasks: list[Task]) -> list[Task]:
         self._mark_history(tasks)
@@ -409,12 +276,12 @@ class DurableSupersteps(Supersteps):
     def _show_checkpoint(self) -> None:
         sink = self._context.sink
         if self._last is not None and "checkpoints" in sink.modes:
-            sink.emit("checkpoints", self._checkpoint_payload(self._last))
+            sink.emit("checkpoints", self._checkpoint_payload())
         if self._last is not None and "debug" in sink.modes:
-            emit_debug(sink, "checkpoint", self._last.number, self._checkpoint_payload(self._last))
+            emit_debug(sink, "checkpoint", self._last.number, self._checkpoint_payload())
 
-    def _checkpoint_payload(self, step: Step) -> dict[str, Any]:
-        shown = self._snapshot(step, self._tasks_of(step, self._journal))
+    def _checkpoint_payload(self) -> dict[str, Any]:
+        shown = self._stored.snapshot()
         return {
             "config": shown.config,
             "parent_config": shown.parent_config,
@@ -423,33 +290,3 @@ class DurableSupersteps(Supersteps):
             "next": list(shown.next),
             "tasks": [task._asdict() for task in shown.tasks],
         }
-
-    def _tasks_of(self, step: Step, journal: Journal) -> tuple[TaskSnapshot, ...]:
-        tasks = []
-        for position, (name, *_) in enumerate(step.next):
-            task_id = f"{step.plan}-{position}"
-            noted = journal.ledger(task_id).recall()
-            asked: tuple[Interrupt, ...] = noted.get("interrupts", ())
-            waiting = tuple(item for item in asked if not journal.thread.is_answered(item.id))
-            result, error, kind = map(noted.get, ("writes", "error", "error_type"))
-            tasks.append(TaskSnapshot(task_id, name, result, error, waiting, kind))
-        return tuple(tasks)
-
-    def _snapshot(self, step: Step, tasks: tuple[TaskSnapshot, ...]) -> StateSnapshot:
-        # A step whose tasks have all finished is not over until a run has applied their writes.
-        unfinished = [task for task in tasks if task.result is None] or tasks
-        return StateSnapshot(
-            self._state.values,
-            tuple(task.name for task in unfinished),
-            self._config_of(step.id),
-            {"source": step.source, "step": step.number},
-            datetime.fromtimestamp(step.at, UTC).isoformat(),
-            None if step.parent is None else self._config_of(step.parent),
-            tasks,
-            tuple(item for task in tasks for item in task.interrupts),
-        )
-
-    def _config_of(self, checkpoint_id: str) -> RunConfig:
-        namespace = "|".join(self._context.namespace) if self._journal.path else ""
-        place = {"thread_id": self._thread.id, "checkpoint_ns": namespace}
-        return {"configurable": {**place, "checkpoint_id": checkpoint_id}}

@@ -11,7 +11,7 @@ A key that no node wrote is left out. For one that was written, it depends on th
 | any other      | another        | the writes, combined by the subgraph's reducer   |
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from contextlib import suppress
 from operator import add, is_
 from typing import Any
@@ -35,6 +35,13 @@ class Effect:
         self.start: Mapping[str, Any] = {}
         """The subgraph's state before its first node ran."""
 
+    def as_input(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The parent's values as an input. A reducer that both have does not take them again."""
+        same = {
+            key for key in self._replayed if self._own[key].combine == self._parent[key].combine
+        }
+        return {key: Overwrite(value) if key in same else value for key, value in values.items()}
+
     def record(self, step: Iterable[Mapping[str, Any]]) -> None:
         for writes in step:
             entry = {
@@ -45,6 +52,11 @@ class Effect:
             if entry:
                 self._written.update(entry)
                 self.log.append(entry)
+
+    def forget(self, keys: Set[str]) -> set[str]:
+        """Leave the writes to `keys` out of the log, and give those that had any."""
+        self.log = [{k: v for k, v in entry.items() if k not in keys} for entry in self.log]
+        return self._written & keys
 
     def infer(self, values: Mapping[str, Any]) -> None:
         """Record what has changed since the start, for a subgraph that was stored with no log."""

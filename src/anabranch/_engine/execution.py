@@ -176,9 +176,12 @@ class BlueprintGraph(Invocable):
 
     async def _run_for(self, caller: TaskContext, steps: Supersteps, input: Any) -> Outcome:
         """Run a subgraph, and give its caller what it has for its parent."""
+        given = input
         if isinstance(caller, Task) and self._is_node_of(caller):
             steps.effect = Effect(self._blueprint, caller.blueprint)
-        outcome = await steps.run(input)
+            if caller.send is None:
+                given = steps.effect.as_input(fields_of(input) or {})
+        outcome = await steps.run(given)
         if outcome.status == "completed":
             hand_up(caller, steps.for_parent)
             if isinstance(caller, Task) and steps.effect is not None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from anabranch._engine.add_messages import MessageMerger, add_messages, read_messages
 from anabranch._engine.schema import Reducer, Schema
-from anabranch._protocol.commands import Overwrite, Writes
+from anabranch._protocol.commands import Overwrite, Writes, overwrites
 from anabranch._protocol.errors import InvalidUpdateError
 from anabranch._protocol.snapshot import detach, snapshot
 
@@ -29,7 +29,13 @@ class State:
     def add_defaults(self, schema: Schema, given: Mapping[str, Any]) -> None:
         """As in the schema's constructor, a default stands for a key that was not given."""
         for key, make in schema.defaults.items():
-            if key not in given and key not in self.loaded:
+            if key in self.loaded:
+                continue
+            if key in given:
+                # Zero is no neutral start for `min` or `mul`, as a default other than zero shows.
+                if isinstance(self.values.get(key), int | float) and make({**self.values, **given}):
+                    del self.values[key]
+            else:
                 value = make({**self.values, **given})
                 is_chat = type(self._combine.get(key)) is MessageMerger
                 self.values[key] = add_messages([], value or []) if is_chat else detach(value)
@@ -60,7 +66,7 @@ class State:
         replacers: dict[str, str] = {}
         for node, writes in step if len(step) > 1 else ():
             for key, value in writes.items():
-                if key not in self._combine or _overwrites(value):
+                if key not in self._combine or overwrites(value):
                     if key in replacers:
                         raise collision(
                             f"Nodes {replacers[key]!r} and {node!r}", key, key in self._combine
@@ -72,7 +78,7 @@ class State:
                 writes = {
                     key: value
                     for key, value in writes.items()
-                    if key in self._combine and not _overwrites(value)
+                    if key in self._combine and not overwrites(value)
                 }
             self._write(self.values, node, writes)
 
@@ -95,8 +101,30 @@ class State:
                     raise
 
 
-def _overwrites(value: Any) -> bool:
-    return Overwrite in map(type, value.items if type(value) is Writes else (value,))
+def with_writes(
+    reducers: Mapping[str, Reducer],
+    values: dict[str, Any],
+    step: Sequence[tuple[str, Mapping[str, Any]]],
+) -> dict[str, Any]:
+    """`values` as the writes of `step` would leave them."""
+    if not step:
+        return values
+    trial = State(reducers, None)
+    trial.values.update(snapshot(values))
+    trial.apply(step)
+    return trial.values
+
+
+def in_turn(updates: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
+    """Updates that were made side by side, in the order in which their writes apply."""
+    if len(updates) < 2:
+        return updates
+    parts = (
+        {key: value for key, value in update.items() if overwrites(value) is comes_first}
+        for comes_first in (True, False)
+        for update in updates
+    )
+    return [part for part in parts if part]
 
 
 def collision(writers: str, key: str, has_reducer: bool = False) -> InvalidUpdateError:

@@ -11,7 +11,7 @@ from anabranch._emitting.context import GraphContext
 from anabranch._engine.blueprint import Blueprint, Join
 from anabranch._engine.effect import Effect
 from anabranch._engine.schema import read_context
-from anabranch._engine.state import State
+from anabranch._engine.state import State, in_turn
 from anabranch._engine.task import Task
 from anabranch._protocol.commands import START, Command, Send
 from anabranch._protocol.control import RunControl
@@ -149,7 +149,7 @@ class Supersteps:
             if done[0].node == START:
                 self.effect.start = snapshot(self._state.values)
             else:
-                self.effect.record(task.writes or {} for task in done)
+                self.effect.record(in_turn([task.writes or {} for task in done]))
         if self._context.has_parent:
             self.for_parent += (command for task in done for command in task.for_parent)
 

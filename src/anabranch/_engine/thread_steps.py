@@ -5,7 +5,7 @@ Each of these checks all that it can before its first write, so bad input change
 
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from anabranch._engine.add_messages import read_messages
@@ -37,11 +37,11 @@ class ThreadSteps(DurableSupersteps):
     def state(self, *, subgraphs: bool = False) -> StateSnapshot:
         if self._last is None:
             return StateSnapshot({}, (), {"configurable": {"thread_id": self._thread.id}})
-        tasks = self._tasks_of(self._last, self._journal)
+        stored, tasks = self._stored, None
         if self._old_pauses:  # a fork runs all the tasks, unless it answers these questions
-            paused = self._tasks_of(self._last, Journal(self._old_pauses[-1], ""))
+            paused = replace(stored, journal=Journal(self._old_pauses[-1], "")).tasks()
             tasks = tuple(task._replace(result=None) for task in paused)
-        shown = self._snapshot(self._last, self._with_subgraphs(tasks) if subgraphs else tasks)
+        shown = stored.snapshot(tasks, subgraphs=subgraphs)
         if not self._thread.mid_step:
             return shown
         values = self._with_finished()
@@ -63,12 +63,12 @@ class ThreadSteps(DurableSupersteps):
         else:
             await self._update_as(last.routed_by or START, values, again=True)
         assert self._last is not None
-        return self._config_of(self._last.id)
+        return self._stored.config_of(self._last.id)
 
     async def recover(self, *, repeat_all: bool) -> bool:
-        if self._thread.has_version_1 or self._may_be_at_breakpoint():
+        if self._thread.has_version_1 or (self._last and self._stored.may_be_at_breakpoint()):
             return False
-        if not (repeat_all or self._may_run_again()):
+        if self._last and not (repeat_all or self._stored.may_run_again()):
             return False
         for call in self._journal.calls_under_way():
             await call.note(started=True, lost=True)
@@ -94,7 +94,7 @@ class ThreadSteps(DurableSupersteps):
             tasks = await self._update_in_place(command.update, command.goto, answers)
         else:
             tasks = self._stored_tasks()
-            self._check_subgraphs(tasks)
+            self._stored.check_subgraphs()
             if answers:
                 await self._thread.keep_pause(self._last.id)
         if answers:
@@ -133,18 +133,11 @@ class ThreadSteps(DurableSupersteps):
         self._state.values = values | chats
         return any(chat != before.get(key) for key, chat in chats.items())
 
+    def _due(self) -> list[tuple[str, Ledger]]:
+        return self._stored.due() if self._last else []
+
     def _with_finished(self) -> dict[str, Any]:
-        """The values with the writes of finished tasks, and of finished work in the others."""
-        noted = [(node, ledger.recall()) for node, ledger in self._due()]
-        values, schema = self._state.values, self._blueprint.state_schema
-        steps = [[(node, n["writes"]) for node, n in noted if n.get("writes")]]
-        steps += ([("", writes)] for writes in self._writes_within())
-        for step in filter(None, steps):
-            with suppress(Exception):  # writes that failed their step must not hide the thread
-                trial = self._with_writes(step, values)
-                schema.check(trial, [key for _, writes in step for key in writes], "", whole=True)
-                values = trial
-        return values
+        return self._stored.with_finished() if self._last else self._state.values
 
     def _chats_in(self, writes: Mapping[str, Any]) -> set[str]:
         """The keys to which `writes` add messages, by id."""
@@ -165,7 +158,7 @@ class ThreadSteps(DurableSupersteps):
         if self._old_pauses:
             fitting = [pause for pause in self._old_pauses if pause.pending.issuperset(named)]
             self._return_to((fitting or self._old_pauses)[-1])
-        tasks = self._tasks_of(self._last, self._journal) if self._last else ()
+        tasks = self._stored.tasks() if self._last else ()
         ids = [item.id for task in tasks for item in task.interrupts]
         if not ids:
             raise InvalidResume(
@@ -202,7 +195,7 @@ class ThreadSteps(DurableSupersteps):
         assert self._last is not None
         caller = Node("update_state", self._blueprint.entry.action)
         tasks = self._stored_tasks()
-        self._check_subgraphs(tasks)
+        self._stored.check_subgraphs()
         added = Task(self._context, caller, None, self._step, 0)
         added.goto = self._blueprint.read_route(caller, goto, None)
         writes = dict(self._blueprint.read_update(caller, values))
@@ -239,13 +232,12 @@ class ThreadSteps(DurableSupersteps):
             step, _ = (journal := Journal(self._thread, path)).load()
             if keys := journal.log.unread.keys() & self._thread.replacing:
                 await journal.amend(step, {key: self._state.values[key] for key in keys})
-        # Finished tasks write at the end of their step, and must not undo this later update.
         reduced = self._blueprint.reducers
-        replaced = {k for k, v in writes.items() if k not in reduced or type(v) is Overwrite}
+        replaced = [k for k, v in writes.items() if k not in reduced or type(v) is Overwrite]
+        await self._stored.give_way({key: self._state.values[key] for key in replaced})
         for task in tasks:
-            if task.writes and not replaced.isdisjoint(task.writes):
+            if task.writes:
                 task.writes = {k: v for k, v in task.writes.items() if k not in replaced}
-                await self._note_result(task)
         return tasks
 
     async def _update_as(self, name: str, values: Any, *, again: bool = False) -> None:
@@ -271,6 +263,9 @@ class ThreadSteps(DurableSupersteps):
         for key in leftovers.keys() & self._chats_in(writes):
             writes[key] = leftovers[key].fit(read_messages(writes[key]), self._state.values[key])
         await acting.accept(blueprint, self._state, writes, values)
+        for join in [join for join in self._arrived if again and not join.sources]:
+            if self._arrived[join] == {name}:  # a deferred node that only this router chose
+                del self._arrived[join]
         done, waiting = [acting], []
         if is_due:
             # It stands in for one task of the step. The others keep their results, or their turn.

@@ -253,10 +253,9 @@ class Ledger:
         """The ledger that an earlier run had for a call."""
         return self._call_ledger(call, _call_text(call), times_before)
 
-    def call_notes(self) -> list[dict[str, Any]]:
-        """What an earlier run last noted for each of its calls."""
-        paths = self.thread.noted_below.get(self._path, ())
-        return [self.thread.read_note(self.thread.stored[path][-1]) for path in paths]
+    def calls(self) -> list[Ledger]:
+        """Those of the calls for which an earlier run noted something."""
+        return [Ledger(self.thread, path) for path in self.thread.noted_below.get(self._path, ())]
 
     def _call_ledger(self, call: Mapping[str, Any], text: str, times_before: int) -> Ledger:
         own = self._below(f"{times_before} {text}")
