@@ -12,7 +12,7 @@ from anyio import CancelScope, Lock, from_thread, sleep
 from anabranch._emitting.context import TaskContext
 from anabranch._emitting.reply import Reply
 from anabranch._emitting.tool_call import cause_in
-from anabranch._protocol.history import CUT_SHORT
+from anabranch._protocol.endings import CUT_SHORT
 from anabranch._protocol.messages import Message
 from anabranch.checkpoint._journal import Ledger
 

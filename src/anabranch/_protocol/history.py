@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
+from anabranch._protocol.endings import FLAWS, flaw_of_ending
 from anabranch._protocol.messages import Message, to_message
 
 NEVER_RAN: Final = "This call never ran: the conversation moved on before it could."
@@ -18,24 +19,10 @@ NO_RESULT: Final = "This call has no result. It may have taken effect, or never 
 TIMED_OUT: Final = "This call timed out, and may have taken effect."
 """The result of a call that passed its tool's `timeout`."""
 
-CUT_SHORT: Final = "cut_short"
-"""The `finish_reason` of a reply that was stopped while it streamed."""
-
-_TOO_LONG = "was cut off by the token limit"
-_BROKE_OFF = "broke off before its end"
-_FLAWS = {
-    "length": _TOO_LONG,
-    "context_exceeded": _TOO_LONG,
-    "content_filter": "was stopped by a content filter",
-    "refusal": "was refused",
-    "schema_enforcement_failed": "did not fit the tool's schema",
-    "error": _BROKE_OFF,
-    "incomplete": _BROKE_OFF,
-}
 _OBJECTION = "This call never ran, because the reply that made it {}."
 
 FIXED_RESULTS: Final = frozenset(
-    {NEVER_RAN, IN_DOUBT, NO_RESULT, TIMED_OUT, *map(_OBJECTION.format, _FLAWS.values())}
+    {NEVER_RAN, IN_DOUBT, NO_RESULT, TIMED_OUT, *map(_OBJECTION.format, FLAWS.values())}
 )
 """Every fixed text of an error result. None holds an exception, so anyone may read them."""
 
@@ -99,8 +86,3 @@ def objection(finish_reason: str | None, normalized: str | None) -> str | None:
     """Why no call may run from a reply that ended so, in words for the model. None if they may."""
     flaw = flaw_of_ending(finish_reason, normalized)
     return flaw and _OBJECTION.format(flaw)
-
-
-def flaw_of_ending(finish_reason: str | None, normalized: str | None) -> str | None:
-    """What went wrong with a reply that ended so, such as "was refused". None if nothing did."""
-    return _FLAWS.get(finish_reason or "") or _FLAWS.get(normalized or "")

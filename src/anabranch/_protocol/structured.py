@@ -3,15 +3,14 @@
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import dropwhile
-from typing import Any
+from typing import Any, Protocol
 
 lazy import jiter
 lazy import pydantic
 lazy import pydantic_core
 
+from anabranch._protocol.endings import CUT_SHORT, flaw_of_ending
 from anabranch._protocol.errors import StructuredOutputError
-from anabranch._protocol.history import CUT_SHORT, flaw_of_ending
-from anabranch._protocol.messages import Message
 
 _NEEDS = "Reading a reply's JSON needs an extra. Install it with: pip install 'anabranch[tools]'"
 _CALLS = ("tool_call", "invalid_tool_call", "tool_call_chunk")
@@ -35,14 +34,27 @@ def is_call_of(block: Mapping[str, Any], tool: str) -> bool:
     return block.get("type") in _CALLS and tool in (block.get("name"), block.get("id"))
 
 
-def partial_of(message: Message, tool: str | None) -> Any:
+class _Finished(Protocol):
+    """What is read of a `Message`, whose methods these functions are."""
+
+    @property
+    def blocks(self) -> Iterable[dict[str, Any]]: ...
+    @property
+    def text(self) -> str: ...
+    @property
+    def finish_reason(self) -> str | None: ...
+    @property
+    def normalized_finish_reason(self) -> str | None: ...
+
+
+def partial_of(message: _Finished, tool: str | None) -> Any:
     if tool is None:
         return read_partial(_json_text(message))
     args = next(_calls(message.blocks, tool), {}).get("args")
     return read_partial(args) if isinstance(args, str) else args
 
 
-def validated(message: Message, schema: Any, tool: str | None) -> Any:
+def validated(message: _Finished, schema: Any, tool: str | None) -> Any:
     try:
         adapter = _adapter(schema)
     except ImportError as error:
@@ -77,7 +89,7 @@ def _calls(blocks: Iterable[dict[str, Any]], tool: str) -> Iterator[dict[str, An
     return (block for block in blocks if is_call_of(block, tool))
 
 
-def _json_text(message: Message) -> str:
+def _json_text(message: _Finished) -> str:
     """A model may say what it is about to do, as before a search, in text blocks of their own."""
     texts = (block["text"] for block in message.blocks if block.get("type") == "text")
     return "".join(dropwhile(lambda text: not opens_json(text), texts)) or message.text
