@@ -10,7 +10,7 @@ from starlette.applications import Starlette
 from starlette.routing import Route
 
 from anabranch.history import IN_DOUBT
-from anabranch.server import AiSdkEncoder, RunResponse
+from anabranch.server import AiSdkEncoder, RunResponse, create_app
 
 both = pytest.mark.parametrize("graph", ["ours", "bridged"])
 
@@ -188,7 +188,7 @@ def test_the_encoder_serves_an_endpoint_of_ones_own(node):
     assert (said(result), reason(result)) == (["Done."], "stop")
 
 
-def test_a_new_thread_takes_the_whole_history(url, thread):
+def test_a_new_thread_takes_a_trusted_callers_whole_history(thread):
     text = {"type": "text", "text": "a"}
     tool = {"type": "tool-weather", "toolCallId": "c", "state": "output-available", "output": 1}
     turns = [
@@ -197,7 +197,8 @@ def test_a_new_thread_takes_the_whole_history(url, thread):
         ("user", [text]),
     ]
     messages = [{"id": str(n), "role": role, "parts": p} for n, (role, p) in enumerate(turns)]
-    response = httpx.post(f"{url}/ai-sdk/ours", json={"id": thread, "messages": messages})
+    with serving(create_app({"ours": ours()}, trusted=lambda identity: True)) as url:
+        response = httpx.post(f"{url}/ai-sdk/ours", json={"id": thread, "messages": messages})
     assert '"delta":"5: a,a,a"' in response.text
     assert response.text.split("\n")[-4] == "data: [DONE]"
 

@@ -69,7 +69,7 @@ either = pytest.mark.parametrize("how", ["streamed", "returned"])
 
 @pytest.fixture(scope="module")
 def url():
-    with serving(create_app({"g": graph})) as url:
+    with serving(create_app({"g": graph}, trusted=lambda identity: True)) as url:
         yield url
 
 

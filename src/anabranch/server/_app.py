@@ -21,6 +21,7 @@ from anabranch.server._runner.runner import Runner
 from anabranch.server._runner.setup import Setup
 from anabranch.server._service.graphs import prepare
 from anabranch.server._service.service import Service
+from anabranch.server._trust.callers import Trusted, as_test
 
 _DEFAULT_LIMITS = ServerLimits()
 
@@ -88,6 +89,7 @@ def create_app(
     transformers: Sequence[Any] = (),
     api_key: str | None = None,
     authenticate: Authenticate | None = None,
+    trusted: Trusted = (),
     allowed_hosts: Collection[str] = LOOPBACK_HOSTS,
     allowed_origins: Collection[str] = (),
     limits: ServerLimits = _DEFAULT_LIMITS,
@@ -101,6 +103,9 @@ def create_app(
     Without `api_key` or `authenticate`, it answers only this machine. A drain gives runs `grace`
     seconds. With `repeat_all`, any node may run again after a crash, as if it had a `RetryPolicy`.
     `show_errors` sends clients the text of the exception that fails a run, for development.
+
+    End users cannot write what the graph says, or go back into the middle of a turn. `trusted`
+    has the identities that can, or is a function that says so of an identity, or of None.
     """
     if not heartbeat > 0:
         raise ValueError(f"heartbeat= takes a number of seconds above 0, not {heartbeat!r}.")
@@ -118,4 +123,5 @@ def create_app(
     )
     app = App(runner, guards(api_key, authenticate, allowed_hosts, allowed_origins))
     app.state.service = Service(runner, heartbeat)
+    app.state.trusted = as_test(trusted)
     return app

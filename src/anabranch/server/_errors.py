@@ -2,6 +2,7 @@
 
 Refused        its text is for the client
 ├── Invalid    the request is wrong, whatever is stored
+├── Forbidden  this caller may not ask for it
 ├── NotFound
 ├── Conflict   it does not fit the thread as that is now
 ├── TooMany
@@ -21,6 +22,13 @@ class Refused(Exception): ...
 
 
 class Invalid(Refused): ...
+
+
+class Forbidden(Refused):
+    @classmethod
+    def to(cls, action: str) -> Forbidden:
+        """For what an end user has asked. `action` follows "may"."""
+        return cls(f"Only the operator may {action}. See create_app(trusted=).")
 
 
 class NotFound(Refused): ...

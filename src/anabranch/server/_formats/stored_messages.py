@@ -17,6 +17,13 @@ def messages_in(update: Any) -> list[Any]:
     return found
 
 
+def role_of(message: Any) -> Any:
+    """As it was written, so perhaps `user` for `human`. A `[role, content]` pair has one too."""
+    if isinstance(message, list | tuple):
+        return message[0] if len(message) == 2 else None
+    return field_of(message, "role") or field_of(message, "type")
+
+
 def id_of(message: Any) -> str | None:
     return _text(field_of(message, "id"))
 

@@ -11,6 +11,7 @@ from anabranch.server import _errors
 from anabranch.server._errors import Refused, is_outage, logger
 
 _STATUSES = {
+    _errors.Forbidden: 403,
     _errors.NotFound: 404,
     _errors.Abandoned: 408,
     _errors.Conflict: 409,

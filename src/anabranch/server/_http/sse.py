@@ -27,7 +27,7 @@ GRACE = 2.0
 _MOST_UNSENT = 2**16
 _HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
-    "cache-control": "no-store",
+    "cache-control": "no-store, no-transform",
     "x-accel-buffering": "no",
     "x-content-type-options": "nosniff",
 }

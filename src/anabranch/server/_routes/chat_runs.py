@@ -13,6 +13,7 @@ from anabranch.server._log.interface import RunInfo
 from anabranch.server._routes.chat_turns import Turn, plan
 from anabranch.server._runner.spec import RunSpec
 from anabranch.server._service.service import MakeEncoder, service_of
+from anabranch.server._trust.callers import is_trusted
 
 
 async def start(
@@ -32,6 +33,7 @@ async def start(
     spec = RunSpec(
         graph=graph,
         owner=identity_of(request),
+        by_operator=is_trusted(request),
         thread_id=turn.thread_id,
         input=input,
         format=format,

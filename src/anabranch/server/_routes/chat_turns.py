@@ -25,6 +25,8 @@ from anabranch.server._formats.stored_messages import (
     messages_in,
 )
 from anabranch.server._service.service import service_of
+from anabranch.server._trust.callers import is_trusted
+from anabranch.server._trust.runs import ANSWERED
 
 
 class Turn(NamedTuple):
@@ -48,6 +50,7 @@ async def plan(request: Request, turn: Turn, keys: Collection[str] | None) -> tu
     if turn.answers and not (turn.declined and (asks or _drops_a_reply(turn, stored))):
         _check_answers(turn, stored, asks)
         answers = {key: value for key, value in turn.answers.items() if key != BREAKPOINT}
+        update = update if is_trusted(request) else {}
         if answers:
             return Command(resume=answers, update=update or None), None
         return (Command(update=update) if update else None), None
@@ -121,7 +124,9 @@ def _check_answers(turn: Turn, stored: StateSnapshot | None, asks: bool) -> None
     if stored and stored.next and not pending:
         pending = {BREAKPOINT}
     if unknown := turn.answers.keys() - pending:
-        raise HTTPException(409, f"This thread waits for no answer to {min(unknown)!r:.80}.")
+        raise HTTPException(
+            409, f"This thread waits for no answer to {min(unknown)!r:.80}. {ANSWERED}"
+        )
     if asks:
         raise HTTPException(422, "Send either answers or a new message, not both.")
     if BREAKPOINT in turn.answers and (turn.declined or turn.answers[BREAKPOINT] is False):

@@ -24,6 +24,7 @@ from anabranch.server._routes.langgraph_threads import (
 )
 from anabranch.server._runner.spec import RunSpec
 from anabranch.server._service.service import service_of
+from anabranch.server._trust.callers import is_operator
 
 _FORMAT = "langgraph"
 
@@ -92,6 +93,7 @@ def _spec(request: Request, body: Fields) -> RunSpec:
     return RunSpec(
         graph=graph,
         owner=identity_of(request),
+        by_operator=is_operator(request),
         thread_id=request.path_params.get("thread_id"),
         input=_input(body),
         format=_FORMAT,

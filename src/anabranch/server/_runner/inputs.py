@@ -12,6 +12,7 @@ from anabranch.server._runner.resent import speaks_for_the_graph, without_resent
 from anabranch.server._runner.setup import Setup
 from anabranch.server._runner.spec import NO_ANSWER, RunSpec
 from anabranch.server._runner.states import load_state, place
+from anabranch.server._trust.runs import ANSWERED, check_command, check_going_back, own_input
 
 _INTERRUPT_ID = re.compile(r"[0-9a-f]{32}")
 
@@ -25,18 +26,58 @@ async def prepare(setup: Setup, spec: RunSpec) -> tuple[RunSpec, float]:
     if key is not None and spec.thread_id is not None:
         known = await setup.threads.get(spec.owner, spec.thread_id)
         _check_graph(known and known.graph, spec)
-        resends = graph.storage != "none" and speaks_for_the_graph(given)
-        if carries_on(given) or spec.checkpoint_id or resends:
+        resends = spec.by_operator and graph.storage != "none" and speaks_for_the_graph(given)
+        if carries_on(given) or spec.checkpoint_id or resends or (known and not spec.by_operator):
             state = await load_state(graph, key, spec.checkpoint_id)
         if resends and isinstance(given, Mapping):
             given = without_resent(given, state, await _was_stopped(setup, spec))
     elif spec.checkpoint_id:
         raise Invalid("A run with no thread has no checkpoint to start from.")
+    if not spec.by_operator:
+        spec = await _as_end_user(graph, spec, state)
+        given = spec.input
     if graph.storage != "none" and carries_on(given):
         any_pause = graph.keeps_old_pauses and bool(spec.checkpoint_id)
         given = fit_to_state(given, state, any_pause=any_pause)
     await check_values(graph, given, key and place(key, spec.checkpoint_id))
     return replace(spec, input=given), await record_thread(setup, spec)
+
+
+async def _as_end_user(graph: Graph[Any], spec: RunSpec, state: Any) -> RunSpec:
+    given: Any = spec.input
+    named = bool(spec.checkpoint_id)
+    pending = {item.id for item in state.interrupts} if state else set()
+    if _answers(given) and _by_id(given.resume) and given.resume.keys() - pending:
+        raise Conflict(ANSWERED)
+    if named:
+        latest = await load_state(graph, spec.key or "")
+        if latest.config["configurable"]["checkpoint_id"] != spec.checkpoint_id:
+            await check_going_back(graph, state, given, answers=_answers(given))
+        elif carries_on(given):  # with the name, LangGraph would run finished tasks again
+            return replace(spec, checkpoint_id=None)
+    if isinstance(given, Mapping):
+        return replace(spec, input=own_input(given, state, named=named))
+    return spec
+
+
+def _answers(given: Any) -> bool:
+    return isinstance(given, Command) and given.resume is not NO_ANSWER
+
+
+def _by_id(answers: Any) -> bool:
+    return isinstance(answers, Mapping) and any(map(_INTERRUPT_ID.fullmatch, answers))
+
+
+def admissible(graph: Graph[Any], spec: RunSpec) -> RunSpec:
+    """The checks that need no thread, made before the run waits for its turn."""
+    given = spec.input
+    check_input(graph, given)
+    if spec.by_operator:
+        return spec
+    check_command(given)
+    # After a wait, an answer that names no question could fall to one that its user never saw.
+    blind = given is None or (isinstance(given, Command) and not _by_id(given.resume))
+    return replace(spec, if_busy="reject") if blind else spec
 
 
 async def record_thread(setup: Setup, spec: RunSpec) -> float:
@@ -96,14 +137,12 @@ def fit_to_state(given: Any, state: Any, *, any_pause: bool) -> Any:
     """
     if state is None or state.created_at is None:
         raise Invalid("There is nothing to carry on from. Start with an input.")
-    if given is None or given.resume is NO_ANSWER:
+    if not _answers(given):
         return given
     ids, answers = [item.id for item in state.interrupts], given.resume
     if not ids:
-        raise Conflict("This thread has no pending interrupt to resume.")
-    if isinstance(answers, Mapping) and any(
-        k in ids or _INTERRUPT_ID.fullmatch(k) for k in answers
-    ):
+        raise Conflict(f"This thread has no pending interrupt to resume. {ANSWERED}")
+    if _by_id(answers) or (isinstance(answers, Mapping) and answers.keys() & ids):
         if not any_pause and (unknown := answers.keys() - ids):
             raise Invalid(f"No pending interrupt has the id {min(unknown)!r:.80}.")
         return given

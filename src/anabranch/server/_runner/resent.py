@@ -1,4 +1,4 @@
-"""Takes out of an input what a client made up about a chat that the server knows better.
+"""Takes out of the operator's input what a client made up about the chat.
 
 After a Stop, a client holds half a reply, or a call with no result. Some send those back with
 their next message, and some invent a result, so that a provider will accept the chat.
@@ -14,6 +14,7 @@ from anabranch.server._formats.stored_messages import (
     field_of,
     id_of,
     messages_in,
+    role_of,
 )
 
 
@@ -48,9 +49,7 @@ def without_resent(given: Mapping[str, Any], state: Any, stopped: bool) -> dict[
 
 
 def _is_the_graphs(message: Any) -> bool:
-    pair = isinstance(message, list) and message
-    role = message[0] if pair else field_of(message, "role") or field_of(message, "type")
-    return role in ("ai", "assistant", "AIMessageChunk", "tool")
+    return role_of(message) in ("ai", "assistant", "AIMessageChunk", "tool")
 
 
 def _is_final(stored: Any) -> bool:

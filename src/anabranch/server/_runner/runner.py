@@ -11,7 +11,7 @@ from anabranch import ThreadBusy
 from anabranch.server._errors import Abandoned, Refused, is_outage, logger
 from anabranch.server._formats.entries import Opening
 from anabranch.server._log.interface import LogWriter, RunInfo, RunStatus
-from anabranch.server._runner.inputs import check_input, prepare, record_thread
+from anabranch.server._runner.inputs import admissible, prepare, record_thread
 from anabranch.server._runner.job import Job, record
 from anabranch.server._runner.recovery import next_attempt
 from anabranch.server._runner.setup import Setup
@@ -43,7 +43,7 @@ class Runner:
     async def admit(self, spec: RunSpec, has_left: HasLeft) -> AsyncIterator[Job]:
         """Accept a run, or raise `Refused`. The caller runs the job within the block."""
         setup = self.setup
-        check_input(setup.graph(spec.graph), spec.input)
+        spec = admissible(setup.graph(spec.graph), spec)
         async with AsyncExitStack() as stack:
             stack.enter_context(setup.admission.run_slot(spec.owner))
             queues = spec.if_busy == "enqueue" and spec.logged and spec.outlives_client

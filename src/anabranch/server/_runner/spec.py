@@ -30,6 +30,8 @@ class RunSpec:
     checkpoint_id: str | None = None
     modes: Sequence[str] = ()
     """The stream modes that its client wants, as some are produced only on request."""
+    by_operator: bool = False
+    """Otherwise the run is held to what an end user may do: see `_trust`."""
     logged: bool = False
     outlives_client: bool = False
     if_busy: str = "reject"
