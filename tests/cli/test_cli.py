@@ -89,7 +89,7 @@ def test_a_file_with_a_taken_name_or_in_a_package(cli, path):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("run", "required: TARGET"),
+        ("run", "Give a target"),
         ("run nowhere.py:graph", "no file nowhere.py"),
         ("run no.such.module:graph", "no module no.such.module"),
         ("run a/b:graph", "is neither"),

@@ -147,7 +147,7 @@ BAD_FIELDS = {
         "checkpoint": [1],
         "checkpoint_id": [{}],
         "interrupt_before": [["node"]],
-        "context": [{"a": 1}],
+        "context": [[1]],
     },
 }
 

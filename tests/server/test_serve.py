@@ -122,7 +122,7 @@ REDIS, POSTGRES = "redis://:hunter2@127.0.0.1:{}/0", "postgresql://ada:hunter2@1
         (["ours", "--reddis", REDIS], {}, 2, "unrecognized"),
         (["ours", "--postgres", POSTGRES, "--db=a.db"], {}, 2, "not both"),
         (["ours", "--worker-timeout=nan"], {}, 2, "1 to 3600"),
-        (["theirs", "--postgres", POSTGRES], {}, 2, "a checkpointer of LangGraph's"),
+        (["theirs", "--postgres", POSTGRES], {}, 1, "storage cannot be opened"),
     ],
 )
 def test_a_store_that_cannot_be_used_is_one_line(tmp_path, arguments, env, code, said):

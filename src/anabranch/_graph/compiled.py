@@ -40,6 +40,10 @@ class CompiledGraph[StateT, ContextT = Any, InputT = Any, NameT = Any](
         return tuple(self._blueprint.nodes)
 
     @property
+    def context_schema(self) -> type | None:
+        return self._blueprint.context_schema
+
+    @property
     def storage(self) -> Literal["none", "memory", "lasting"]:
         if self.checkpointer is None:
             return "none"

@@ -70,6 +70,11 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
         return None
 
     @property
+    def context_schema(self) -> type | None:
+        """The class of its runs' context, or None if the graph does not say."""
+        return None
+
+    @property
     def stream_transformers(self) -> tuple[TransformerFactory, ...]:
         """The graph's own, which take part in every run."""
         return self._info.transformers

@@ -23,6 +23,7 @@ _EXTRAS = {
     "anthropic": "anthropic",
     "langgraph": "langgraph",
     "langchain_core": "langgraph",
+    "dotenv": "langgraph",
     "docstring_parser": "tools",
     "jiter": "tools",
     "pydantic": "tools",
@@ -35,10 +36,13 @@ _RUNTIME = {
     "asyncio",
     "concurrent",
     "contextlib",
+    "functools",
     "importlib",
     "langchain_core",
     "langgraph",
     "trio",
+    "uvicorn",
+    "uvloop",
 }
 """A traceback is shown from its first frame that is in none of these."""
 

@@ -3,6 +3,7 @@
 import gc
 import signal
 import socket
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from ipaddress import ip_address
 from types import FrameType
@@ -36,9 +37,17 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve_until_signal(app: App, listener: socket.socket, greeting: str) -> None:
+def serve_until_signal(
+    make_app: Callable[[], Awaitable[App]], listener: socket.socket, greeting: str
+) -> None:
+    """The app is made on the loop that serves it, which its graphs' clients may be tied to."""
+
     class Server(uvicorn.Server):
         stopped_by: int | None = None
+
+        async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+            self.app = self.config.app = await make_app()
+            await super().serve(sockets)
 
         def handle_exit(self, sig: int, frame: FrameType | None) -> None:
             self.stopped_by = self.stopped_by or sig
@@ -51,13 +60,13 @@ def serve_until_signal(app: App, listener: socket.socket, greeting: str) -> None
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             # First, while it still listens: uvicorn waits for the open streams to end.
             if self.stopped_by == signal.SIGTERM:
-                await app.drain()
+                await self.app.drain()
             else:
-                app.shutdown()
+                self.app.shutdown()
             await super().shutdown(sockets)
 
     config = uvicorn.Config(
-        app, ws="none", lifespan="on", log_level="warning", timeout_graceful_shutdown=_PATIENCE
+        "", ws="none", lifespan="on", log_level="warning", timeout_graceful_shutdown=_PATIENCE
     )
     # A thousand open streams hold half a million objects, which full collections keep walking.
     gc.set_threshold(_YOUNG_OBJECTS)

@@ -2,8 +2,9 @@
 
 import os
 from argparse import ArgumentParser, Namespace
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import anyio
 from anabranch import CheckpointError, Graph
 from anabranch.checkpoint import Saver, SqliteSaver
 from anabranch.cli._errors import UsageError
+lazy from anabranch.integrations.langgraph.project import stores as langgraph_stores
 
 _DB = "anabranch.db"
 _REDIS, _POSTGRES = "ANABRANCH_REDIS_URL", "ANABRANCH_POSTGRES_URL"
@@ -47,6 +49,14 @@ class Stores:
         if not 1 <= self._timeout <= 3600:
             raise UsageError(f"--worker-timeout is 1 to 3600 seconds, not {self._timeout:g}.")
 
+    def old_checkpointer(self, place: str) -> Any:
+        """LangGraph's, in a SQLite file or at a PostgreSQL URL."""
+        if "://" in place:
+            return _entered(langgraph_stores.postgres_saver(place), self._stack)
+        if not os.path.isfile(place):
+            raise UsageError(f"There is no file {place}.")
+        return self._stack.enter_context(langgraph_stores.sqlite_saver(place))
+
     def log(self) -> Any:
         if self._redis is None:
             return None
@@ -66,15 +76,29 @@ class Stores:
                 saver_is_brought |= shares
             elif (engine := graph.storage_format) is None:
                 stored[name] = graph.with_checkpointer(None)
+            elif self._postgres and engine == "LangGraph":
+                stored[name] = graph.with_checkpointer(self._langgraph_saver)
             elif self._postgres:
                 raise UsageError(
                     f"{name!r} is a {engine} graph, whose states --postgres cannot hold. "
                     f"Compile it with a checkpointer of {engine}'s that all workers share."
                 )
             else:
-                beside = path.with_name(f"{path.stem}.{engine.lower()}{path.suffix}")
-                stored[name] = in_database(graph, str(beside), self._stack)
+                stored[name] = in_database(graph, _beside(path, engine.lower()), self._stack)
         return stored, None if saver_is_brought else self._saver(path)
+
+    def store(self, graphs: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
+        """A Store as lasting as the threads, unless no graph needs one or one is brought."""
+        own = [
+            graph.graph.store for graph in graphs.values() if graph.storage_format == "LangGraph"
+        ]
+        if not any(settings.values()) and (not own or any(own)):
+            return None
+        return open_store(settings, self._stack, db=self._db or _DB, postgres=self._postgres)
+
+    @cached_property
+    def _langgraph_saver(self) -> Any:
+        return _entered(langgraph_stores.postgres_saver(self._postgres or ""), self._stack)
 
     def _saver(self, path: Path) -> Saver:
         saver: Saver
@@ -97,6 +121,30 @@ def in_database(graph: Graph[Any], db: str, stack: ExitStack) -> Graph[Any]:
         return stack.enter_context(graph.with_database(db))
     except CheckpointError as error:
         raise UsageError(f"--db: {error}") from error
+
+
+def open_store(
+    settings: Mapping[str, Any], stack: ExitStack, *, db: str | None, postgres: str | None = None
+) -> Any:
+    """LangGraph's Store: in PostgreSQL, beside the file `db`, or else in memory."""
+    if postgres is not None:
+        return _entered(langgraph_stores.postgres_store(postgres, settings), stack)
+    if db is not None:
+        return _entered(langgraph_stores.sqlite_store(_beside(Path(db), "store"), settings), stack)
+    return _entered(langgraph_stores.memory_store(settings), stack)
+
+
+def _entered(opening: AbstractContextManager[Any], stack: ExitStack) -> Any:
+    try:
+        return stack.enter_context(opening)
+    except ModuleNotFoundError:
+        raise
+    except Exception as error:  # of a database's driver, or of a provider of embeddings
+        raise CheckpointError(f"LangGraph's storage cannot be opened. {error}") from error
+
+
+def _beside(db: Path, kind: str) -> str:
+    return str(db.with_name(f"{db.stem}.{kind}{db.suffix}"))
 
 
 def _check_file(db: str | None) -> None:

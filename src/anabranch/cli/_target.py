@@ -8,21 +8,21 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from anabranch import Graph, InvalidGraphError
+from anabranch import InvalidGraphError
 from anabranch.cli._errors import UsageError, failure_report, missing_extra, say
 from anabranch.integrations import as_graph
 
-TARGET_HELP = "file.py:name or module:name, of an anabranch or LangGraph graph, compiled or not"
 
-
-def load_graph(target: str) -> Graph[Any]:
-    """Import the target's module, and give its graph ready to stream."""
+def load_graph(target: str, *, or_factory: bool = False) -> Any:
+    """Import the target's module, and give its graph ready to stream, or else its function."""
     place, _, name = target.rpartition(":")
     if not place:
         place, name = target, ""
     module = _import(place)
     found: Any = vars(module).get(name)
     if not _is_graph(found):
+        if or_factory and callable(found):
+            return found
         if name in vars(module):
             problem = f"{target} is a {type(found).__name__}, not a graph."
         elif name:
@@ -40,10 +40,15 @@ def load_graph(target: str) -> Graph[Any]:
     return graph
 
 
-def load_function(target: str) -> Any:
+def load_object(target: str) -> Any:
     place, _, name = target.rpartition(":")
-    found = vars(_import(place)).get(name) if place else None
-    if not callable(found):
+    if not place or (found := vars(_import(place)).get(name)) is None:
+        raise UsageError(f"{target} names nothing. Write file.py:name or module:name.")
+    return found
+
+
+def load_function(target: str) -> Any:
+    if not callable(found := load_object(target)):
         raise UsageError(f"{target} is not a function, named as file.py:name or module:name.")
     return found
 

@@ -52,8 +52,11 @@ def say_how_to_carry_on(graph: Any, config: Any, args: Namespace, questions: lis
     if graph.storage != "lasting":
         say("Nothing was stored. To carry on, run in a terminal, or with --db FILE to do so later.")
         return
-    words = ["anabranch", "run", args.target, f"--thread={config['configurable']['thread_id']}"]
-    words += [f"--{name}={value}" for name in ("db", "config") if (value := vars(args)[name])]
+    words = ["anabranch", "run", *filter(None, [args.target])]
+    words += [f"--thread={config['configurable']['thread_id']}"]
+    words += [
+        f"--{name}={value}" for name in ("db", "config", "context") if (value := vars(args)[name])
+    ]
     words += ["--backend=trio"] * (args.backend == "trio") + ["--json"] * args.json
     answer = " '{\"ID\": ANSWER, ...}'" if several else " ANSWER" * len(questions)
     say(f"To carry on: {shlex.join(words)} --resume{answer}")

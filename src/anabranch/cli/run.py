@@ -16,14 +16,14 @@ from anabranch.cli._errors import Exit, UsageError, failure_report, say
 from anabranch.cli._filtering import filtered
 from anabranch.cli._output import Display, open_display, watch
 from anabranch.cli._reading import read_json
-from anabranch.cli._stores import in_database
-from anabranch.cli._target import TARGET_HELP, load_graph
+from anabranch.cli._selection import TARGET_HELP, Selection
+from anabranch.cli._stores import in_database, open_store
 from anabranch.cli._thread import first_input, say_how_to_carry_on
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("target", metavar="TARGET", help=TARGET_HELP)
+    add("target", nargs="?", metavar="TARGET", help=TARGET_HELP)
     start = parser.add_mutually_exclusive_group().add_argument
     start("--input", metavar="JSON", help="the input: JSON, @file, or - for stdin (default: {})")
     start(
@@ -34,6 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="carry a stored thread on, with an answer as JSON or text if it asked for one",
     )
     add("--config", metavar="JSON", help="the run's config, given as --input is")
+    add("--context", metavar="JSON", help="the run's context, given as --input is")
     add("--json", action="store_true", help="print the raw log as JSON Lines, for `replay`")
     add("--backend", choices=["asyncio", "trio"], default="asyncio", help="the event loop")
     add("--thread", metavar="ID", help="the stored thread to run on (default: a new one)")
@@ -43,20 +44,48 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> Exit:
-    if args.input == args.config == "-":
-        raise UsageError("Only one of --input and --config can read standard input.")
+    if [args.input, args.config, args.context].count("-") > 1:
+        raise UsageError("Only one of --input, --config and --context can read standard input.")
     given = {} if args.input is None else read_json("--input", args.input)
     config = _config(args)
+    context = None if args.context is None else read_json("--context", args.context)
+    if not isinstance(context, dict | None):
+        raise UsageError('--context takes an object, such as {"user": "ada"}.')
     import_module(args.backend)  # a missing extra is reported before any of the user's code runs
     with open_display(as_json=args.json) as display, ExitStack() as stack:
-        graph = load_graph(args.target)
-        _check_input(graph, given)
-        _check_storage(graph, args)
-        if args.db is not None:
-            graph = in_database(graph, args.db, stack)
-        elif graph.storage == "none" and not args.no_saver:
-            graph = graph.with_checkpointer(InMemorySaver())
-        return anyio.run(_converse, graph, given, config, args, display, backend=args.backend)
+        selection = Selection([args.target] if args.target else [], serving=False)
+        selection.load()
+
+        async def run() -> Exit:
+            graph = _with_context(await selection.only_graph(), context)
+            _check_input(graph, given)
+            _check_storage(graph, args)
+            graph = _stored(graph, args, selection.store_settings, stack)
+            return await _converse(graph, given, config, args, display)
+
+        return anyio.run(run, backend=args.backend)
+
+
+def _with_context(graph: Graph[Any], given: dict[str, Any] | None) -> Graph[Any]:
+    """With none given, the graph's own, or else its schema's defaults."""
+    if (schema := graph.context_schema) is None or (given is None and graph.context is not None):
+        return graph.with_context(given)
+    try:
+        return graph.with_context(schema(**given or {}))
+    except (TypeError, ValueError) as error:
+        if given is None:
+            return graph
+        raise UsageError(f"--context does not fit {schema.__name__}: {error}") from error
+
+
+def _stored(graph: Any, args: Namespace, store_settings: Any, stack: ExitStack) -> Any:
+    if args.db is not None:
+        graph = in_database(graph, args.db, stack)
+    elif graph.storage == "none" and not args.no_saver:
+        graph = graph.with_checkpointer(InMemorySaver())
+    if graph.storage_format == "LangGraph" and graph.graph.store is None:
+        graph = graph.with_store(open_store(store_settings, stack, db=args.db))
+    return graph
 
 
 def _config(args: Namespace) -> dict[str, Any]:

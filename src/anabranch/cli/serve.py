@@ -7,10 +7,14 @@ from contextlib import ExitStack
 from dataclasses import fields
 from typing import Any
 
+from anyio import to_thread
+
 from anabranch import Graph
-from anabranch.cli._errors import Exit, UsageError
+from anabranch.cli._errors import Exit, UsageError, complain
+from anabranch.cli._project import FILE, Project
+from anabranch.cli._selection import TARGET_HELP, Selection
 from anabranch.cli._stores import Stores, add_store_arguments
-from anabranch.cli._target import TARGET_HELP, load_function, load_graph
+from anabranch.cli._target import load_function, load_object
 lazy from anabranch.server import ServerLimits, add_run_fields
 
 _API_KEY = "ANABRANCH_API_KEY"
@@ -22,10 +26,15 @@ _LOG_LINE = (
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("targets", nargs="+", metavar="TARGET", help=TARGET_HELP)
+    add("targets", nargs="*", metavar="TARGET", help=TARGET_HELP)
     add("--port", type=int, default=8000, metavar="N", help="0 picks a free one (default: 8000)")
     add("--host", default="127.0.0.1", help=f"any but loopback needs {_API_KEY} or --auth")
-    add("--auth", metavar="MODULE:NAME", help="a function from a request to its identity, or None")
+    add(
+        "--auth",
+        metavar="MODULE:NAME",
+        help="a function from a request to its identity, or an Auth",
+    )
+    add("--fix-context", metavar="MODULE:NAME", help="a function from an identity to its context")
     add("--allow-origin", action="append", default=[], metavar="ORIGIN", help="of a web page")
     add("--allow-host", action="append", default=[], metavar="NAME", help="that clients call it by")
     add(
@@ -44,52 +53,70 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def execute(args: Namespace) -> Exit:
     from anabranch.cli._listening import is_local, listen, serve_until_signal
-    from anabranch.server import LOOPBACK_HOSTS, create_app
+    from anabranch.server import LOOPBACK_HOSTS, App, create_app
 
-    api_key = os.environ.get(_API_KEY)
-    if api_key is None and args.auth is None and not is_local(args.host):
+    selection = Selection(args.targets, serving=True)
+    project = selection.project
+    auth_target, api_key = _auth_target(args, project), os.environ.get(_API_KEY)
+    if api_key is None and auth_target is None and not is_local(args.host):
         raise UsageError(f"--host {args.host} is open to others: set {_API_KEY}, or give --auth.")
     if args.show_errors and not is_local(args.host):
         raise UsageError("Error text can hold secrets, so --show-errors works only on loopback.")
     limits = _read_limits(args.limit)
-    authenticate = None if args.auth is None else load_function(args.auth)
+    options = {} if auth_target is None else _auth_option(auth_target, of_project=args.auth is None)
+    if args.fix_context is not None:
+        options["context"] = load_function(args.fix_context)
     host = f"[{args.host}]" if ":" in args.host else args.host
-    with ExitStack() as stack:
-        stores = Stores(args, stack)
-        graphs = _load(args.targets)
-        listener = stack.enter_context(listen(args.host, args.port))
+
+    def stored_app(graphs: dict[str, Graph[Any]]) -> App:
+        log = stores.log()
+        graphs, saver = stores.stored(graphs)
+        return create_app(
+            graphs,
+            checkpointer=saver,
+            store=stores.store(graphs, selection.store_settings),
+            log=log,
+            api_key=api_key,
+            allowed_hosts=[*LOOPBACK_HOSTS, host, *args.allow_host],
+            allowed_origins=[*args.allow_origin, *(project.origins if project else ())],
+            grace=args.grace,
+            repeat_all=args.repeat_all,
+            limits=limits,
+            show_errors=args.show_errors,
+            **options,
+        )
+
+    async def make_app() -> App:
         try:
-            log = stores.log()
-            graphs, saver = stores.stored(graphs)
-            app = create_app(
-                graphs,
-                checkpointer=saver,
-                log=log,
-                api_key=api_key,
-                authenticate=authenticate,
-                allowed_hosts=[*LOOPBACK_HOSTS, host, *args.allow_host],
-                allowed_origins=args.allow_origin,
-                grace=args.grace,
-                repeat_all=args.repeat_all,
-                limits=limits,
-                show_errors=args.show_errors,
-            )
+            return await to_thread.run_sync(stored_app, await selection.graphs())
         except ValueError as error:
             raise UsageError(str(error)) from error
+
+    with ExitStack() as stack:
+        stores = Stores(args, stack)
+        selection.load()
+        listener = stack.enter_context(listen(args.host, args.port))
         url = f"http://{host}:{listener.getsockname()[1]}"
         _start_logging(args.log_level)
-        serve_until_signal(app, listener, f"Serving {', '.join(graphs)} at {url}")
+        serve_until_signal(make_app, listener, f"Serving {', '.join(selection.names)} at {url}")
     return Exit.COMPLETED
 
 
-def _load(targets: list[str]) -> dict[str, Graph[Any]]:
-    graphs: dict[str, Graph[Any]] = {}
-    for target in targets:
-        name = target.rpartition(":")[2]
-        if name in graphs:
-            raise UsageError(f"Two targets are named {name!r}. Give each graph its own name.")
-        graphs[name] = load_graph(target)
-    return graphs
+def _auth_target(args: Namespace, project: Project | None) -> str | None:
+    given: str | None = args.auth
+    if project is None and os.path.exists(FILE):
+        complain(f"{FILE} is not a target, so its `auth`, `env` and `store` are not used.")
+    if project is None or project.auth is None:
+        return given
+    if given is not None:
+        raise UsageError(f"{project.file} has an `auth`, which --auth cannot replace.")
+    return project.auth
+
+
+def _auth_option(target: str, *, of_project: bool) -> dict[str, Any]:
+    """An `Auth` is not callable. `create_app` refuses whatever else is given as one."""
+    found = load_object(target)
+    return {"authenticate" if callable(found) and not of_project else "auth": found}
 
 
 def _read_limits(given: list[str]) -> ServerLimits:

@@ -4,7 +4,7 @@ Each part uses only those below it:
 
     _app                  puts them together
     _routes               reads each format's requests
-    _service              finds a caller's threads and runs, and shows them
+    _service              finds a caller's threads and runs, says what they may do, and shows them
     _streaming            the responses, which carry a run's frames to clients
     _runner               owns runs, and logs their events. It knows no HTTP.
     _formats              turns events into frames, or into the log's entries and back

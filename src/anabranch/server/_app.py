@@ -8,6 +8,7 @@ from typing import Any
 
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
+from starlette.routing import Route
 
 from anabranch.checkpoint import Saver
 from anabranch.server._http.errors import HANDLERS
@@ -16,10 +17,14 @@ from anabranch.server._http.health import Health
 from anabranch.server._limits import ServerLimits
 from anabranch.server._log.interface import EventLog
 from anabranch.server._log.memory import InMemoryLog
-from anabranch.server._routes import ag_ui, ai_sdk, langgraph
+from anabranch.server._routes import ag_ui, ai_sdk, langgraph, langgraph_store
+from anabranch.server._routes.authorization import authorized
+from anabranch.server._runner.context import FixContext
 from anabranch.server._runner.runner import Runner
 from anabranch.server._runner.setup import Setup
-from anabranch.server._service.graphs import prepare
+from anabranch.server._service.access import Authenticator
+from anabranch.server._service.adoption import Owner, adopt
+from anabranch.server._service.graphs import prepare, share_store
 from anabranch.server._service.service import Service
 from anabranch.server._trust.callers import Trusted, as_test
 
@@ -29,9 +34,11 @@ _DEFAULT_LIMITS = ServerLimits()
 class App(Starlette):
     """Made by `create_app`. It can be served, or mounted in any other app."""
 
-    def __init__(self, runner: Runner, middleware: Sequence[Middleware]) -> None:
+    def __init__(
+        self, runner: Runner, routes: Sequence[Route], middleware: Sequence[Middleware]
+    ) -> None:
         super().__init__(
-            routes=[*langgraph.ROUTES, *ag_ui.ROUTES, *ai_sdk.ROUTES],
+            routes=routes,
             middleware=[Middleware(Health, runner.is_ready), *middleware],
             exception_handlers=HANDLERS,
             lifespan=self.lifespan,
@@ -55,6 +62,14 @@ class App(Starlette):
         A durable run stops at the end of its step. What still runs after `grace` is stopped.
         """
         await self._runner.drain()
+
+    async def adopt_threads(self, graph: str, source: Any = None, *, owner: Owner = None) -> int:
+        """Copy in the threads of a LangGraph checkpointer, under their ids. Gives how many.
+
+        `source` is by default the graph's own checkpointer. `owner` is the identity to get them,
+        or a function from a thread's id and its metadata to that. Known threads are skipped.
+        """
+        return await adopt(self._runner.setup, graph, source, owner)
 
     def shutdown(self) -> None:
         """Cancel every run, which ends its streams, and refuse new ones. Call it on the loop."""
@@ -90,6 +105,9 @@ def create_app(
     api_key: str | None = None,
     authenticate: Authenticate | None = None,
     trusted: Trusted = (),
+    auth: Any = None,
+    context: FixContext | None = None,
+    store: Any = None,
     allowed_hosts: Collection[str] = LOOPBACK_HOSTS,
     allowed_origins: Collection[str] = (),
     limits: ServerLimits = _DEFAULT_LIMITS,
@@ -106,6 +124,9 @@ def create_app(
 
     End users cannot write what the graph says, or go back into the middle of a turn. `trusted`
     has the identities that can, or is a function that says so of an identity, or of None.
+
+    `context` is a function from a caller's identity to the keys of the context that they cannot
+    set. `auth` is a `langgraph_sdk.Auth`, and `store` one of LangGraph's stores.
     """
     if not heartbeat > 0:
         raise ValueError(f"heartbeat= takes a number of seconds above 0, not {heartbeat!r}.")
@@ -113,15 +134,29 @@ def create_app(
         raise ValueError(f"grace= takes 0 or more seconds, not {grace!r}.")
     if show_errors and not set(allowed_hosts) <= set(LOOPBACK_HOSTS):
         raise ValueError("Error text can hold secrets, so it is shown only on loopback hosts.")
+    if context is not None and not callable(context):
+        raise TypeError('context= takes a function, such as lambda identity: {"user": identity}.')
+    routes = [*langgraph.ROUTES, *langgraph_store.ROUTES, *ag_ui.ROUTES, *ai_sdk.ROUTES]
+    if auth is not None:
+        if authenticate is not None:
+            raise ValueError("Give auth= or authenticate=, but not both.")
+        authenticate, routes = Authenticator(auth).identify, [*map(authorized, routes)]
     served, saver = prepare(graphs, checkpointer)
+    store = share_store(served, store)
     log = InMemoryLog() if log is None else log
-    runner = Runner(
-        Setup(
-            served, transformers, saver, log, limits, repeat_all=repeat_all, show_errors=show_errors
-        ),
-        grace,
+    setup = Setup(
+        served,
+        transformers,
+        saver,
+        log,
+        limits,
+        repeat_all=repeat_all,
+        show_errors=show_errors,
+        context=context,
     )
-    app = App(runner, guards(api_key, authenticate, allowed_hosts, allowed_origins))
+    runner = Runner(setup, grace)
+    app = App(runner, routes, guards(api_key, authenticate, allowed_hosts, allowed_origins))
     app.state.service = Service(runner, heartbeat)
     app.state.trusted = as_test(trusted)
+    app.state.store = store
     return app

@@ -74,6 +74,10 @@ class LangGraphBridge(ExternalGraph[Any]):
         return input_keys(self._graph)
 
     @property
+    def context_schema(self) -> type | None:
+        return self.graph.context_schema
+
+    @property
     def storage(self) -> Literal["none", "memory", "lasting"]:
         if not isinstance(saver := self.graph.checkpointer, BaseCheckpointSaver):
             return "none"

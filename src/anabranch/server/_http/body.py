@@ -12,12 +12,19 @@ from starlette.requests import ClientDisconnect, Request
 from anabranch.server._http.fields import Fields
 from anabranch.server._limits import ServerLimits
 
+_BODY = "anabranch.body"
 _MARKS = 2**22
 """The commas and opening brackets that any body may have, with those inside its text."""
 
 
 async def read_body(request: Request, limits: ServerLimits) -> Fields:
-    """No body at all counts as an empty object."""
+    """No body at all counts as an empty object. A second call gives the same object again."""
+    if _BODY not in request.scope:
+        request.scope[_BODY] = await _parsed(request, limits)
+    return Fields(request.scope[_BODY])
+
+
+async def _parsed(request: Request, limits: ServerLimits) -> dict[str, Any]:
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     raw = await _read(request, limits.max_body_bytes) if kind in ("", "application/json") else None
     if raw is None or (raw and not kind):
@@ -34,7 +41,7 @@ async def read_body(request: Request, limits: ServerLimits) -> Fields:
         raise HTTPException(400, f"The body is not valid JSON: {error}.") from None
     if not isinstance(body, dict):
         raise HTTPException(422, "The body must be a JSON object.")
-    return Fields(body)
+    return body
 
 
 def parse_json(text: str) -> Any:

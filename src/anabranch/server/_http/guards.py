@@ -3,18 +3,16 @@
 from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from hmac import compare_digest
-from inspect import isawaitable, iscoroutinefunction
 from ipaddress import ip_address
 from re import fullmatch
-from typing import Any
 
-from anyio import to_thread
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from anabranch.server._hooks import call_hook
 from anabranch.server._http.errors import refuse
 
 Authenticate = Callable[[Request], Awaitable[str | None] | str | None]
@@ -130,13 +128,7 @@ def _has_key(request: Request, api_key: str) -> bool:
 
 
 async def _identify(authenticate: Authenticate, request: Request) -> str:
-    identity: Any
-    if iscoroutinefunction(authenticate):
-        identity = authenticate(request)
-    else:
-        identity = await to_thread.run_sync(authenticate, request)
-    if isawaitable(identity):
-        identity = await identity
+    identity = await call_hook(authenticate, request)
     if not identity:
         raise _unauthorized("The request is not authenticated.")
     if not isinstance(identity, str):  # True, say, would give every caller the same threads

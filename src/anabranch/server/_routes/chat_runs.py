@@ -8,7 +8,6 @@ from starlette.responses import Response
 
 from anabranch import Message
 from anabranch.server._http.fields import Fields
-from anabranch.server._http.guards import identity_of
 from anabranch.server._log.interface import RunInfo
 from anabranch.server._routes.chat_turns import Turn, plan
 from anabranch.server._runner.spec import RunSpec
@@ -24,7 +23,7 @@ async def start(
     make_encoder: MakeEncoder,
     options: Mapping[str, Any],
 ) -> Response:
-    """`props` has the client's `resumable` and `config`, and `options` are the encoder's."""
+    """`props` has the client's `resumable`, `config` and `context`. `options` are the encoder's."""
     service, graph = service_of(request), request.path_params["graph"]
     resumable = props.get("resumable", bool, default=False)
     config = service.config(graph, props.object("config"))
@@ -32,7 +31,7 @@ async def start(
     input, checkpoint_id = await plan(request, turn, service.input_keys(graph))
     spec = RunSpec(
         graph=graph,
-        owner=identity_of(request),
+        **service.caller(request, props),
         by_operator=is_trusted(request),
         thread_id=turn.thread_id,
         input=input,

@@ -13,7 +13,6 @@ from starlette.routing import Route
 from anabranch import Command
 from anabranch.server._formats.langgraph import LangGraphEncoder
 from anabranch.server._http.fields import Fields
-from anabranch.server._http.guards import identity_of
 from anabranch.server._log.interface import RunInfo
 from anabranch.server._routes.langgraph_threads import (
     THREAD_ROUTES,
@@ -82,7 +81,7 @@ def _flag(request: Request, name: str) -> bool:
 
 
 def _spec(request: Request, body: Fields) -> RunSpec:
-    body.refuse("interrupt_before", "interrupt_after", "context", "webhook", "after_seconds")
+    body.refuse("interrupt_before", "interrupt_after", "webhook", "after_seconds")
     graph = body.need("assistant_id", str)
     subgraphs = body.get("stream_subgraphs", bool, default=False)
     modes = body.get("stream_mode", str, list) or "values"
@@ -92,7 +91,7 @@ def _spec(request: Request, body: Fields) -> RunSpec:
     goes_on = body.option("on_disconnect", *on_disconnect) == "continue"
     return RunSpec(
         graph=graph,
-        owner=identity_of(request),
+        **service_of(request).caller(request, body),
         by_operator=is_operator(request),
         thread_id=request.path_params.get("thread_id"),
         input=_input(body),

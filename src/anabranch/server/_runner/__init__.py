@@ -4,6 +4,7 @@
     runner       admits runs, hosts them, drains them, and takes over those of other workers
     admission    limits, and each thread's turn
     inputs       checks a run's input against what its thread has stored
+    context      a run's context, from its client's part and the app's
     job          one run on this worker, from its acceptance to its end or its hand-over
     pump         reads a run's events into an encoder
     attempts     makes one stream of events out of a run's attempts on several workers

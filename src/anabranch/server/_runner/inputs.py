@@ -84,7 +84,9 @@ async def record_thread(setup: Setup, spec: RunSpec) -> float:
     """Gives the time, but none before the thread was made, by a clock that may be ahead."""
     if spec.thread_id is None:
         return time()
-    record = await setup.threads.ensure(spec.owner, spec.thread_id, {}, spec.graph)
+    record = await setup.threads.ensure(
+        spec.owner, spec.thread_id, spec.thread_metadata, spec.graph
+    )
     _check_graph(record.graph, spec)
     return max(time(), record.created_at)
 

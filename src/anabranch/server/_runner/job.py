@@ -1,7 +1,7 @@
 """One run on this worker, from its acceptance to its end, or to its hand-over to another."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from anabranch.server._formats.encoder import Encoder, Ending
 from anabranch.server._log.interface import RUN_STATUSES, FramesGone, LogWriter, RunInfo, RunStatus
 from anabranch.server._logging import about_run
 from anabranch.server._runner.attempts import AttemptWriter
+from anabranch.server._runner.context import context_and_configurable
 from anabranch.server._runner.inputs import prepare
 from anabranch.server._runner.pump import Pump, Write
 from anabranch.server._runner.recovery import carried_on, mark, next_attempt
@@ -214,19 +215,22 @@ class Job:
 
         await pump.run(self._log if outlet is None else outlet.write, finish)
 
-    def _open_run(self) -> Any:
+    @asynccontextmanager
+    async def _open_run(self) -> AsyncIterator[Any]:
         spec = self.progress.spec
         graph = self._graph if spec.key else self._graph.without_threads()
         where = place(spec.key or spec.run_id, spec.checkpoint_id)["configurable"]
         ours = {**where, "identity": spec.owner, "run_id": spec.run_id}
-        config: Any = {**spec.config, "configurable": spec.config.get("configurable", {}) | ours}
+        context, configurable = await context_and_configurable(graph, spec, self._setup.context)
+        config: Any = {**spec.config, "configurable": configurable | ours}
         asked = [made for mode, made in _ON_REQUEST.items() if mode in spec.modes]
         if self._ticket is not None:
             graph = graph.with_control(self._control)
         transformers = [*self._setup.transformers, *asked]
-        return graph.stream_events(
+        async with graph.with_context(context).stream_events(
             spec.input, config, transformers=transformers, limits=_RAW_LOG_ONLY
-        )
+        ) as run:
+            yield run
 
     async def _log(self, entries: list[str]) -> None:
         await self._writer.append(entries)

@@ -1,6 +1,7 @@
 """Owns one run: reads its raw log, and hands the encoded frames on in batches."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from anyio import CancelScope, current_time, get_cancelled_exc_class, sleep
@@ -11,7 +12,6 @@ from anabranch import (
     ProtocolEvent,
     Run,
     RunAborted,
-    RunContext,
     ThreadBusy,
 )
 from anabranch.server._errors import Invalid, logger
@@ -30,7 +30,11 @@ _PAUSE, _LONGEST_PAUSE = 0.001, 0.05
 
 class Pump:
     def __init__(
-        self, context: RunContext[Run[Any], Any], encoder: Encoder, *, show_errors: bool = False
+        self,
+        context: AbstractAsyncContextManager[Run[Any]],
+        encoder: Encoder,
+        *,
+        show_errors: bool = False,
     ) -> None:
         self._context = context
         self._show_errors = show_errors
@@ -103,7 +107,9 @@ class Pump:
         if not self._began:
             misfit = in_graph and type(error) in _MISFITS
             self.refusal = Invalid("The input does not fit the graph's state.") if misfit else error
-        if not isinstance(self.refusal, ThreadBusy | InvalidUpdateError):  # the client's to fix
+        if not isinstance(error, Invalid) and not isinstance(
+            self.refusal, ThreadBusy | InvalidUpdateError
+        ):  # the client's to fix
             logger.error("A run failed", exc_info=error)
         message = ErrorText.of(error) if self._show_errors else FAILURE
         return Ending("failed", error=type(error).__name__, message=str(message))

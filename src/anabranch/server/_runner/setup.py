@@ -9,6 +9,7 @@ from anabranch.server._errors import NotFound
 from anabranch.server._limits import ServerLimits
 from anabranch.server._log.interface import EventLog
 from anabranch.server._runner.admission import Admission
+from anabranch.server._runner.context import FixContext
 from anabranch.server._runner.run_records import RunRecords
 from anabranch.server._runner.spec import RunSpec
 from anabranch.server._runner.threads import ThreadRecords
@@ -26,6 +27,7 @@ class Setup:
         *,
         repeat_all: bool,
         show_errors: bool,
+        context: FixContext | None,
     ) -> None:
         self.graphs = graphs
         self.transformers = transformers
@@ -33,6 +35,7 @@ class Setup:
         self.limits = limits
         self.repeat_all = repeat_all
         self.show_errors = show_errors
+        self.context = context
         self.admission = Admission(log, limits)
         self.threads = ThreadRecords(saver)
         self.runs = RunRecords(saver)

@@ -27,6 +27,12 @@ class RunSpec:
     """Never the client's, which could be another caller's too."""
     config: Mapping[str, Any] = frozendict()
     """Within the limits, and without the keys that are the server's."""
+    context: Mapping[str, Any] = frozendict()
+    """The client's part of it."""
+    user: Mapping[str, Any] | None = None
+    """The owner's fields, as a LangGraph `Auth` gave them."""
+    thread_metadata: Mapping[str, Any] = frozendict()
+    """For its thread, if the run makes that."""
     checkpoint_id: str | None = None
     modes: Sequence[str] = ()
     """The stream modes that its client wants, as some are produced only on request."""

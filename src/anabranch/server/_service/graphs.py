@@ -1,7 +1,10 @@
-"""Gives each graph that an app serves a place for its threads."""
+"""Gives each graph that an app serves a place for its threads, and a Store."""
 
 from collections.abc import Mapping
 from typing import Any
+
+lazy from langgraph.store.base import BaseStore
+lazy from langgraph.store.memory import InMemoryStore
 
 from anabranch import CheckpointError, Graph
 from anabranch.checkpoint import InMemorySaver, Saver
@@ -30,3 +33,16 @@ def prepare(
             except CheckpointError as error:
                 raise ValueError(f"{name!r} cannot be served. {error}") from None
     return graphs, records
+
+
+def share_store(graphs: dict[str, Graph[Any]], store: Any) -> Any:
+    """Give a Store to each LangGraph graph that has none. Gives the Store that clients reach."""
+    bridges: dict[str, Any] = {n: g for n, g in graphs.items() if g.storage_format == "LangGraph"}
+    if store is not None and not isinstance(store, BaseStore):
+        raise TypeError("store= takes one of LangGraph's stores, such as InMemoryStore().")
+    if store is None and bridges:
+        store = next(filter(None, (b.graph.store for b in bridges.values())), InMemoryStore())
+    for name, bridge in bridges.items():
+        if bridge.graph.store is None:
+            graphs[name] = bridge.with_store(store)
+    return store

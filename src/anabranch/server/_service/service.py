@@ -22,6 +22,7 @@ from anabranch.server._runner.runner import Runner
 from anabranch.server._runner.spec import RunSpec
 from anabranch.server._runner.states import load_history, load_state, place
 from anabranch.server._runner.threads import ThreadInfo, ThreadRecord, state_key
+from anabranch.server._service.access import access_of
 from anabranch.server._service.configs import safe_config
 from anabranch.server._service.states import shown
 from anabranch.server._streaming.joining import Follower, JoinResponse
@@ -78,6 +79,7 @@ class Service:
             record.info
             async for record in self._threads.of(identity_of(request))
             if record.graph is None or record.graph in self.graph_names
+            if access_of(request).allows(record.info.metadata)
             if metadata.items() <= record.info.metadata.items()
         ]
         found.sort(key=lambda info: info.created_at, reverse=True)
@@ -134,6 +136,16 @@ class Service:
     def config(self, graph: str, given: Fields) -> dict[str, Any]:
         """What a run may have of the config that a client sent."""
         return safe_config(given, self._graph(graph), self.limits)
+
+    def caller(self, request: Request, options: Fields) -> dict[str, Any]:
+        """The fields of a `RunSpec` that say who asks for it, and with what context."""
+        access = access_of(request)
+        return {
+            "owner": identity_of(request),
+            "context": options.object("context").values,
+            "user": access.user and dict(access.user),
+            "thread_metadata": access.thread_metadata,
+        }
 
     def start(
         self, spec: RunSpec, encoder: Encoder, headers: Mapping[str, str] = frozendict()

@@ -1,0 +1,116 @@
+"""Puts the handlers of a LangGraph `Auth` in front of every route.
+
+A route that is not in `_QUESTIONS` is refused, so that a new one cannot go around them.
+"""
+
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any
+from uuid import UUID, uuid4
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from anabranch.server._http.fields import Fields
+from anabranch.server._service.access import access_of, matches
+from anabranch.server._service.service import service_of
+
+_QUESTIONS = [
+    (r"GET /info|\w+ /store/.*", None),  # the Store's routes ask for themselves
+    (r"POST /assistants/(search|count)", ("assistants", "search")),
+    (r"GET /assistants/_.*", ("assistants", "read")),
+    (r"POST /threads", ("threads", "create")),
+    (r"POST /threads/(search|count)", ("threads", "search")),
+    (r"POST (/threads/_)?/runs(/stream|/wait)?|POST /(ag-ui|ai-sdk)/_", ("threads", "create_run")),
+    (r"PATCH /threads/_|POST /threads/_/state|POST .*/_/cancel", ("threads", "update")),
+    (r"DELETE /threads/_(/runs/_)?", ("threads", "delete")),
+    (r"(GET|HEAD) /(threads|runs|ag-ui|ai-sdk)/_.*", ("threads", "read")),
+    (r"POST /threads/_/(history|state/checkpoint|copy)", ("threads", "read")),
+]
+"""The resource and the action of each method and path. `_` stands for a parameter."""
+
+
+def authorized(route: Route) -> Route:
+    shape = re.sub(r"\{.*?\}", "_", route.path)
+    endpoint: Callable[[Request], Awaitable[Response]] = route.endpoint
+
+    async def checked(request: Request) -> Response:
+        if question := _question(f"{request.method} {shape}"):
+            await _check(request, shape, *question)
+        return await endpoint(request)
+
+    return Route(route.path, checked, methods=route.methods)
+
+
+def _question(call: str) -> tuple[str, str] | None:
+    for pattern, question in _QUESTIONS:
+        if re.fullmatch(pattern, call):
+            return question
+    raise HTTPException(403, "This is not served under an `auth`, whose handlers cannot judge it.")
+
+
+async def _check(request: Request, shape: str, resource: str, action: str) -> None:
+    service, access = service_of(request), access_of(request)
+    body = await service.body(request) if request.method in ("POST", "PATCH") else Fields({})
+    sent: Any = body.values
+    if action == "create" and body.get("thread_id", str) is None:
+        sent["thread_id"] = str(uuid4())
+    thread_id = request.path_params.get("thread_id") or _thread_in(body, shape)
+    ids = {**request.path_params, **({"thread_id": thread_id} if resource == "threads" else {})}
+    value = {**sent, **{key: _as_id(id) for key, id in ids.items()}}
+    value["metadata"] = dict(body.object("metadata").values)
+    if action == "create_run":
+        value |= _run_value(request, body, shape)
+    access.filter = await access.ask(resource, action, value)
+    if action != "read" and not shape.endswith("/state"):
+        sent["metadata"] = value.get("metadata")
+    if action == "create_run":
+        for key in ("input", "command", "config", "context"):
+            _run_options(body, shape)[key] = value["kwargs"].get(key)
+    if thread_id is None:
+        return
+    thread = await service.thread(request, thread_id)
+    if thread is not None and not access.allows(thread.metadata):
+        if action == "create":
+            raise HTTPException(409, "This thread exists already.")
+        raise HTTPException(404, "There is no such thread.")
+    if shape.endswith("/copy") or (thread is None and action == "create_run"):
+        made = {"thread_id": _as_id(thread_id), "metadata": dict(thread.metadata if thread else {})}
+        await access.ask("threads", "create", made)
+        stamped = {} if thread else value.get("metadata") or {}
+        access.thread_metadata = {**stamped, **made["metadata"]}
+        if not matches(access.filter, access.thread_metadata):
+            raise HTTPException(403, "The new thread would not be one that you may use.")
+
+
+def _thread_in(body: Fields, shape: str) -> str | None:
+    key = {"/threads": "thread_id", "/ag-ui/_": "threadId", "/ai-sdk/_": "id"}.get(shape)
+    return None if key is None else body.get(key, str)
+
+
+def _run_options(body: Fields, shape: str) -> Any:
+    """The part of the body that has a run's `config` and `context`."""
+    values: Any = body.values
+    if shape != "/ag-ui/_":
+        return values
+    values["forwardedProps"] = body.object("forwardedProps").values
+    return values["forwardedProps"]
+
+
+def _run_value(request: Request, body: Fields, shape: str) -> dict[str, Any]:
+    options = Fields(_run_options(body, shape))
+    config = {**options.object("config").values}
+    config["configurable"] = options.object("config").object("configurable").values
+    kwargs = {**options.values, "config": config, "context": options.object("context").values}
+    if shape in ("/ag-ui/_", "/ai-sdk/_"):  # only for the handler to read
+        kwargs["input"] = {**body.object("state").values, "messages": body.get("messages", list)}
+    graph = request.path_params.get("graph") or body.get("assistant_id", str)
+    return {"assistant_id": graph, "kwargs": kwargs}
+
+
+def _as_id(id: Any) -> Any:
+    """Handlers are written for UUIDs, and this server takes any id."""
+    is_uuid = isinstance(id, str) and re.fullmatch(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", id)
+    return UUID(id) if is_uuid else id
