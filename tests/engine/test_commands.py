@@ -3,6 +3,7 @@
 from operator import add
 from typing import Annotated
 
+import anyio
 import pytest
 
 from anabranch import (
@@ -288,3 +289,26 @@ async def test_a_router_that_chooses_again_can_drop_a_deferred_node():
     await graph.ainvoke({"total": 2}, THREAD)
     await graph.aupdate_state(THREAD, {"total": -1})
     assert (await graph.ainvoke(None, THREAD))["log"] == ["a"]
+
+
+async def test_an_update_as_the_waiting_node_keeps_its_finished_work(half_done):
+    [node] = (await half_done.aget_state(THREAD)).next
+    await half_done.aupdate_state(THREAD, {"log": ["declined"]}, as_node=node)
+    values = (await half_done.aget_state(THREAD)).values
+    assert (values["owner"], values["log"]) == ("billing", ["old", "done", "declined"])
+
+
+async def test_a_call_that_is_cancelled_under_a_plain_hook_stays_open():
+    stop = anyio.CancelScope()
+
+    async def slow():
+        if not stop.cancel_called:
+            stop.cancel()
+            await anyio.sleep_forever()
+        return "Done at last."
+
+    tools = ToolNode([slow], wrap_tool_call=lambda request, execute: execute(request))
+    graph = starting(tools=tools).compile(InMemorySaver())
+    with stop:
+        await graph.ainvoke(asking("slow"), THREAD)
+    assert (await graph.ainvoke(None, THREAD))["messages"][-1].text == "Done at last."

@@ -131,12 +131,18 @@ class StoredStep:
 
     # What they have written
 
-    def with_finished(self) -> dict[str, Any]:
-        """The values with the writes of finished tasks, and of finished work in the others."""
+    def with_finished(self, *, within: str | None = None) -> dict[str, Any]:
+        """The values with the writes of finished tasks, and of finished work in the others.
+
+        Given a node, only with the finished work `within` its first unfinished task.
+        """
         noted = [(node, ledger.recall()) for node, ledger in self.due()]
         steps = [[(node, n["writes"]) for node, n in noted if n.get("writes")]]
+        unfinished = [*self._unfinished()]
+        if within is not None:
+            steps, unfinished = [], [task for task in unfinished if task[1].name == within][:1]
         keys = self.blueprint.keys.keys() - self.blueprint.chat_keys
-        for task in self._unfinished():
+        for task in unfinished:
             steps += ([("", _only(keys, writes))] for writes in self._writes_within(*task))
         values = self.values
         for step in filter(None, steps):

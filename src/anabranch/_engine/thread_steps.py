@@ -256,6 +256,7 @@ class ThreadSteps(DurableSupersteps):
         leftovers = self._leftovers(shown)
         if is_due:  # the other tasks start afresh, so only this one's progress stays
             own = [due for due in self._due() if due[0] == name and "writes" not in due[1].recall()]
+            self._state.values = self._stored.with_finished(within=name)
             kept = self._leftovers(self._state.values, own[:1]) if own else {}
         else:
             self._state.values, kept = shown, leftovers

@@ -1,6 +1,6 @@
 """One run of a tool's function: check the arguments, call it in time, and stream what it yields."""
 
-from collections.abc import AsyncGenerator, Generator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Generator, Iterator, Mapping
 from contextlib import aclosing, closing, contextmanager, nullcontext
 from inspect import isasyncgen, isawaitable, isgenerator
 from typing import Any
@@ -31,11 +31,7 @@ class Attempt:
         if self._context.ledger is not None and tool._is_async:
             self._context.ledger.owner = get_current_task().id
         with ungrouped(), nullcontext() if tool.timeout is None else time_limit(tool.timeout):
-            try:
-                return self._answer(await self._result(tool, arguments))
-            except RunAborted:
-                await checkpoint_if_cancelled()  # this is how a cancelled thread unwinds
-                raise
+            return self._answer(await unless_cancelled(self._result(tool, arguments)))
         raise ToolTimeoutError(TIMED_OUT)
 
     def late_answer(self) -> Answer | None:
@@ -68,6 +64,15 @@ def find(tools: Mapping[str, Tool], name: str) -> Tool:
     if name not in tools:
         raise LookupError(f"There is no tool {name!r}. Choose from: {', '.join(tools)}.")
     return tools[name]
+
+
+async def unless_cancelled[T](work: Awaitable[T]) -> T:
+    """A thread that is cancelled unwinds with `RunAborted`, which is then no failure."""
+    try:
+        return await work
+    except RunAborted:
+        await checkpoint_if_cancelled()
+        raise
 
 
 def is_stop(error: BaseException, context: ToolCallContext) -> bool:

@@ -20,7 +20,7 @@ from anabranch._protocol.errors import ToolError, ToolTimeoutError
 from anabranch._protocol.history import TIMED_OUT
 from anabranch._protocol.interrupts import interrupts_in
 from anabranch._protocol.messages import Message
-from anabranch._tools.attempt import Attempt, find, is_stop, ungrouped
+from anabranch._tools.attempt import Attempt, find, is_stop, ungrouped, unless_cancelled
 from anabranch._tools.result import Answer, described, read_result
 from anabranch._tools.runtime import ToolRuntime
 from anabranch._tools.tool import Tool, ToolLike, is_async
@@ -83,9 +83,9 @@ class HookedCall:
         call = partial(hook, request, self._execute)
         with ungrouped():
             # A thread of its own: on the graph's, hooks could take all that their tools need.
-            result = call() if is_async(hook) else await run_in_thread(call, CapacityLimiter(1))
+            result = call() if is_async(hook) else run_in_thread(call, CapacityLimiter(1))
             while isawaitable(result):
-                result = await result
+                result = await unless_cancelled(result)
         if result is None:
             raise TypeError("wrap_tool_call returned nothing. Return what execute(request) gives.")
         return read_result(self._call, result, [*self._commands, *self._context.commands])
