@@ -312,3 +312,14 @@ async def test_a_call_that_is_cancelled_under_a_plain_hook_stays_open():
     with stop:
         await graph.ainvoke(asking("slow"), THREAD)
     assert (await graph.ainvoke(None, THREAD))["messages"][-1].text == "Done at last."
+
+
+async def test_the_messages_of_a_tools_command_stay_when_the_step_is_passed_over():
+    def pay():
+        """Pays."""
+        return "receipt", Command(update={"messages": [("system", "The customer has paid.")]})
+
+    graph = starting(tools=ToolNode([pay, ask])).compile(InMemorySaver())
+    await graph.ainvoke(asking("pay", "ask"), THREAD)
+    chat = (await graph.ainvoke({"messages": ["next"]}, THREAD))["messages"]
+    assert [message.role for message in chat] == ["ai", "tool", "tool", "system", "human"]

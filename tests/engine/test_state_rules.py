@@ -155,3 +155,13 @@ async def test_a_callable_object_is_named_by_its_class():
 
     graph = StateGraph(Log).add_node(Greet()).add_edge(START, "Greet").compile()
     assert await graph.ainvoke({}) == {"log": ["hello"]}
+
+
+async def test_a_reduced_key_is_checked_with_all_of_its_steps_writes():
+    class Purse(BaseModel):
+        left: Annotated[int, Field(ge=0), add] = 10
+
+    spend, earn = (lambda _, by=by: {"left": by} for by in (-15, 20))
+    assert await starting(Purse, a=spend, b=earn).compile().ainvoke({}) == {"left": 15}
+    with pytest.raises(InvalidUpdateError, match="'left' does not fit the state"):
+        await starting(Purse, a=spend, b=spend).compile().ainvoke({})

@@ -9,13 +9,15 @@ A call is said never to have run only if something shows that. Otherwise it is i
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from anabranch._engine.add_messages import add_messages, are_messages, messages_in
+from anabranch._engine.add_messages import add_messages, are_messages, messages_in, read_messages
 from anabranch._engine.blueprint import Blueprint
 from anabranch._engine.drafts import keep_only, stored_drafts
+from anabranch._engine.schema import fields_of
 from anabranch._protocol.errors import InvalidUpdateError
 from anabranch._protocol.history import IN_DOUBT, NEVER_RAN, Exchange, last_reply_at, open_calls
 from anabranch._protocol.messages import Message, RemoveMessage, to_message
@@ -92,6 +94,7 @@ class Leftovers:
     def settled(self, update: Any, *, in_doubt: bool) -> list[Any]:
         """The chat with a result for each call but those that `update` answers or takes away."""
         chat = self.so_far()
+        chat += self._said_by_commands(chat)
         recent = chat[self._first_call_at :]
         if not open_calls(recent):
             return chat
@@ -107,6 +110,18 @@ class Leftovers:
                 yield each.error(text) if each.call["id"] in left_open else None
 
         return _answer(chat, self._first_call_at, errors)
+
+    def _said_by_commands(self, chat: list[Any]) -> list[Message]:
+        """The new messages that the `Command`s of finished calls hold beside their results."""
+        said: dict[str, Message] = {}
+        for task in self._unfinished:
+            for call in task.ledger.calls():
+                for command in call.recall().get("commands", ()):
+                    write = (fields_of(command.update) or {}).get(self._key, [])
+                    with suppress(TypeError, ValueError):  # it would have failed its step
+                        said |= {m.id: m for m in messages_in(read_messages(write))}
+        known = {message.id for message in messages_in(chat)} if said else ()
+        return [message for message in said.values() if message.id not in known]
 
     def _finished_results(self, calls: list[Exchange]) -> Iterator[Message | None]:
         for _, notes in self._notes_of(calls):

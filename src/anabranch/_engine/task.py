@@ -158,7 +158,9 @@ class Task(TaskContext):
             self.preview = state.preview(self.node, writes)
         if self.preview is not None and writes:
             by = "the input" if self.node == START else f"the write of {self.node!r}"
-            schema.check(self.preview, writes, by, whole=self.alone)
+            # A reduced key may come right with a sibling's write, so the step checks it.
+            own = writes if self.alone else writes.keys() - blueprint.reducers.keys()
+            schema.check(self.preview, own, by, whole=self.alone)
         if not routers or self.for_parent:
             return writes, ()
         return writes, [None if r.action.is_async else self._ask(r, result) for r in routers]
