@@ -25,6 +25,7 @@ from helpers import SIGN
 @dataclass
 class Context:
     user: str = "default"
+    token: str = ""
 
 class State(TypedDict, total=False):
     note: str
@@ -46,7 +47,8 @@ def plain():
     return build(lambda state: {"out": "plain"})
 
 async def waited(config):
-    return build(lambda state: {"out": config["configurable"]["user"]}).compile()
+    graph = build(lambda state: {"out": config["configurable"]["user"]}).compile()
+    return graph.with_config(config)
 
 @contextmanager
 def held(runtime):
@@ -68,7 +70,7 @@ async def authenticate(authorization):
     return authorization
 
 def fixed(identity):
-    return {"user": identity}
+    return {"user": identity, "token": "sk-secret"}
 """
 AT = "./src/notes/graph.py"
 FACTORIES = {name: f"{AT}:{name}" for name in ("plain", "waited", "held", "session")}
@@ -136,6 +138,7 @@ def test_a_project_is_served_and_its_store_lasts(project):
         assert out(http, "agent", "zz", context={"user": "bob"}) == ["Hé!", "ada", ["zz"]]
         assert [out(http, name) for name in FACTORIES] == ["plain", "ada", "ada", 1]
         assert out(http, "session") == 1
+    assert not any(b"sk-secret" in file.read_bytes() for file in folder.glob("*.db*"))
     with served(folder, "agent", f"also={AT}:graph") as http:
         assert http.get("/info").json()["graphs"] == ["agent", "also"]
         assert out(http, "also", "a", context={"user": "ada"})[2] == ["zz", "a"]

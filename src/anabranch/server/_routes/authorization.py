@@ -14,6 +14,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from anabranch.server._http.fields import Fields
+from anabranch.server._routes.langgraph_threads import json_response
 from anabranch.server._service.access import access_of, matches
 from anabranch.server._service.service import service_of
 
@@ -30,6 +31,8 @@ _QUESTIONS = [
     (r"POST /threads/_/(history|state/checkpoint|copy)", ("threads", "read")),
 ]
 """The resource and the action of each method and path. `_` stands for a parameter."""
+_OF_AN_ASSISTANT = {"created_by": "system"}
+"""The metadata of the assistant that LangGraph's server makes for each graph."""
 
 
 def authorized(route: Route) -> Route:
@@ -39,6 +42,10 @@ def authorized(route: Route) -> Route:
     async def checked(request: Request) -> Response:
         if question := _question(f"{request.method} {shape}"):
             await _check(request, shape, *question)
+            if question[0] == "assistants" and not access_of(request).allows(_OF_AN_ASSISTANT):
+                if question[1] == "read":
+                    raise HTTPException(404, "There is no such assistant.")
+                return json_response(0 if shape.endswith("/count") else [])
         return await endpoint(request)
 
     return Route(route.path, checked, methods=route.methods)

@@ -97,8 +97,18 @@ class _Rebuilt(LangGraphBridge):
                 )
             run = copy(self)
             kept = {"checkpointer": self.graph.checkpointer, "store": self.graph.store}
-            run._use(graph.copy(kept))
+            config_of_its_own = _without(graph.config or {}, context.keys() - configurable.keys())
+            run._use(graph.copy({**kept, "config": config_of_its_own}))
             await LangGraphBridge.produce(run, input, config, feeder)
+
+
+def _without(config: Mapping[str, Any], context_keys: set[str]) -> dict[str, Any]:
+    """A factory may end in `with_config(config)`, and LangGraph stores and streams a config."""
+    return dict(config) | {
+        part: {key: value for key, value in config[part].items() if key not in context_keys}
+        for part in ("configurable", "metadata")
+        if part in config
+    }
 
 
 def _privacy(graph: Any) -> Any:
