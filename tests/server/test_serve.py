@@ -98,7 +98,7 @@ def test_limits_logs_and_error_text_can_be_asked_for(tmp_path):
     ("option", "said"),
     [
         ("--host=0.0.0.0", "ANABRANCH_API_KEY"),
-        ("--auth=who", "not a function"),
+        ("--auth=who", "names nothing"),
         ("--limit=runs=3", "max_runs"),
         ("--limit=max_runs=0", "from 1"),
     ],

@@ -21,7 +21,7 @@ from anabranch.server._service.service import service_of
 _QUESTIONS = [
     (r"GET /info|\w+ /store/.*", None),  # the Store's routes ask for themselves
     (r"POST /assistants/(search|count)", ("assistants", "search")),
-    (r"GET /assistants/_.*", ("assistants", "read")),
+    (r"GET /assistants/_.*|POST /assistants/_/versions", ("assistants", "read")),
     (r"POST /threads", ("threads", "create")),
     (r"POST /threads/(search|count)", ("threads", "search")),
     (r"POST (/threads/_)?/runs(/stream|/wait)?|POST /(ag-ui|ai-sdk)/_", ("threads", "create_run")),
