@@ -28,6 +28,10 @@ class CompiledGraph[StateT, ContextT = Any, InputT = Any, NameT = Any](
     keeps_old_pauses = True
 
     @property
+    def reduced_keys(self) -> tuple[str, ...]:
+        return tuple(self._blueprint.reducers)
+
+    @property
     def input_keys(self) -> tuple[str, ...]:
         return tuple(self._blueprint.input_keys)
 

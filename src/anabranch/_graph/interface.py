@@ -60,6 +60,11 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
         return None
 
     @property
+    def reduced_keys(self) -> tuple[str, ...]:
+        """The keys whose reducers combine a write with what they hold."""
+        return ()
+
+    @property
     def output_keys(self) -> tuple[str, ...] | None:
         """The keys of the output, or None if the graph does not say. All others are private."""
         return None if (keys := self._info.output_keys) is None else tuple(keys)

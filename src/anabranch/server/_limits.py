@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True, kw_only=True)
 class ServerLimits:
     max_body_bytes: int = 32 * 2**20
-    """A chat client sends all of a chat's attachments each time, in base64."""
+    """With attachments in base64. The old turns that a chat client resends do not count."""
     max_nesting: int = 64
     """Levels of objects and arrays in a body."""
     max_values: int = 250_000
@@ -21,6 +21,8 @@ class ServerLimits:
     """Threads or states in one answer."""
     max_attempts: int = 3
     """How often a run may lose its worker in mid-step. At that many, it is given up."""
+    max_stall: int = 120
+    """Seconds that a run waits for a client that has stopped reading, before it drops it."""
     recursion_limit: int = 10_000
     """Supersteps in a run. A client's `config` can only lower it."""
     max_concurrency: int | None = None

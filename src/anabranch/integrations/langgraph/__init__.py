@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 from anyio import CancelScope
 from anyio.lowlevel import checkpoint_if_cancelled
+from langgraph.channels import BinaryOperatorAggregate, DeltaChannel, Topic
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.constants import START
@@ -68,6 +69,11 @@ class LangGraphBridge(ExternalGraph[Any]):
     @property
     def node_names(self) -> tuple[str, ...]:
         return tuple(name for name in self.graph.nodes if name != START)
+
+    @property
+    def reduced_keys(self) -> tuple[str, ...]:
+        combining = BinaryOperatorAggregate, DeltaChannel, Topic
+        return tuple(k for k, held in self.graph.channels.items() if isinstance(held, combining))
 
     @property
     def input_keys(self) -> tuple[str, ...] | None:

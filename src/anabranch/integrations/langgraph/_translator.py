@@ -146,9 +146,11 @@ class Translator:
             self._tool_calls.remove((namespace, call_id))
         elif self._wants_tools and message.status == "error":
             name, task_id = message.name or "", task_of(metadata)
+            by_person = message.additional_kwargs.get("lc_source") == "hitl_interrupt_decision"
+            code = {"code": "rejected"} if by_person else {}
             for event in (
                 {"event": "tool-started", "tool_name": name, "task_id": task_id},
-                {"event": "tool-error", "message": str(message.text)},
+                {"event": "tool-error", "message": str(message.text), **code},
             ):
                 data = {**event, "tool_call_id": call_id}
                 self._put({"type": "tools", "ns": namespace, "data": data})

@@ -1,11 +1,14 @@
 """AG-UI 1.0: typed events from which the client builds its messages and state."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-from anabranch import Message
+from anabranch import Message, StateSnapshot, add_messages
+from anabranch.recording import to_json
 from anabranch.server._formats.chat import ChatEncoder
-from anabranch.server._formats.chat_calls import Call
+from anabranch.server._formats.chat_calls import Call, Ids
 from anabranch.server._formats.chat_files import is_file, mime_type_of, texts
 from anabranch.server._formats.chat_steps import (
     BREAKPOINT,
@@ -18,6 +21,7 @@ from anabranch.server._formats.chat_steps import (
     token_counts,
 )
 from anabranch.server._formats.encoder import Ending, frame
+from anabranch.server._formats.stored_messages import messages_in
 from anabranch.server._privacy.tool_errors import FAILURE
 
 _SOURCES = {"base64": "data", "url": "url", "file_id": "file"}
@@ -29,6 +33,8 @@ class AgUiEncoder(ChatEncoder):
     def __init__(self, thread_id: str, run_id: str, history: Sequence[Message] = ()) -> None:
         super().__init__(history)
         self._run = {"threadId": thread_id, "runId": run_id}
+        self._sent: dict[str, str] | None = None
+        """The JSON of each key of the state, as the client has it."""
 
     def start(self) -> Iterable[str]:
         return [_event("RUN_STARTED", None, **self._run, protocolVersion="1.0")]
@@ -107,7 +113,10 @@ class AgUiEncoder(ChatEncoder):
         return [_event("SUBAGENT_ERROR", subagent.id, message=message, code=status)]
 
     def state_changed(self, state: dict[str, Any]) -> Iterable[str]:
-        return [_event("STATE_SNAPSHOT", None, snapshot=state)]
+        before, self._sent = self._sent, {str(key): to_json(item) for key, item in state.items()}
+        if before is None:
+            return [_event("STATE_SNAPSHOT", None, snapshot=state)]
+        return [_event("STATE_DELTA", None, delta=[*_patch(before, self._sent)])]
 
     def custom(self, name: str, value: Any, subagent: str | None) -> Iterable[str]:
         return [_event("CUSTOM", subagent, name=name, value=value)]
@@ -123,6 +132,63 @@ class AgUiEncoder(ChatEncoder):
 
     def broken(self, error: str, message: str) -> Iterable[str]:
         return [_event("RUN_ERROR", None, message=message, code=error)]
+
+
+def thread_frames(thread_id: str, run_id: str, state: StateSnapshot) -> Iterator[str]:
+    """A whole run that only shows a stored thread: its state, its chat and its open questions."""
+    chat = [*_with_wire_ids(add_messages([], messages_in(state.values)))]
+    encoder = AgUiEncoder(thread_id, run_id, chat)
+    yield from encoder.start()
+    yield from encoder.state_changed({k: v for k, v in state.values.items() if k != "messages"})
+    yield _event("MESSAGES_SNAPSHOT", None, messages=[*map(_message, chat)])
+    status: Any = "interrupted" if state.interrupts else "completed"
+    yield from encoder.end(Ending(status, interrupts=state.interrupts))
+
+
+def _with_wire_ids(chat: Sequence[Message]) -> Iterator[Message]:
+    """As a stream would have shown them: with no system messages, and no call's id used twice."""
+    ids, latest = Ids(), dict[str | None, str]()
+    for message in chat:
+        calls: Any = [{**call, "id": ids.unique(call["id"])} for call in message.tool_calls]
+        latest |= {old["id"]: new["id"] for old, new in zip(message.tool_calls, calls, strict=True)}
+        answered = latest.get(message.tool_call_id, message.tool_call_id)
+        if message.role != "system":
+            yield replace(message, tool_calls=calls, tool_call_id=answered)
+
+
+def _message(message: Message) -> dict[str, Any]:
+    if message.role == "ai":
+        calls = [
+            {
+                "id": call["id"],
+                "type": "function",
+                "function": {"name": call["name"], "arguments": to_json(call["args"])},
+            }
+            for call in message.tool_calls
+        ]
+        return given(id=message.id, role="assistant", content=message.text, toolCalls=calls or None)
+    has_files = any(map(is_file, message.blocks))
+    return given(
+        id=message.id,
+        role="user" if message.role == "human" else "tool",
+        content=_result_content(message.blocks) if has_files else message.text,
+        toolCallId=message.tool_call_id,
+        metadata={"failed": True} if message.status == "error" else None,
+    )
+
+
+def _patch(before: dict[str, str], after: dict[str, str]) -> Iterator[dict[str, Any]]:
+    """JSON Patch, key by key. Of a list that has only grown, it has the new items."""
+    for key in before | after:
+        old, new = before.get(key, ""), after.get(key)
+        path = "/" + key.replace("~", "~0").replace("/", "~1")
+        if new is None:
+            yield {"op": "remove", "path": path}
+        elif old.startswith("[") and new.startswith(f"{old[:-1]},"):
+            for item in json.loads(f"[{new[len(old) :]}"):
+                yield {"op": "add", "path": f"{path}/-", "value": item}
+        elif new != old:
+            yield {"op": "add", "path": path, "value": json.loads(new)}
 
 
 def _event(kind: str, subagent: str | None, /, **fields: Any) -> str:
@@ -162,11 +228,11 @@ def _text_part(item: Any) -> dict[str, Any]:
 
 
 def _interrupt(question: Question) -> dict[str, Any]:
-    reason = "tool_call" if question.call else "input_required"
+    reason = "tool_call" if question.calls else "input_required"
     return given(
         id=question.id,
         reason=BREAKPOINT if question.id == BREAKPOINT else reason,
         message=question.value if isinstance(question.value, str) else None,
-        toolCallId=question.call.id if question.call else None,
+        toolCallId=question.calls[0].id if len(question.calls) == 1 else None,
         metadata=given(value=question.value),
     )

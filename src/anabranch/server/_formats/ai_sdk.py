@@ -6,6 +6,7 @@ from uuid import uuid4
 
 from anabranch import Message
 from anabranch.server._formats.chat import ChatEncoder
+from anabranch.server._formats.chat_approvals import approval_ids
 from anabranch.server._formats.chat_calls import Call
 from anabranch.server._formats.chat_files import link_to, mime_type_of
 from anabranch.server._formats.chat_steps import (
@@ -20,6 +21,12 @@ from anabranch.server._formats.chat_steps import (
 from anabranch.server._formats.encoder import Ending, frame
 
 _DONE = "data: [DONE]"
+_EARLY_ENDS = {
+    **dict.fromkeys(("length", "max_tokens", "context_exceeded"), "length"),
+    **dict.fromkeys(("content_filter", "refusal"), "content-filter"),
+    **dict.fromkeys(("other", "paused"), "other"),
+    "error": "error",
+}
 
 
 class AiSdkEncoder(ChatEncoder):
@@ -111,10 +118,11 @@ class AiSdkEncoder(ChatEncoder):
     def run_ended(self, ending: Ending, questions: Sequence[Question]) -> Iterator[str]:
         for question in questions:
             yield _chunk("data-interrupt", id=question.id, data={"value": question.value})
-            if call := question.call:
+            ids = approval_ids(question.id, len(question.calls))
+            for approval_id, call in zip(ids, question.calls, strict=True):
                 if call.earlier:
                     yield from self.call_appeared(call)
-                yield _chunk("tool-approval-request", approvalId=question.id, toolCallId=call.id)
+                yield _chunk("tool-approval-request", approvalId=approval_id, toolCallId=call.id)
         yield from self._end_step()
         if ending.status == "failed":
             yield from self.broken(ending.error, ending.message)
@@ -123,6 +131,7 @@ class AiSdkEncoder(ChatEncoder):
             yield _chunk("abort")
         else:
             reason = "tool-calls" if self._calls else "other" if questions else "stop"
+            reason = _EARLY_ENDS.get(self._finish_reason or "", reason)
             metadata = given(usage=token_counts(ending)) or None
             yield _chunk("finish", finishReason=reason, **given(messageMetadata=metadata))
         yield _DONE

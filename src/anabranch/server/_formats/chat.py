@@ -25,7 +25,6 @@ from anabranch.server._formats.chat_steps import (
 )
 from anabranch.server._formats.encoder import Encoder, Ending
 from anabranch.server._formats.stored_messages import answered_call, call_ids, field_of, messages_in
-from anabranch.server._privacy.tool_errors import FAILURE, is_fixed
 
 _MODES = frozenset(get_args(StreamMode))
 _TRACKED = frozenset({"messages", "tools", "lifecycle"})
@@ -46,6 +45,8 @@ class ChatEncoder(Encoder, ChatSteps):
         """The provider's calls that lack a result, by its own ids. A later reply may have it."""
         self._open_replies = 0
         self._state = "{}"
+        self._finish_reason: str | None = None
+        """Of the latest reply that was not made inside a tool."""
 
     def encode(self, event: ProtocolEvent) -> Iterator[str]:
         method = event["method"]
@@ -62,7 +63,7 @@ class ChatEncoder(Encoder, ChatSteps):
             elif (reply := span.attached) is None:
                 continue
             elif phase == "end":
-                yield from self._close_reply(reply, payload or {}, span.status == "completed")
+                yield from self._close_reply(span, payload or {}, span.status == "completed")
             elif payload["event"] == "content-block-delta":
                 delta = payload["delta"]
                 block, name = reply.blocks.get(payload["index"]), _DELTAS.get(delta["type"])
@@ -79,7 +80,7 @@ class ChatEncoder(Encoder, ChatSteps):
         left = [span for _, span, _ in self._tracker.close(ending.status) if span.attached]
         for span in left:
             if span.kind == "message":
-                yield from self._close_reply(span.attached, {}, False)
+                yield from self._close_reply(span, {}, False)
         broke_off = ending.status in ("failed", "cancelled")
         for call in self._calls.all():
             # A client runs a call that is left without a result, if it has a tool of that name.
@@ -92,10 +93,10 @@ class ChatEncoder(Encoder, ChatSteps):
                 yield from self.subagent_ended(span.attached, ending.status)
         asking = self._calls.asking(ending.interrupts)
         questions = [
-            Question(item.id, item.value, asking.get(item.id)) for item in ending.interrupts
+            Question(item.id, item.value, asking.get(item.id, ())) for item in ending.interrupts
         ]
         if ending.status == "interrupted" and not questions:
-            questions = [Question(BREAKPOINT, None, None)]
+            questions = [Question(BREAKPOINT, None)]
         yield from self.run_ended(ending, questions)
 
     def _on_data(self, method: str, params: Mapping[str, Any]) -> Iterable[str]:
@@ -197,7 +198,8 @@ class ChatEncoder(Encoder, ChatSteps):
         else:
             yield from self.block_ended(block)
 
-    def _close_reply(self, reply: ChatMessage, finish: Any, whole: bool) -> Iterator[str]:
+    def _close_reply(self, span: Span, finish: Any, whole: bool) -> Iterator[str]:
+        reply: ChatMessage = span.attached
         self._open_replies -= 1
         yield from self._tell_whole(reply, reply.newest)
         for index, block in reply.blocks.items():
@@ -207,6 +209,8 @@ class ChatEncoder(Encoder, ChatSteps):
             finish_reason=finish.get("finish_reason"),
             normalized_finish_reason=finish.get("normalized_finish_reason"),
         )
+        if whole and not _caller(span):
+            self._finish_reason = ended.normalized_finish_reason or ended.finish_reason
         for call in reply.calls:
             if call in self._unjudged:
                 flaw = call.flaw or Exchange(ended, {"args": call.args}).flaw
@@ -254,9 +258,7 @@ class ChatEncoder(Encoder, ChatSteps):
         if field_of(output, "tool_call_id") is None:
             return self._answer(call, output, failed=False)
         failed = field_of(output, "status") == "error"
-        content = field_of(output, "content")
-        hidden = failed and not is_fixed(content)
-        return self._answer(call, FAILURE if hidden else content, failed=failed)
+        return self._answer(call, field_of(output, "content"), failed=failed)
 
     def _on_updates(self, scope: Scope, updates: Any) -> Iterator[str]:
         """Finds the results of calls that a node has answered by itself."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anabranch import Interrupt, Message
+from anabranch.server._formats.chat_approvals import actions_in
 
 _KINDS = ("tool_call", "server_tool_call")
 
@@ -91,8 +92,8 @@ class Calls:
         found = [call for call in self._open.get(original(call_id), ()) if not call.running]
         return min(found, key=lambda call: call.scope != scope, default=None)
 
-    def asking(self, interrupts: Sequence[Any]) -> dict[str, Call]:
-        """The call behind each interrupt, only where that is certain: a person approves by it."""
+    def asking(self, interrupts: Sequence[Any]) -> dict[str, list[Call]]:
+        """The calls behind each interrupt, only where that is certain: a person approves by it."""
         parents = {call.parent for call in self._order}
         paused = [call for call in self._order if call.running and call not in parents]
         # Our tool node reports its calls' questions in the order of the reply that made them.
@@ -101,10 +102,23 @@ class Calls:
         certain = len(paused) == 1 or (together and ours)
         asking = {}
         if certain and len(paused) == len(interrupts):
-            asking = {item.id: call for item, call in zip(interrupts, paused, strict=True)}
+            asking = {item.id: [call] for item, call in zip(interrupts, paused, strict=True)}
         for item in interrupts:
             if isinstance(item.value, Mapping) and "tool_call_id" in item.value:
                 named = self._open.get(str(item.value["tool_call_id"]), ())
                 if len(named) == 1:
-                    asking[item.id] = named[0]
+                    asking[item.id] = [named[0]]
+            elif actions := actions_in(item.value):
+                asking[item.id] = self._doing(actions)
         return asking
+
+    def _doing(self, actions: Sequence[Mapping[str, Any]]) -> list[Call]:
+        """A call for each action, or else none."""
+        found: list[Call] = []
+        for action in actions:
+            wanted = action.get("name"), action.get("args")
+            same = (c for c in self._order if (c.name, c.args) == wanted and c not in found)
+            if (call := next(same, None)) is None:
+                return []
+            found.append(call)
+        return found

@@ -25,7 +25,8 @@ class Subagent(NamedTuple):
 class Question(NamedTuple):
     id: str
     value: Any
-    call: Call | None
+    calls: Sequence[Call] = ()
+    """Those that it asks to have approved."""
 
 
 @dataclass(slots=True)

@@ -10,11 +10,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from anabranch.server._http.fields import Fields
+from anabranch.server._http.old_turns import may_shorten, shorten
 from anabranch.server._limits import ServerLimits
 
 _BODY = "anabranch.body"
 _MARKS = 2**22
 """The commas and opening brackets that any body may have, with those inside its text."""
+_PIECE = 2**16
 
 
 async def read_body(request: Request, limits: ServerLimits) -> Fields:
@@ -26,11 +28,11 @@ async def read_body(request: Request, limits: ServerLimits) -> Fields:
 
 async def _parsed(request: Request, limits: ServerLimits) -> dict[str, Any]:
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    raw = await _read(request, limits.max_body_bytes) if kind in ("", "application/json") else None
+    raw = await _read(request, limits) if kind in ("", "application/json") else None
     if raw is None or (raw and not kind):
         raise HTTPException(415, "Send JSON, with Content-Type: application/json.")
     # Parsing takes time and memory for each value, so a flood of them is refused before it.
-    if sum(map(raw.count, b",[{")) > max(_MARKS, 2 * limits.max_values):
+    if _marks(raw) > _most_marks(limits):
         raise _too_many(limits)
     try:
         body = parse_json(raw.decode() or "{}")
@@ -51,20 +53,38 @@ def parse_json(text: str) -> Any:
     return value
 
 
-async def _read(request: Request, most: int) -> bytearray:
+def _marks(raw: bytes | bytearray) -> int:
+    """No fewer than the values in it."""
+    return sum(map(raw.count, b",[{"))
+
+
+def _most_marks(limits: ServerLimits) -> int:
+    return max(_MARKS, 2 * limits.max_values)
+
+
+async def _read(request: Request, limits: ServerLimits) -> bytearray:
+    most, is_chat = limits.max_body_bytes, may_shorten(request)
     too_large = HTTPException(413, f"The body is larger than {most} bytes.")
     announced = request.headers.get("content-length", "")
-    if announced.isdecimal() and float(announced) > most:
+    if announced.isdecimal() and float(announced) > most and not is_chat:
         raise too_large
-    raw = bytearray()
+    raw, marks = bytearray(), 0
     try:
         async with aclosing(request.stream()) as chunks:
             async for chunk in chunks:
-                raw += chunk
-                if len(raw) > most:
-                    raise too_large
+                for at in range(0, len(chunk), _PIECE):
+                    raw += (piece := chunk[at : at + _PIECE])
+                    marks += _marks(piece) if is_chat else 0
+                    if is_chat and (len(raw) > most or marks > _most_marks(limits)):
+                        shorten(request, raw)
+                        if (marks := _marks(raw)) > _most_marks(limits):
+                            raise _too_many(limits)
+                    if len(raw) > most:
+                        raise too_large
     except ClientDisconnect:
         raise HTTPException(400, "The body was cut short.") from None
+    if marks > limits.max_values:
+        shorten(request, raw)
     return raw
 
 

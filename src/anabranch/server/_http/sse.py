@@ -19,13 +19,14 @@ from starlette.responses import Response
 from starlette.types import Receive, Send
 
 from anabranch.server._errors import logger
+from anabranch.server._limits import ServerLimits
 
 HEARTBEAT = 5.0
 GRACE = 2.0
 """Seconds that a client gets to take its last frames, once the server cancels the request."""
 
 _MOST_UNSENT = 2**16
-_HEADERS = {
+HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-store, no-transform",
     "x-accel-buffering": "no",
@@ -34,13 +35,15 @@ _HEADERS = {
 
 
 class EventResponse(Response):
+    max_stall = ServerLimits.max_stall
+
     def __init__(self, headers: Mapping[str, str], heartbeat: float) -> None:
         if not heartbeat > 0:
             raise ValueError(f"heartbeat= takes a positive number of seconds, not {heartbeat!r}.")
         self.status_code = 200
         self.background = None
         self.heartbeat = heartbeat
-        self.init_headers(_HEADERS | {name.lower(): value for name, value in headers.items()})
+        self.init_headers(HEADERS | {name.lower(): value for name, value in headers.items()})
 
 
 class EventStream:
@@ -57,6 +60,7 @@ class EventStream:
         self._produced = False
         self._sending = CancelScope(shield=True)
         self._sent = Event()
+        self._on_leaving: Callable[[], None] = lambda: None
         self.last_id = 0
         self.started = False
         self.closed = False
@@ -77,7 +81,10 @@ class EventStream:
         self.put(frames, last=last)
         if self._unsent_size > _MOST_UNSENT and self._holds_back:
             self._room = Event()
-            await self._room.wait()
+            with move_on_after(self._response.max_stall) as stall:
+                await self._room.wait()
+            if stall.cancelled_caught:  # or it would hold its run, and so its thread, for good
+                self._drop_client()
 
     def stop_holding_back(self) -> None:
         self._holds_back = False
@@ -88,11 +95,12 @@ class EventStream:
     ) -> None:
         """Send what `produce` puts. Its exception comes out as it is, in no group."""
         raised: BaseException | None = None
+        self._on_leaving = on_leaving
         try:
             async with create_task_group() as group:
-                group.start_soon(self._watch, on_leaving)
+                group.start_soon(self._watch)
                 group.start_soon(self._beat)
-                group.start_soon(self._keep_sending, on_leaving)
+                group.start_soon(self._keep_sending)
                 try:
                     try:
                         await produce()
@@ -123,14 +131,14 @@ class EventStream:
             self._room.set()
             self._room = None
 
-    async def _keep_sending(self, on_leaving: Callable[[], None]) -> None:
+    async def _keep_sending(self) -> None:
         try:
             with self._sending:
                 while not self.left and (self._unsent or not self._produced):
                     await self._news.acquire()
                     await self._flush()
             if self.left:
-                on_leaving()
+                self._on_leaving()
         finally:
             self.stop_holding_back()
             self._sent.set()
@@ -167,16 +175,19 @@ class EventStream:
             if self._unsent_size <= _MOST_UNSENT:
                 self._put(": heartbeat\n\n")
 
-    async def _watch(self, on_leaving: Callable[[], None]) -> None:
+    async def _watch(self) -> None:
         try:
             while (await self._receive())["type"] != "http.disconnect":
                 pass
         except Exception:  # from a middleware
             logger.exception("A request could not be read")
         if self._unsent or not self.closed:  # servers also say this when the response is complete
-            self._lose_client()
-            self._sending.cancel()
-            on_leaving()
+            self._drop_client()
+
+    def _drop_client(self) -> None:
+        self._lose_client()
+        self._sending.cancel()
+        self._on_leaving()
 
 
 async def despite_cancellation(finish: Callable[[], Awaitable[None]]) -> None:

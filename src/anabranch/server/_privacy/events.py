@@ -4,9 +4,14 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from anabranch import Command, ProtocolEvent
-from anabranch.server._privacy.tool_errors import FAILURE, is_fixed, without_tool_errors
+from anabranch.server._privacy.tool_errors import (
+    FAILURE,
+    is_fixed,
+    public_metadata,
+    without_tool_errors,
+)
 
-_PLAIN_ENDS = ("cancelled", "interrupted")
+_PLAIN_ENDS = ("cancelled", "interrupted", "rejected")
 
 
 class Privacy:
@@ -41,6 +46,8 @@ class Privacy:
 
     def _data(self, method: str, data: Any) -> Any:
         if method == "messages":
+            if metadata := data[0].get("metadata"):
+                return {**data[0], "metadata": public_metadata(metadata)}, data[1]
             return data if data[0]["event"] != "error" else (_without_text(data[0]), data[1])
         if method == "values":
             return self.state(data)

@@ -24,10 +24,16 @@ class _WithoutToolErrors(Walker):
 
     def visit(self, value: Any) -> Any:
         if isinstance(value, Message):
-            if value.status == "error" and not is_fixed(value.content):
-                value = self.edit(replace(value, content=FAILURE))
-            metadata = self.walk(value.metadata)
-            return value if metadata is value.metadata else replace(value, metadata=metadata)
+            metadata = public_metadata(value.metadata)
+            if value.status == "error" and not _is_decision(metadata):
+                if not is_fixed(value.content):
+                    value = self.edit(replace(value, content=FAILURE))
+                if "artifact" in metadata:
+                    metadata = {**metadata, "artifact": None}
+            metadata = self.walk(metadata)
+            if metadata is not value.metadata:
+                value = self.edit(replace(value, metadata=metadata))
+            return value
         if not (is_container(value) or is_record(value)):  # JSON shows nothing inside it
             return value
         fields = take_apart(value)
@@ -45,8 +51,21 @@ def _is_tool_error(fields: Mapping[Any, Any]) -> bool:
         and status == "error"
         and "tool_call_id" in fields
         and "content" in fields
+        and not _is_decision(fields)
         and not (is_fixed(fields["content"]) and fields.get("artifact") is None)
     )
+
+
+def _is_decision(fields: Mapping[Any, Any]) -> bool:
+    """LangChain marks the result of a call that a person has rejected. No exception is in it."""
+    more = fields.get("additional_kwargs")
+    return isinstance(more, Mapping) and more.get("lc_source") == "hitl_interrupt_decision"
+
+
+def public_metadata(metadata: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """A message's metadata without the keys that start with `_`. Itself, if it has none."""
+    shown = {key: value for key, value in metadata.items() if not str(key).startswith("_")}
+    return metadata if len(shown) == len(metadata) else shown
 
 
 def is_fixed(content: Any) -> bool:

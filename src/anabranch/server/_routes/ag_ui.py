@@ -9,9 +9,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from anabranch import Message
-from anabranch.server._formats.ag_ui import AgUiEncoder
+from anabranch.server._formats.ag_ui import AgUiEncoder, thread_frames
 from anabranch.server._http.body import parse_json
 from anabranch.server._http.fields import Fields
+from anabranch.server._http.old_turns import allow_shortening
+from anabranch.server._http.sse import HEADERS
 from anabranch.server._routes import chat_runs
 from anabranch.server._routes.chat_content import (
     Block,
@@ -21,7 +23,7 @@ from anabranch.server._routes.chat_content import (
     provider_result,
     read_parts,
 )
-from anabranch.server._routes.chat_turns import Turn
+from anabranch.server._routes.chat_turns import NothingNew, Turn
 from anabranch.server._service.service import service_of
 
 FORMAT = "ag-ui"
@@ -30,10 +32,11 @@ _ROLES = ("user", "assistant", "system", "developer", "tool", "reasoning", "acti
 
 
 async def run(request: Request) -> Response:
+    allow_shortening(request)
     body = await service_of(request).body(request)
     thread_id, run_id = body.id("threadId"), body.id("runId")
-    for unused in ("tools", "context"):
-        list(body.objects(unused))
+    tools = [*map(_tool, body.objects("tools"))]
+    front_end = {"tools": tools, "context": [item.values for item in body.objects("context")]}
     for unused in ("parentRunId", "protocolVersion"):
         body.get(unused, str)
     history = list(_messages(body))
@@ -43,10 +46,30 @@ async def run(request: Request) -> Response:
         answers[entry.id("interruptId")] = None if cancelled else entry.values.get("payload")
         resolved |= not cancelled
     own = [message for message, subagent in history if subagent is None]
-    turn = Turn(thread_id, own, body.object("state").values, answers, declined=not resolved)
-    options = {"thread_id": thread_id, "run_id": run_id, "history": [m for m, _ in history]}
     props = body.object("forwardedProps")
-    return await chat_runs.start(request, turn, props, FORMAT, lambda o: AgUiEncoder(**o), options)
+    # Under the names that graphs written for AG-UI and for CopilotKit have in their states.
+    offered = {
+        "ag-ui": front_end,
+        "copilotkit": {"actions": tools, "context": front_end["context"]},
+    }
+    turn = Turn(
+        thread_id,
+        own,
+        body.object("state").values,
+        answers,
+        declined=not resolved,
+        echoes=True,
+        input=props.object("input").values,
+        offered={**offered, **({"tools": tools} if tools else {})},
+    )
+    options = {"thread_id": thread_id, "run_id": run_id, "history": [m for m, _ in history]}
+    try:
+        return await chat_runs.start(
+            request, turn, props, FORMAT, lambda o: AgUiEncoder(**o), options, ag_ui=front_end
+        )
+    except NothingNew as reload:
+        frames = thread_frames(thread_id, run_id, reload.state)
+        return Response("".join(f"{frame}\n\n" for frame in frames), headers=HEADERS)
 
 
 async def join(request: Request) -> Response:
@@ -55,6 +78,16 @@ async def join(request: Request) -> Response:
         raise HTTPException(404, "This thread has no resumable run.")
     ids = {"thread_id": request.path_params["thread_id"], "run_id": run.run_id}
     return await service_of(request).join(request, run, FORMAT, lambda o: AgUiEncoder(**o or ids))
+
+
+def _tool(tool: Fields) -> dict[str, Any]:
+    """As a function tool of Chat Completions, which is what LangChain's `bind_tools` takes."""
+    function = {
+        "name": tool.id("name"),
+        "description": tool.get("description", str, default=""),
+        "parameters": tool.get("parameters", dict, default={"type": "object", "properties": {}}),
+    }
+    return {"type": "function", "function": function}
 
 
 def _messages(body: Fields) -> Iterator[tuple[Message, str | None]]:

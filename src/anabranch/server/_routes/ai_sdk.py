@@ -13,6 +13,7 @@ from anabranch import Message
 from anabranch.server._formats.ai_sdk import AiSdkEncoder
 from anabranch.server._formats.chat_steps import as_text, given
 from anabranch.server._http.fields import Fields
+from anabranch.server._http.old_turns import allow_shortening
 from anabranch.server._routes import chat_runs
 from anabranch.server._routes.chat_content import (
     Block,
@@ -28,10 +29,11 @@ FORMAT = "ai-sdk"
 
 
 async def chat(request: Request) -> Response:
+    allow_shortening(request)
     body = await service_of(request).body(request)
     thread_id = body.id("id")
-    body.option("trigger", "submit-message", "regenerate-message")
-    body.get("messageId", str)
+    trigger = body.option("trigger", "submit-message", "regenerate-message")
+    goes_back = bool(body.get("messageId", str)) or trigger == "regenerate-message"
     body.need("messages", list)
     items = list(body.objects("messages"))
     own = [message for item in items for message in _messages(item, newest=item is items[-1])]
@@ -42,7 +44,7 @@ async def chat(request: Request) -> Response:
         history = list(_messages(items[-1], subagents=True))
         options = {"message_id": items[-1].id("id"), "history": history}
     answers |= body.object("resume").values
-    turn = Turn(thread_id, own, body.object("state").values, answers)
+    turn = Turn(thread_id, own, body.object("state").values, answers, may_go_back=goes_back)
     return await chat_runs.start(request, turn, body, FORMAT, lambda o: AiSdkEncoder(**o), options)
 
 

@@ -22,11 +22,13 @@ async def start(
     format: str,
     make_encoder: MakeEncoder,
     options: Mapping[str, Any],
+    **configurable: Any,
 ) -> Response:
     """`props` has the client's `resumable`, `config` and `context`. `options` are the encoder's."""
     service, graph = service_of(request), request.path_params["graph"]
     resumable = props.get("resumable", bool, default=False)
     config = service.config(graph, props.object("config"))
+    config["configurable"] |= configurable
     await service.wait_until_free(request, turn.thread_id)  # the plan rests on what it stores
     input, checkpoint_id = await plan(request, turn, service.input_keys(graph))
     spec = RunSpec(

@@ -59,6 +59,9 @@ class Service:
         """404 for an unknown graph."""
         return self._graph(graph).input_keys
 
+    def reduced_keys(self, graph: str) -> Collection[str]:
+        return self._graph(graph).reduced_keys
+
     async def create_thread(
         self, request: Request, thread_id: str | None, metadata: Mapping[str, Any]
     ) -> ThreadInfo:
@@ -109,12 +112,14 @@ class Service:
         state = await load_state(graph, record.key, checkpoint_id)
         return await shown(graph, self._transformers, state, thread_id)
 
-    async def find_message(self, request: Request, thread_id: str, message_id: str) -> str | None:
+    async def find_message(
+        self, request: Request, thread_id: str, message_id: str, at: str | None = None
+    ) -> str | None:
         """The id of the checkpoint at which a message joined the thread, if it is stored."""
         record = await self._record(request, thread_id)
         if record.graph is None:
             return None
-        found = await self._graph(record.graph).afind_message(place(record.key), message_id)
+        found = await self._graph(record.graph).afind_message(place(record.key, at), message_id)
         return found["configurable"].get("checkpoint_id")
 
     async def history(

@@ -32,6 +32,7 @@ class StartResponse(EventResponse):
         heartbeat: float,
     ) -> None:
         super().__init__({**encoder.headers, **headers}, heartbeat)
+        self.max_stall = runner.setup.limits.max_stall
         self._runner = runner
         self._spec = spec
         self._encoder = encoder
