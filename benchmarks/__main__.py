@@ -19,6 +19,7 @@ MODULES = [
     "steps",
     "sync",
     "load",
+    "turns",
     "relay",
     "redact",
     "checkpoints",

@@ -29,6 +29,8 @@ class Workload:
     goals: dict[str, float] = field(default_factory=dict)
     on_trio: bool | Callable = True
     """Whether `ours` also runs on trio, or another contestant that stands for that."""
+    warm_up: bool = True
+    """Whether each contestant first runs once at a small size. Some see to that themselves."""
 
     def contestants(self):
         yield OURS, self.ours, "asyncio"
@@ -89,7 +91,7 @@ def compare(workload, rounds):
         rounds = 1  # it hardly varies, and tracing is slow
     contestants = list(workload.contestants())
     figures = {name: [] for name, _, _ in contestants}
-    for _, contestant, backend in contestants:  # warm up
+    for _, contestant, backend in contestants if workload.warm_up else ():
         measure(contestant, max(1, workload.size // 20), workload.measure, backend)
     for turn in range(rounds):
         for name, contestant, backend in contestants[:: -1 if turn % 2 else 1]:
