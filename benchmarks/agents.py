@@ -36,12 +36,14 @@ def anabranch_agent(api, client):
 
     async def chat(state):
         request = openai.chat_request(state["messages"], tools)
-        stream = client.chat.completions.create(model="m", stream=True, **request)
+        stream = client.chat.completions.create(
+            model="m", stream=True, messages=[], extra_body=request
+        )
         return {"messages": [await openai.relay(stream)]}
 
     async def responses(state):
         request = openai.responses_request(state["messages"], tools)
-        stream = client.responses.create(model="m", stream=True, **request)
+        stream = client.responses.create(model="m", stream=True, input=[], extra_body=request)
         return {"messages": [await openai.relay(stream)]}
 
     async def messages(state):

@@ -7,7 +7,8 @@ carrier's MCP server. A real model is a function such as
 
     async def model(messages, tools):
         request = chat_request(messages, tools)
-        return await relay(client.chat.completions.create(model=..., stream=True, **request))
+        create = client.chat.completions.create
+        return await relay(create(model=..., stream=True, messages=[], extra_body=request))
 """
 
 import re

@@ -30,7 +30,9 @@ def show(text):  # a model's text must not control the terminal
 async def main(model_name, question):
     async def model(state):
         request = chat_request(state["messages"], [local_time])
-        stream = client.chat.completions.create(model=model_name, stream=True, **request)
+        stream = client.chat.completions.create(
+            model=model_name, stream=True, messages=[], extra_body=request
+        )
         return {"messages": [await relay(stream)]}
 
     graph = StateGraph(MessagesState).add_node(model).add_node(ToolNode([local_time]))

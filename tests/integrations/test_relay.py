@@ -1,6 +1,7 @@
 """What every relay promises, with the real SDKs."""
 
 import os
+from operator import attrgetter
 
 import pytest
 from anyio import to_thread
@@ -133,3 +134,22 @@ async def test_two_turns_with_a_real_model(api, way):
         assert reply.text
         assert reply.normalized_finish_reason in ("stop", "length")
         assert reply.usage["input_tokens"] > 0 < reply.usage["output_tokens"]
+
+
+@pytest.mark.parametrize("way", ["create", "stream"])
+@pytest.mark.parametrize(("name", "field"), [("chat", "messages"), ("responses", "input")])
+def test_a_request_in_extra_body_is_the_same_request(apis, name, field, way):
+    api, sent = apis[name], []
+    request = api.request(["Hi", ("ai", "Hello"), "Again"])
+    options = {"model": "m", "stream": True} if way == "create" else {"model": "m"}
+
+    def model(state):
+        call = attrgetter(f"{api.resource}.{way}")(client)
+        ways = request, {field: [], "extra_body": request}
+        return {"messages": [api.module.relay_sync(call(**options, **given)) for given in ways]}
+
+    with model_server(api.reply("Yes"), requests=sent) as url, api.client(url, True) as client:
+        graph = StateGraph(MessagesState).add_node(model).add_edge(START, "model").compile()
+        assert [reply.text for reply in graph.invoke({"messages": []})["messages"]] == ["Yes"] * 2
+    assert sent[0] == sent[1]
+    assert len(sent[1][field]) == 3

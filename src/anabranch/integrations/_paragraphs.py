@@ -4,6 +4,9 @@ from typing import Any
 
 from anabranch import MessageWriter, Reply
 
+GAP = "\n\n"
+"""Stands between two texts of a reply, or of its reasoning. It does not go back to the API."""
+
 
 class Paragraphs:
     """Writes text. A block that does not carry on the one before it begins with a blank line.
@@ -23,7 +26,7 @@ class Paragraphs:
             return
         if index not in self._leads:
             apart = carries_on or self._last[-1:] in "\n" or text.startswith("\n")
-            self._leads[index] = lead = "" if apart else "\n\n"
+            self._leads[index] = lead = "" if apart else GAP
             text = lead + text
         self._last = text
         self._writer.text(text, index=index)

@@ -26,7 +26,7 @@ _NOT_SENT_BACK = ("server_tool_call", "server_tool_result", "video", "file")
 
 
 def chat_request(messages: Any, tools: Tools = ()) -> Json:
-    """Keyword arguments for a streamed call of `client.chat.completions`.
+    """The `extra_body`, or the keyword arguments, of a streamed call of `client.chat.completions`.
 
     Raises `ValueError` if the newest message has a file that the API has no form for.
     """

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from openai import OpenAIError
 
 from anabranch import Reply
-from anabranch.integrations._paragraphs import Paragraphs
+from anabranch.integrations._paragraphs import GAP, Paragraphs
 from anabranch.integrations._relay import Decoder
 from anabranch.integrations._requests import Json, without, without_empty
 from anabranch.integrations.openai._common import citation_of, write_usage
@@ -16,9 +16,6 @@ from anabranch.integrations.openai._responses_items import (
     is_for_program,
     is_server_call,
 )
-
-GAP = "\n\n"
-"""Stands between the texts of one reasoning item. It does not go back to the API."""
 
 
 class ResponseFailed(OpenAIError):

@@ -11,6 +11,7 @@ from typing import Any
 
 from anabranch import Message
 from anabranch.integrations._files import File, file_in
+from anabranch.integrations._paragraphs import GAP
 from anabranch.integrations._requests import (
     Json,
     Tools,
@@ -22,14 +23,13 @@ from anabranch.integrations._requests import (
     without_empty,
 )
 from anabranch.integrations.openai._common import ROLES, annotation_of, extras_of
-from anabranch.integrations.openai._responses_decoder import GAP
 from anabranch.integrations.openai._responses_items import add_server_block, call_item, output_item
 
 _TEXT_TYPES = {"summary": "summary_text", "content": "reasoning_text"}
 
 
 def responses_request(messages: Any, tools: Tools = ()) -> Json:
-    """Keyword arguments for a streamed call of `client.responses`.
+    """The `extra_body`, or the keyword arguments, of a streamed call of `client.responses`.
 
     Raises `ValueError` for a file that the API has no form for, such as a video.
     """
