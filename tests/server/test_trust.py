@@ -3,11 +3,13 @@
 from uuid import uuid4
 
 import httpx
+import langgraph.graph
+import langgraph.prebuilt
 import pytest
 from chat_graphs import asking, bridged, ours
 from serving import serving
 
-from anabranch import START, MessagesState, StateGraph
+from anabranch import END, START, MessagesState, StateGraph, ToolNode
 from anabranch.history import NEVER_RAN
 from anabranch.server import create_app
 
@@ -29,10 +31,23 @@ def leaves_a_call_to_its_client():
     return StateGraph(Desk).add_node(model).add_edge(START, "model").compile()
 
 
+def blocks_its_call(builder, tool_node):
+    def refund(order: str):
+        """Refund an order."""
+
+    reply = {"role": "ai", "content": "", "tool_calls": [CALL]}
+    builder.add_node("model", lambda state: {"messages": [reply]}).add_node(tool_node([refund]))
+    builder.add_conditional_edges("model", lambda state: END, ["tools", END])
+    return builder.add_edge(START, "model").compile()
+
+
 @pytest.fixture(scope="module")
 def http():
     graphs = {"ours": ours(), "bridged": bridged(), "asking": asking()}
     graphs["client"] = leaves_a_call_to_its_client()
+    graphs["blocked"] = blocks_its_call(StateGraph(MessagesState), ToolNode)
+    theirs = langgraph.graph.StateGraph(langgraph.graph.MessagesState)
+    graphs["blocked-bridged"] = blocks_its_call(theirs, langgraph.prebuilt.ToolNode)
     app = create_app(graphs, authenticate=lambda r: r.headers["x-user"], trusted=["admin"])
     with serving(app) as url, httpx.Client(base_url=url, timeout=20) as client:
         yield client
@@ -120,6 +135,7 @@ def test_a_paused_call_can_only_be_answered_or_passed_over(user):
     edited = user.chat()[-1] | {"tool_calls": [CALL]}
     assert user.run(command={"resume": True, "update": {"messages": [edited]}}).status_code == 403
     assert user.run(input={"messages": [RESULT]}).status_code == 403
+    assert user.run(input=None).status_code == 409
     assert user.say(edited, RESULT, "b")[:-1] == ["refund", "", NEVER_RAN, "b"]
 
 
@@ -145,7 +161,9 @@ def test_a_user_goes_back_only_to_the_start_of_a_turn(user):
         for given in (None, {"messages": ["b"]}):
             response = user.run(input=given, checkpoint=states[length]["checkpoint"])
             assert response.status_code == 403
-    user.run(checkpoint=states[3]["checkpoint"]).raise_for_status()
+    for _ in range(2):  # as React's hook regenerates: from the state before the reply
+        start = [s for s in user.history() if len(s["values"].get("messages", ())) == 3][-1]
+        user.run(checkpoint=start["checkpoint"]).raise_for_status()
     assert user.texts() == ["a", "1: a", "weather", "", "Sun in Oslo", "Done."]
     assert user.say("b", checkpoint=states[2]["checkpoint"]) == ["a", "1: a", "b", "3: a,1: a,b"]
 
@@ -154,6 +172,12 @@ def test_a_result_is_taken_once_for_a_call_that_the_graph_has_left(http):
     user = Caller(http, "client")
     user.say("where")
     assert user.say(RESULT | {"content": "Oslo"}, RESULT) == ["where", "ok", "Oslo", "ok"]
+    assert user.run(input={"messages": [RESULT]}).status_code == 403
+
+
+@pytest.mark.parametrize("graph", ["blocked", "blocked-bridged"])
+def test_no_result_is_taken_for_a_tool_of_the_graphs_own(user):
+    user.say("refund")
     assert user.run(input={"messages": [RESULT]}).status_code == 403
 
 

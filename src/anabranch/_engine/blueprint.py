@@ -71,6 +71,9 @@ class Blueprint:
             name: key for name, f in functions.items() if (key := getattr(f, "messages_key", None))
         }
         """The key that each `ToolNode` reads, by its name."""
+        self.tool_names: frozenset[str] = frozenset(
+            tool.name for name in self.tool_nodes for tool in getattr(functions[name], "tools", ())
+        ).union(*(node.subgraph.tool_names for node in nodes.values() if node.subgraph))
         chats = dict.fromkeys([*self.message_keys, *self.tool_nodes.values(), "messages"])
         self.chat_keys = [key for key in chats if key in self.reducers]
         sole = self.chat_keys[0] if len(self.chat_keys) == 1 else None

@@ -32,6 +32,10 @@ class CompiledGraph[StateT, ContextT = Any, InputT = Any, NameT = Any](
         return tuple(self._blueprint.reducers)
 
     @property
+    def tool_names(self) -> frozenset[str]:
+        return self._blueprint.tool_names
+
+    @property
     def input_keys(self) -> tuple[str, ...]:
         return tuple(self._blueprint.input_keys)
 

@@ -65,6 +65,11 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
         return ()
 
     @property
+    def tool_names(self) -> frozenset[str]:
+        """The tools of its `ToolNode`s, and of those in graphs that are its nodes."""
+        return frozenset()
+
+    @property
     def output_keys(self) -> tuple[str, ...] | None:
         """The keys of the output, or None if the graph does not say. All others are private."""
         return None if (keys := self._info.output_keys) is None else tuple(keys)

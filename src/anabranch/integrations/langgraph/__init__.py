@@ -12,6 +12,7 @@ from langgraph.channels import BinaryOperatorAggregate, DeltaChannel, Topic
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.constants import START
+from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl
 from langgraph.store.base import BaseStore
@@ -74,6 +75,10 @@ class LangGraphBridge(ExternalGraph[Any]):
     def reduced_keys(self) -> tuple[str, ...]:
         combining = BinaryOperatorAggregate, DeltaChannel, Topic
         return tuple(k for k, held in self.graph.channels.items() if isinstance(held, combining))
+
+    @property
+    def tool_names(self) -> frozenset[str]:
+        return frozenset(_tool_names(self.graph))
 
     @property
     def input_keys(self) -> tuple[str, ...] | None:
@@ -201,6 +206,14 @@ class LangGraphBridge(ExternalGraph[Any]):
 
     def draw_mermaid(self) -> str:
         return self._graph.get_graph().draw_mermaid()
+
+
+def _tool_names(graph: Pregel[Any, Any, Any, Any]) -> Iterator[str]:
+    for node in graph.nodes.values():
+        if isinstance(node.bound, ToolNode):
+            yield from node.bound.tools_by_name
+        elif isinstance(node.bound, Pregel):
+            yield from _tool_names(node.bound)
 
 
 def _with_open_questions(state: StateSnapshot) -> StateSnapshot:

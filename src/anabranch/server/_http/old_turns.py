@@ -15,13 +15,9 @@ _SHORTENED = "anabranch.shortened"
 _PUNCTUATION = re.compile(r"\s*([][{}:,]?)\s*")
 
 
-def allow_shortening(request: Request) -> None:
-    """For a route whose body has a chat's `messages`, before it reads that."""
-    request.scope[_SHORTENED] = False
-
-
 def may_shorten(request: Request) -> bool:
-    return _SHORTENED in request.scope
+    """Whether this is for a chat route. Only those have the graph's name in their paths."""
+    return "graph" in request.path_params
 
 
 def was_shortened(request: Request) -> bool:

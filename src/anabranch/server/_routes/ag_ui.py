@@ -12,7 +12,6 @@ from anabranch import Message
 from anabranch.server._formats.ag_ui import AgUiEncoder, thread_frames
 from anabranch.server._http.body import parse_json
 from anabranch.server._http.fields import Fields
-from anabranch.server._http.old_turns import allow_shortening
 from anabranch.server._http.sse import HEADERS
 from anabranch.server._routes import chat_runs
 from anabranch.server._routes.chat_content import (
@@ -32,7 +31,6 @@ _ROLES = ("user", "assistant", "system", "developer", "tool", "reasoning", "acti
 
 
 async def run(request: Request) -> Response:
-    allow_shortening(request)
     body = await service_of(request).body(request)
     thread_id, run_id = body.id("threadId"), body.id("runId")
     tools = [*map(_tool, body.objects("tools"))]

@@ -13,7 +13,6 @@ from anabranch import Message
 from anabranch.server._formats.ai_sdk import AiSdkEncoder
 from anabranch.server._formats.chat_steps import as_text, given
 from anabranch.server._http.fields import Fields
-from anabranch.server._http.old_turns import allow_shortening
 from anabranch.server._routes import chat_runs
 from anabranch.server._routes.chat_content import (
     Block,
@@ -29,7 +28,6 @@ FORMAT = "ai-sdk"
 
 
 async def chat(request: Request) -> Response:
-    allow_shortening(request)
     body = await service_of(request).body(request)
     thread_id = body.id("id")
     trigger = body.option("trigger", "submit-message", "regenerate-message")

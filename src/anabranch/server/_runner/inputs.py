@@ -12,7 +12,13 @@ from anabranch.server._runner.resent import speaks_for_the_graph, without_resent
 from anabranch.server._runner.setup import Setup
 from anabranch.server._runner.spec import NO_ANSWER, RunSpec
 from anabranch.server._runner.states import load_state, place
-from anabranch.server._trust.runs import ANSWERED, check_command, check_going_back, own_input
+from anabranch.server._trust.runs import (
+    ANSWERED,
+    check_carrying_on,
+    check_command,
+    check_going_back,
+    own_input,
+)
 
 _INTERRUPT_ID = re.compile(r"[0-9a-f]{32}")
 
@@ -46,17 +52,17 @@ async def prepare(setup: Setup, spec: RunSpec) -> tuple[RunSpec, float]:
 async def _as_end_user(graph: Graph[Any], spec: RunSpec, state: Any) -> RunSpec:
     given: Any = spec.input
     named = bool(spec.checkpoint_id)
-    pending = {item.id for item in state.interrupts} if state else set()
-    if _answers(given) and _by_id(given.resume) and given.resume.keys() - pending:
-        raise Conflict(ANSWERED)
     if named:
         latest = await load_state(graph, spec.key or "")
         if latest.config["configurable"]["checkpoint_id"] != spec.checkpoint_id:
             await check_going_back(graph, state, given, answers=_answers(given))
         elif carries_on(given):  # with the name, LangGraph would run finished tasks again
-            return replace(spec, checkpoint_id=None)
+            spec, state = replace(spec, checkpoint_id=None), latest
+    if state and carries_on(given):
+        ids = (given.resume if _by_id(given.resume) else ()) if _answers(given) else None
+        check_carrying_on(state, ids)
     if isinstance(given, Mapping):
-        return replace(spec, input=own_input(given, state, named=named))
+        return replace(spec, input=own_input(graph, given, state, named=named))
     return spec
 
 

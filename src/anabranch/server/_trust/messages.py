@@ -5,7 +5,7 @@ built anew from the fields that a user may set. Both engines read more forms tha
 field or block that is not listed here may mean something to them, or to a provider.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from anabranch import Message
@@ -13,7 +13,6 @@ from anabranch.server._errors import Invalid
 from anabranch.server._formats.chat_files import FILE_KINDS, is_web, texts
 from anabranch.server._formats.stored_messages import (
     answered_call,
-    call_ids,
     field_of,
     id_of,
     role_of,
@@ -35,18 +34,16 @@ _NESTED = ("source", "file", "image_url", "input_audio")
 """Where the providers' own forms of a file have its bytes or its URL."""
 
 
-def own_part(key: str, value: Any, stored: Any, *, edits: bool, finished: bool) -> Any:
+def own_part(key: str, value: Any, stored: Any, waiting: set[str], *, edits: bool) -> Any:
     """What the user may write of one input key. Any key can be a chat, so the shape decides.
 
-    With `edits`, they may replace a message of their own. If the thread has `finished` its turn,
-    the calls that it left open are the client's to answer. At a pause, they are the graph's.
+    They may answer the calls in `waiting`, and with `edits` replace a message of their own.
     """
     items = value if isinstance(value, list) else [value]
     if key != "messages" and not any(map(_is_message, items)):
         return value
     chat = stored if isinstance(stored, list) else []
     taken = {id_of(m) for m in chat if not (edits and role_of(m) in _USER)} - {None}
-    waiting = _open_calls(chat) if finished else set()
     kept = []
     for item in items:
         role = role_of(item)
@@ -56,7 +53,7 @@ def own_part(key: str, value: Any, stored: Any, *, edits: bool, finished: bool) 
             continue
         elif role in _USER:
             kept.append(_rebuilt(item, "name"))
-        elif role == "tool" and (call_id := answered_call(item)) and call_id in waiting:
+        elif role == "tool" and (call_id := answered_call(item) or "") in waiting:
             waiting.remove(call_id)
             kept.append(_rebuilt(item, "name", "tool_call_id", "status"))
     return kept if isinstance(value, list) or not kept else kept[0]
@@ -71,12 +68,14 @@ def _is_message(item: Any) -> bool:
     return has_body and role_of(item) in _ROLES
 
 
-def _open_calls(chat: list[Any]) -> set[str | None]:
-    """Those of the last reply, if only results follow it."""
-    answered: set[str | None] = set()
-    for message in reversed(chat):
+def clients_calls(chat: Any, own_tools: Collection[str]) -> set[str]:
+    """The ids of the open calls that end a chat, but for those to the graph's `own_tools`."""
+    answered: set[str] = set()
+    for message in reversed(chat) if isinstance(chat, list) else ():
         if (call_id := answered_call(message)) is None:
-            return call_ids(message) - answered
+            calls = field_of(message, "tool_calls") or ()
+            theirs = (id_of(call) for call in calls if field_of(call, "name") not in own_tools)
+            return {id for id in theirs if id and id not in answered}
         answered.add(call_id)
     return set()
 

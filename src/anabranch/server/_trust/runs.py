@@ -1,11 +1,11 @@
 """What an end user's run may be: where in the thread it starts, and what it brings."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from anabranch import START, Command, Graph, StateSnapshot
 from anabranch.server._errors import Conflict, Forbidden
-from anabranch.server._trust.messages import own_part
+from anabranch.server._trust.messages import clients_calls, own_part
 
 ANSWERED = "The question was already answered, or the chat has moved on."
 
@@ -14,6 +14,15 @@ def check_command(given: Any) -> None:
     """An update in mid-turn could change what a node has checked, before the next acts on it."""
     if isinstance(given, Command) and given.update:
         raise Forbidden.to("update the state in a command")
+
+
+def check_carrying_on(state: StateSnapshot, named: Collection[str] | None) -> None:
+    """For a run with no input. `named` has the ids that it answers, or is None for no answer."""
+    pending = {item.id for item in state.interrupts}
+    if named is None and pending:  # the node would do again all that precedes its question
+        raise Conflict("This thread waits for an answer. Give one, or send a new message.")
+    if named and not pending.issuperset(named):
+        raise Conflict(ANSWERED)
 
 
 async def check_going_back(
@@ -32,17 +41,18 @@ async def check_going_back(
 
 
 def own_input(
-    given: Mapping[str, Any], state: StateSnapshot | None, *, named: bool
+    graph: Graph[Any], given: Mapping[str, Any], state: StateSnapshot | None, *, named: bool
 ) -> dict[str, Any]:
     """The input without what the user may not write. `named`: the run names this checkpoint."""
     # Our engine's first checkpoint has the first message in it, so an edit must replace that.
     edits = bool(named and state and state.parent_config is None and _took_input(state))
     values = state.values if state and isinstance(state.values, Mapping) else {}
+    # At a pause or after a Stop, open calls are still the graph's to answer.
     finished = not (state and (state.tasks or state.next))
-    kept = {
-        key: own_part(key, value, values.get(key), edits=edits, finished=finished)
-        for key, value in given.items()
-    }
+    kept = {}
+    for key, value in given.items():
+        waiting = clients_calls(values.get(key), graph.tool_names) if finished else set()
+        kept[key] = own_part(key, value, values.get(key), waiting, edits=edits)
     if any(given.values()) and not any(kept.values()):  # to run would only repeat the last turn
         raise Forbidden.to("write these messages, and the input has nothing else")
     return kept
@@ -64,14 +74,21 @@ async def _precedes_a_turn(graph: Graph[Any], state: StateSnapshot) -> bool:
 
 async def _begins_a_turn(graph: Graph[Any], state: StateSnapshot) -> bool:
     """Whether no node has run since the input. LangGraph applies that in a step of its own."""
-    if _took_input(state):
-        return True
-    parent = state.parent_config
-    return parent is not None and (await graph.aget_state(parent)).next == (START,)
+    while not _took_input(state):
+        if state.parent_config is None:
+            return False
+        is_copy, state = _source(state) == "fork", await graph.aget_state(state.parent_config)
+        if not is_copy:  # a turn that was regenerated before begins at a copy
+            return state.next == (START,)
+    return True
 
 
 def _took_input(state: StateSnapshot) -> bool:
-    return (state.metadata or {}).get("source") == "input"
+    return _source(state) == "input"
+
+
+def _source(state: StateSnapshot) -> str | None:
+    return (state.metadata or {}).get("source")
 
 
 def _id_in(config: Any) -> Any:
