@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from anabranch._engine.leftovers import Leftovers
-from anabranch._protocol import history
+from anabranch._protocol import endings
 from anabranch._tools import node
 from anabranch.history import NEVER_RAN
 from anabranch.integrations import _requests
@@ -44,7 +44,7 @@ def says_that_nothing_ran(patch):
 
 
 def trusts_flawed_replies(patch):
-    patch(history, "_FLAWS", {})
+    patch(endings, "FLAWS", {})
 
 
 @pytest.mark.parametrize(
