@@ -12,7 +12,9 @@ from anabranch._engine.snapshots import StateSnapshot, TaskSnapshot
 from anabranch._graph.compiled import CompiledGraph, StateGraph
 from anabranch._graph.external import ExternalGraph
 from anabranch._graph.interface import Graph
+from anabranch._graph.outline import GraphOutline
 from anabranch._graph.session import RunContext, project
+from anabranch._protocol.assembler import MessageAssembler
 from anabranch._protocol.blocks import (
     Block,
     Citation,
@@ -92,6 +94,7 @@ lazy from anabranch._tools.hook import ToolCallRequest
 lazy from anabranch._tools.node import ToolNode, tools_condition
 lazy from anabranch._tools.runtime import ToolRuntime
 lazy from anabranch._tools.tool import Tool
+lazy from anabranch._transformers.flat import Flattener
 lazy from anabranch._transformers.flat_events import FlatEvent, MessageChunk
 lazy from anabranch._transformers.redact import redact
 lazy from anabranch._transformers.smooth import smooth
@@ -115,7 +118,9 @@ __all__ = [
     "ExternalGraph",
     "FileBlock",
     "FlatEvent",
+    "Flattener",
     "Graph",
+    "GraphOutline",
     "GraphRecursionError",
     "Interrupt",
     "InvalidGraphError",
@@ -126,6 +131,7 @@ __all__ = [
     "LifecycleTransformer",
     "Limits",
     "Message",
+    "MessageAssembler",
     "MessageChunk",
     "MessageMetadata",
     "MessagePayload",

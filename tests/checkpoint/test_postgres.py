@@ -17,6 +17,7 @@ from uuid import uuid4
 import anyio
 import psycopg
 import pytest
+from checkpoint.catalog_support import check_catalog
 from checkpoint.postgres_support import freeze_in_step_b
 from checkpoint.saver_support import busy_graph, on, start_or_resume, three_steps
 from services import PgBouncer, PostgresServer, PostgresStandby, Proxy
@@ -94,14 +95,14 @@ def test_savers_that_start_together_make_one_schema_and_one_wins_each_thread(url
 
     with ThreadPoolExecutor(6) as pool:
         assert list(map(sum, zip(*pool.map(work, range(6)), strict=True))) == [1] * 20
-    assert query(url, "SELECT * FROM anabranch_schema") == [(1,)]
+    assert query(url, "SELECT * FROM anabranch_schema") == [(2,)]
 
 
 def test_a_newer_schema_is_refused(url):
     with PostgresSaver(url) as saver:
         saver.delete_thread("t")
-    query(url, "UPDATE anabranch_schema SET version = 2")
-    with PostgresSaver(url) as saver, pytest.raises(CheckpointError, match=r"version 2.*Upgrade"):
+    query(url, "UPDATE anabranch_schema SET version = 3")
+    with PostgresSaver(url) as saver, pytest.raises(CheckpointError, match=r"version 3.*Upgrade"):
         saver.delete_thread("t")
 
 
@@ -414,3 +415,10 @@ def test_the_missing_extra_is_named():
     code += "print('fine'); from anabranch.checkpoint import PostgresSaver"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.stdout, "pip install 'anabranch[postgres]'" in done.stderr) == ("fine\n", True)
+
+
+@pytest.mark.parametrize("rare", [2000, 1])
+async def test_the_catalog(url, rare, monkeypatch):
+    monkeypatch.setattr("anabranch.checkpoint._sql_catalog._RARE", rare)
+    async with PostgresSaver(url) as saver:
+        await check_catalog(saver)

@@ -12,6 +12,7 @@ from contextlib import closing
 
 import anyio
 import pytest
+from checkpoint.catalog_support import check_catalog
 from checkpoint.saver_support import logs, on, three_steps
 from support import chain, parallel
 
@@ -218,7 +219,7 @@ def test_steps_are_committed_with_a_full_sync_under_wal(path, monkeypatch):
         (None, "not a database"),
         ("CREATE TABLE records (x)", "another program's database"),
         ("PRAGMA application_id = 7", "another program's database"),
-        ("PRAGMA application_id = 0x616e6162; PRAGMA user_version = 2", "version 2.*Upgrade"),
+        ("PRAGMA application_id = 0x616e6162; PRAGMA user_version = 3", "version 3.*Upgrade"),
     ],
 )
 def test_a_file_that_is_not_ours_is_refused_and_left_alone(path, other, script, message):
@@ -290,3 +291,9 @@ async def test_a_fault_that_meets_parallel_tasks_is_one_error(path, other):
     async with SqliteSaver(path, timeout=0.05) as saver:
         with pytest.raises(CheckpointError, match="database is locked"):
             await parallel(a=lock, b=lock, c=lock).compile(saver).ainvoke({}, on("t"))
+
+
+@pytest.mark.parametrize("rare", [2000, 1])
+async def test_the_catalog(saver, rare, monkeypatch):
+    monkeypatch.setattr("anabranch.checkpoint._sql_catalog._RARE", rare)
+    await check_catalog(saver)

@@ -211,8 +211,7 @@ class LangGraphRoutes(OverHttp):
             body["input"] = {"messages": [request.message]}
         if request.goes_back:
             body["checkpoint_id"] = (await self.before(request.message)).checkpoint
-        if request.takes_over:
-            body["multitask_strategy"] = "interrupt"
+        body["multitask_strategy"] = "interrupt" if request.takes_over else "reject"
         self._started = anyio.Event()
         return "/threads/t/runs/stream", body
 

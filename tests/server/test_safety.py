@@ -180,7 +180,7 @@ async def test_the_values_in_a_body_are_counted(body, status):
 @ENGINES
 async def test_bad_requests_change_nothing(engine):
     refused = [
-        ({"input": {"text": "x", "private": "x"}}, 422),
+        ({"input": {"private": "x"}}, 422),
         ({"input": {"text": "x", "messages": [{"role": "nobody"}]}}, 422),
         ({"input": {"text": "x", "messages": [5]}}, 422),
         ({"command": {"update": {"private": "x"}}}, 422),
@@ -399,10 +399,10 @@ async def test_a_busy_thread_rejects_queues_or_is_interrupted():
     statuses = []
 
     async def queued(text):
-        statuses.append((await run(http, text, multitask_strategy="enqueue")).status_code)
+        statuses.append((await run(http, text)).status_code)
 
     async with held() as (_, http, release, _), anyio.create_task_group() as group:
-        assert (await run(http, "x")).status_code == 409
+        assert (await run(http, "x", multitask_strategy="reject")).status_code == 409
         assert (await http.delete("/threads/t")).status_code == 409
         for text in "abc":
             group.start_soon(queued, text)
@@ -420,3 +420,12 @@ async def test_shutdown_cancels_runs_and_refuses_new_ones():
         assert (await run(http, "x", "u")).status_code == 503
         ended = await http.get((await reply()).headers["content-location"])
     assert json.loads(ended.text)["status"] == "interrupted"
+
+
+@ENGINES
+async def test_a_private_key_beside_an_input_is_left_out(engine):
+    async with client(create_app({"g": build(engine)})) as http:
+        sent = {"text": "x", "private": "forged", "context": {}}
+        stream = await run(http, input=sent, stream_mode=["values", "debug"])
+        assert (await values(http))["text"] == "x sk-123"
+    assert "forged" not in stream.text

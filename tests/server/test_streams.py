@@ -58,7 +58,7 @@ class Site:
 
     def start(self, resumable, n=3, graph="count"):
         body = {"assistant_id": graph, "input": {"n": n}, "stream_mode": "custom"}
-        body["stream_resumable"] = resumable
+        body |= {"stream_resumable": resumable, "multitask_strategy": "reject"}
         response = self.open("POST", "/threads/t/runs/stream", json=body)
         self.run = response.headers.get("content-location") or self.run
         return response

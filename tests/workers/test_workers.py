@@ -66,7 +66,9 @@ def test_workers_start_together_and_one_wins_a_thread(cluster, thread, saver):
 
     def ask(worker):
         request = worker.http.build_request(
-            "POST", f"{thread.path}/runs/stream", json=thread.body(held=True)
+            "POST",
+            f"{thread.path}/runs/stream",
+            json=thread.body(held=True, multitask_strategy="reject"),
         )
         return worker.http.send(request, stream=True)
 

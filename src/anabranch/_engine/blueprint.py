@@ -54,7 +54,10 @@ class Blueprint:
         output_schema: Schema,
         schemas: tuple[type, ...],
         context_schema: type | None = None,
+        io_schemas: tuple[type | None, type | None] = (None, None),
     ) -> None:
+        self.io_schemas = io_schemas
+        """The classes of the input and the output."""
         self.schemas = schemas
         self.context_schema = context_schema
         self.interrupt_before: frozenset[str] = frozenset()

@@ -34,6 +34,7 @@ class GraphBuilder[NodeT]:
         self._context_schema = context_schema
         self._keys: dict[str, Reducer | None] = {}
         self._schemas: dict[type, None] = {}
+        self._io_schemas = input_schema or schema, output_schema or schema
         self._schema = self._add_schema(schema)
         self._input = self._add_schema(input_schema or schema)
         self._output = self._add_schema(output_schema or schema)
@@ -200,6 +201,7 @@ class GraphBuilder[NodeT]:
             self._output,
             tuple(self._schemas),
             self._context_schema,
+            self._io_schemas,
         )
 
     def _check(self) -> None:

@@ -10,6 +10,7 @@ from anabranch._engine.builder import GraphBuilder
 from anabranch._engine.execution import BlueprintGraph
 from anabranch._engine.snapshots import StateSnapshot
 from anabranch._graph.interface import NO_THREADS, Graph
+from anabranch._graph.outline import GraphOutline, outline_of
 from anabranch._graph.signatures import AnyState, BuiltinProjection, Context, Input
 from anabranch._protocol.commands import RunConfig, merge_config
 from anabranch._protocol.errors import CheckpointError
@@ -116,6 +117,9 @@ class CompiledGraph[StateT, ContextT = Any, InputT = Any, NameT = Any](
 
     def without_threads(self) -> Self:
         return self.with_checkpointer(InMemorySaver())  # without any, it could not pause
+
+    def outline(self) -> GraphOutline:
+        return outline_of(self._blueprint)
 
     def draw_mermaid(self) -> str:
         """The graph and its subgraphs as a Mermaid flowchart."""

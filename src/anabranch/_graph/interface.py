@@ -14,6 +14,7 @@ from anabranch._engine.add_messages import has_message
 from anabranch._engine.blueprint import Breakpoints, read_breakpoints
 from anabranch._engine.execution import Invocable
 from anabranch._engine.snapshots import StateSnapshot
+from anabranch._graph.outline import GraphOutline
 from anabranch._graph.session import RunContext, open_chunks, open_flat, open_run
 from anabranch._graph.signatures import Context, Input
 from anabranch._protocol.commands import RunConfig
@@ -261,6 +262,18 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
         """Make history of a thread's unfinished step, as a new input would, and run nothing."""
         raise CheckpointError(NO_THREADS)
 
+    async def afork(self, config: RunConfig) -> RunConfig:
+        """Make a copy of the checkpoint that `config` names the thread's latest, and give that."""
+        return await self.aupdate_state(config, None)
+
+    async def acopy_thread(self, thread_id: str, new_id: str) -> None:
+        """Give a thread that has nothing stored all of another's checkpoints and pauses."""
+        if (saver := self.checkpointer) is None:
+            raise CheckpointError(NO_THREADS)
+        async with saver.claim(new_id) as claim:
+            for record in await saver.read(thread_id, history=True):
+                await claim.append(record)
+
     async def adelete_thread(self, thread_id: str) -> None:
         """Forget all of a thread's checkpoints."""
         raise CheckpointError(NO_THREADS)
@@ -338,6 +351,10 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
     def without_threads(self) -> Self:
         """A copy for one run, which may end in a pause but leaves nothing stored."""
         return self.with_checkpointer(None)
+
+    def outline(self) -> GraphOutline:
+        """Its nodes, edges, subgraphs and schemas, as far as its engine tells them."""
+        return GraphOutline()
 
     def draw_mermaid(self) -> str:
         """The graph as a Mermaid flowchart."""

@@ -63,6 +63,9 @@ OPTIONS = (
 )
 """What a message's dict may have beside `type`, `content` and `layout`."""
 
+_LANGCHAIN_FIELDS = ("additional_kwargs", "response_metadata", "artifact")
+"""The fields of LangChain's messages that ours keep in `metadata`."""
+
 _ALWAYS_IN_DICT = {"ai": ("tool_calls",), "tool": ("tool_call_id", "name", "status")}
 """By role, the options that LangGraph's clients expect even when they are empty."""
 
@@ -310,6 +313,7 @@ def to_message(value: Any) -> Message:
         case {"role": role} | {"type": role} if value.keys() & {"content", "tool_calls", "blocks"}:
             names = (*OPTIONS, "layout", "blocks")
             options = {name: value[name] for name in names if value.get(name) is not None}
+            _read_langchain_fields(value, options)
             for key in ("id", "tool_call_id"):
                 if type(options.get(key)) is int:
                     options[key] = str(options[key])
@@ -324,6 +328,17 @@ def to_message(value: Any) -> Message:
         f"Cannot read {value!r:.80} as a message. Give a Message, a string, "
         "a (role, content) pair, or a dict with 'role' and 'content'."
     )
+
+
+def _read_langchain_fields(given: Mapping[str, Any], options: dict[str, Any]) -> None:
+    for name in _LANGCHAIN_FIELDS:
+        if (value := given.get(name)) is None or (value == {} and name != "artifact"):
+            continue
+        if name != "artifact" and not isinstance(value, Mapping):
+            raise TypeError(f"A message's {name} is a dict, not {type(value).__name__}.")
+        options["metadata"] = {**options.get("metadata", {}), name: value}
+    if usage := given.get("usage_metadata"):
+        options["usage"] = usage
 
 
 def _checked(message: Message) -> Message:

@@ -3,7 +3,7 @@
 All data comes from events, never from the source itself, so filters cover all of it.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from anabranch._protocol.assembler import MessageAssembler
@@ -25,11 +25,11 @@ class _FlatRun:
     assembler: MessageAssembler
     """Of a message."""
 
-    def __init__(self, span: Span, name: str, metadata: Mapping[str, Any]) -> None:
+    def __init__(self, id: str, span: Span, name: str, metadata: Mapping[str, Any]) -> None:
         parent: _FlatRun | None = span.parent.attached if span.parent else None
         self.kind = _KINDS[span.kind]
         self.name = name
-        self.id = new_id()
+        self.id = id
         self.parent_ids: list[str] = [*parent.parent_ids, parent.id] if parent else []
         self.metadata: dict[str, Any] = {**(parent.metadata if parent else {}), **metadata}
         self.given: dict[str, Any] | None = None
@@ -39,23 +39,48 @@ class _FlatRun:
         self.interrupts: Collection[Any] = ()
 
 
+_METHODS = ("lifecycle", "values", "updates", "tasks", "messages", "tools")
+
+
 class FlatTransformer(NativeTransformer):
     def __init__(self, scope: Namespace, version: str, output_keys: Collection[str] | None) -> None:
         super().__init__(scope)
-        self._v1 = version == "v1"
-        self._output_keys = output_keys
-        self._tracker = Tracker()
-        self._updates: list[Any] = []
-        self._last_update: Any = None
+        self._flattener = Flattener(version, output_keys)
         self._channel: StreamChannel[FlatEvent] = StreamChannel()
-        # The root's instance follows every depth.
-        methods = ("lifecycle", "values", "updates", "tasks", "messages", "tools")
-        self.routed_methods = () if scope else methods
+        self.routed_methods = () if scope else _METHODS  # the root's instance follows every depth
 
     def init(self) -> dict[str, Any]:
         return {"flat_events": self._channel}
 
     def process(self, event: ProtocolEvent) -> bool:
+        for flat in self._flattener.feed(event):
+            self._channel.push(flat)
+        return True
+
+
+class Flattener:
+    """Turns one run's raw log into the flat events of `stream_events(version="v2")`, with no I/O.
+
+    `new_id` gives each `run_id`, and the last event shows only `output_keys` of the state.
+    """
+
+    def __init__(
+        self,
+        version: str = "v2",
+        output_keys: Collection[str] | None = None,
+        new_id: Callable[[], str] = new_id,
+    ) -> None:
+        self._v1 = version == "v1"
+        self._output_keys = output_keys
+        self._new_id = new_id
+        self._tracker = Tracker()
+        self._updates: list[Any] = []
+        self._last_update: Any = None
+        self._made: list[FlatEvent] = []
+
+    def feed(self, event: ProtocolEvent) -> list[FlatEvent]:
+        """The flat events that follow from the run's next event."""
+        self._made = []
         method, params = event["method"], event["params"]
         for phase, span, payload in self._tracker.feed(event):
             if phase == "start":
@@ -71,22 +96,22 @@ class FlatTransformer(NativeTransformer):
             self._start_graph(graph)
         elif method == "tasks" and not params["namespace"]:
             self._flush_updates()
-        return True
+        return self._made
 
     def _on_start(self, span: Span, payload: Any) -> None:
         if span.graph is not None:
             self._start_graph(span.graph.attached)
         if span.kind == "graph":
-            span.attached = _FlatRun(span, span.name, {})
+            span.attached = _FlatRun(self._new_id(), span, span.name, {})
         elif span.kind != "message":
             own = (
                 {"tool_call_id": span.id} if span.kind == "tool" else {"langgraph_node": span.name}
             )
-            span.attached = _FlatRun(span, span.name, own)
+            span.attached = _FlatRun(self._new_id(), span, span.name, own)
             self._start(span.attached, {"input": payload.get("input")})
         elif not span.metadata.get("hidden"):
             name = span.metadata.get("ls_model_name", "model")
-            run = span.attached = _FlatRun(span, name, span.metadata)
+            run = span.attached = _FlatRun(self._new_id(), span, name, span.metadata)
             run.assembler = MessageAssembler(payload.get("id") or run.id, payload.get("role", "ai"))
             self._start(run, {})
 
@@ -161,7 +186,7 @@ class FlatTransformer(NativeTransformer):
             "metadata": run.metadata.copy(),
             "data": data,
         }
-        self._channel.push(event)
+        self._made.append(event)
 
 
 def _add_delta(

@@ -8,7 +8,16 @@ from heapq import nsmallest
 from itertools import count
 from operator import itemgetter
 
-from anabranch.checkpoint._saver import Claim, Record, Saver, check_limit, claim_lost, thread_busy
+from anabranch.checkpoint._catalog import MemoryCatalog
+from anabranch.checkpoint._saver import (
+    Claim,
+    ListedRecord,
+    Record,
+    Saver,
+    check_limit,
+    claim_lost,
+    thread_busy,
+)
 
 type _Numbered = list[tuple[int, Record]]
 
@@ -35,6 +44,11 @@ class InMemorySaver(Saver):
         self._threads: dict[str, _Branch] = {}
         self._claims: dict[str, _MemoryClaim] = {}
         self._numbers = count()
+        self._catalog = MemoryCatalog()
+
+    @property
+    def catalog(self) -> MemoryCatalog:
+        return self._catalog
 
     @asynccontextmanager
     async def claim(self, thread_id: str) -> AsyncIterator[Claim]:
@@ -79,12 +93,17 @@ class InMemorySaver(Saver):
         async with self.claim(thread_id):
             with self._lock:
                 self._threads.pop(thread_id, None)
+                self._catalog.remove(thread_id)
 
     def _append(self, claim: _MemoryClaim, record: Record, prune: bool) -> None:
         thread_id = claim.thread_id
         with self._lock:
             if self._claims.get(thread_id) is not claim:
                 raise claim_lost(thread_id)
+            if isinstance(record, ListedRecord):
+                self._threads.pop(thread_id, None)
+                self._catalog.put(record.listing)
+                record = Record(*record)
             branch = self._threads.get(thread_id) or self._threads.setdefault(thread_id, _Branch())
             for name in record.path.split("|")[1:]:
                 branch = branch.below.get(name) or branch.below.setdefault(name, _Branch())

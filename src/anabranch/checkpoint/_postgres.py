@@ -113,6 +113,9 @@ class _Postgres(Database):
 
     now = dialect.NOW
     next_thread = dialect.NEXT_THREAD
+    among = "item = ANY (ARRAY ({}))"
+    has_mark = "position(? IN marks) > 0"
+    name_order = dialect.NAME_ORDER
     _connection: Connection
 
     def __init__(self, pool: Pool, schema: _Schema, idle_limit: float) -> None:
@@ -244,16 +247,22 @@ class _Postgres(Database):
     def _set_up(self) -> None:
         if self._schema.ready:  # another of this saver's workers was quicker
             return
-        if not self.execute(dialect.HAS_SCHEMA):
+        if (version := self._version()) < dialect.VERSION:
             if not self.execute(dialect.TRY_LOCK, _lock_number(_SCHEMA_LOCK))[0][0]:
                 self._end_stalled({_SCHEMA_LOCK})
                 raise Contended("another connection is making the tables")
-            if not self.execute(dialect.HAS_SCHEMA):  # another process may have been quicker
-                self._send([(statement, ()) for statement in dialect.SCHEMA.split(";")])
-        [[(version,)]] = self._send([("SELECT version FROM anabranch_schema", ())], commit=True)
+            # Another process may have been quicker.
+            for upgrade in dialect.UPGRADES[(version := self._version()) :]:
+                self._send([(statement, ()) for statement in upgrade.split(";")])
+        self._send([], commit=True)
         if version > dialect.VERSION:
             raise _sql.newer_schema(self.name, version, dialect.VERSION)
         self._schema.ready = True
+
+    def _version(self) -> int:
+        if not self.execute(dialect.HAS_SCHEMA):
+            return 0
+        return int(self.execute("SELECT version FROM anabranch_schema")[0][0])
 
 
 def _lock_number(key: bytes) -> int:

@@ -1,4 +1,4 @@
-"""The tables in PostgreSQL, schema version 1, and the shared SQL in their terms.
+"""The tables in PostgreSQL, schema version 2, and the shared SQL in their terms.
 
 Text is kept as bytea, which takes NUL and sorts by byte whatever the database's encoding and
 collation. An index entry holds about 2,700 bytes, so only the start of an id or a path is indexed.
@@ -8,7 +8,7 @@ import re
 from functools import cache
 from itertools import count
 
-VERSION = 1
+VERSION = 2
 _INDEXED = 512
 
 
@@ -16,7 +16,7 @@ def _start(value: str) -> str:
     return f"substr({value}::bytea, 1, {_INDEXED})"
 
 
-SCHEMA = f"""
+_VERSION_1 = f"""
 CREATE TABLE anabranch_records (id bigint GENERATED ALWAYS AS IDENTITY, thread bytea NOT NULL,
     path bytea NOT NULL, base boolean NOT NULL, body bytea NOT NULL);
 CREATE INDEX ON anabranch_records ({_start("thread")}, {_start("path")}, id);
@@ -26,8 +26,22 @@ CREATE INDEX ON anabranch_claims ({_start("thread")});
 ALTER TABLE anabranch_records REPLICA IDENTITY FULL;
 ALTER TABLE anabranch_claims REPLICA IDENTITY FULL;
 CREATE TABLE anabranch_schema (version integer PRIMARY KEY);
-INSERT INTO anabranch_schema VALUES ({VERSION})
+INSERT INTO anabranch_schema VALUES (1)
 """
+NAME_ORDER = f"substr(name, 1, {4 * _INDEXED})"
+_VERSION_2 = f"""
+CREATE TABLE anabranch_listings (item bytea PRIMARY KEY, name bytea NOT NULL, shelf bytea NOT NULL,
+    kind bytea NOT NULL, marks bytea NOT NULL, status bytea NOT NULL,
+    created_at double precision NOT NULL, updated_at double precision NOT NULL);
+CREATE INDEX ON anabranch_listings (shelf, {NAME_ORDER}, created_at);
+CREATE INDEX ON anabranch_listings (shelf, status, created_at);
+CREATE INDEX ON anabranch_listings (shelf, created_at);
+CREATE INDEX ON anabranch_listings (shelf, updated_at, created_at);
+CREATE TABLE anabranch_labels (mark bytea, item bytea, PRIMARY KEY (mark, item));
+CREATE INDEX ON anabranch_labels (item);
+UPDATE anabranch_schema SET version = 2
+"""
+UPGRADES = _VERSION_1, _VERSION_2
 HAS_SCHEMA = (
     "SELECT 1 FROM pg_tables "
     "WHERE tablename = 'anabranch_schema' AND schemaname = ANY (current_schemas(false))"
@@ -76,6 +90,7 @@ SELECT current_setting('transaction_read_only') = 'on',
     set_config('lock_timeout', '1000', true), set_config('jit', 'off', true),
     set_config('enable_seqscan', 'off', true), set_config('enable_hashjoin', 'off', true),
     set_config('enable_mergejoin', 'off', true), set_config('enable_material', 'off', true),
+    set_config('enable_sort', 'off', true),
     CASE current_setting('synchronous_commit')
         WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END
 """
@@ -95,6 +110,8 @@ def translate_for_each(sql: str) -> str:
         return f"{insert[1]} SELECT {insert[2]} FROM {sets} ORDER BY n{insert[3]}"
     if delete := re.fullmatch(r"(DELETE FROM \w+) (WHERE .+)", sql):
         return f"{delete[1]} USING {sets} {delete[2]}"
+    if update := re.fullmatch(r"(UPDATE .+) (WHERE .+)", sql):
+        return f"{update[1]} FROM {sets} {update[2]}"
     return f"SELECT n, found.* FROM {sets}, LATERAL ({sql} OFFSET 0) AS found"
 
 
@@ -103,7 +120,7 @@ def translate(sql: str) -> str:
     """Numbers the values, names the tables, and lets each comparison use the index."""
     numbers = count(1)
     sql = re.sub(r"\?", lambda _: f"${next(numbers)}", sql)
-    sql = re.sub(r"\b(records|claims)\b", r"anabranch_\1", sql)
+    sql = re.sub(r"\b(records|claims|listings|labels)\b", r"anabranch_\1", sql)
     return re.sub(r"\b(thread|path) (=|>=|>|<) (\$\d+|'')", _with_index, sql)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from anyio.from_thread import start_blocking_portal
 
 from anabranch._protocol.errors import ThreadBusy
+from anabranch.checkpoint._catalog import Catalog, Listing
 
 
 class Record(NamedTuple):
@@ -17,6 +18,18 @@ class Record(NamedTuple):
     body: str
     base: bool = False
     """Whether it stands alone, so that earlier records at its path are only history."""
+
+
+class ListedRecord(Record):
+    """The whole of a thread. A saver with a catalog lists it, and drops the earlier records."""
+
+    listing: Listing
+
+    @classmethod
+    def of(cls, body: str, listing: Listing) -> ListedRecord:
+        record = cls("", body, base=True)
+        record.listing = listing
+        return record
 
 
 class Claim(Protocol):
@@ -33,6 +46,11 @@ class Claim(Protocol):
 
 class Saver(ABC):
     """A store of threads, for any number of graphs, event loops and threads at once."""
+
+    @property
+    def catalog(self) -> Catalog | None:
+        """Its index of the threads that have a `ListedRecord`, if it keeps one."""
+        return None
 
     @abstractmethod
     def claim(self, thread_id: str) -> AbstractAsyncContextManager[Claim]:

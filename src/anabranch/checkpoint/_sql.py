@@ -69,6 +69,10 @@ class Database(ABC):
     now: str
     """SQL for the database's clock, in seconds."""
     next_thread = "SELECT thread FROM records WHERE thread >= ? ORDER BY thread LIMIT 1"
+    among = "item IN ({})"
+    has_mark = "instr(marks, ?) > 0"
+    name_order = "name"
+    """With the two above, the catalog's SQL where drivers differ."""
     claims: dict[bytes, Standing]
     """What `lock` gave for the writes of this transaction."""
 

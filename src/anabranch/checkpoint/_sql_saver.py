@@ -15,9 +15,17 @@ import anyio
 
 from anabranch._protocol.errors import CheckpointError
 from anabranch._protocol.waking import Signal, wait_through_cancellation
-from anabranch.checkpoint import _sql
+from anabranch.checkpoint import _sql, _sql_catalog
+from anabranch.checkpoint._catalog import Catalog
 from anabranch.checkpoint._owners import Owner, in_use
-from anabranch.checkpoint._saver import Record, Saver, check_limit, claim_lost, thread_busy
+from anabranch.checkpoint._saver import (
+    ListedRecord,
+    Record,
+    Saver,
+    check_limit,
+    claim_lost,
+    thread_busy,
+)
 from anabranch.checkpoint._worker import BATCH, Job, Worker
 
 
@@ -49,6 +57,10 @@ class SqlSaver(Saver):
         self._workers = {*self._writers, *self._readers, self._renewer}
         for worker in self._workers:
             weakref.finalize(self, worker.stop).atexit = False
+
+    @property
+    def catalog(self) -> Catalog:
+        return _sql_catalog.SqlCatalog(self._read, self._write_unclaimed)
 
     @asynccontextmanager
     async def claim(self, thread_id: str) -> AsyncIterator[_Lease]:
@@ -86,7 +98,7 @@ class SqlSaver(Saver):
 
     async def adelete_thread(self, thread_id: str) -> None:
         async with self.claim(thread_id) as lease:
-            if not await lease.write("durable", _sql.delete):
+            if not await lease.write("durable", _replace, thread_id, None):
                 raise claim_lost(thread_id)
 
     def close(self) -> None:
@@ -116,6 +128,9 @@ class SqlSaver(Saver):
         reader = min(self._readers, key=lambda worker: worker.is_busy)
         return cast(T, await self._do(reader, Job("read", work, args, monotonic() + self._timeout)))
 
+    async def _write_unclaimed(self, thread_id: str, work: Callable[..., None], *args: Any) -> None:
+        await _Lease(self, thread_id).write("write", work, *args)
+
     async def _do(self, worker: Worker, job: Job) -> Any:
         job.done, reading = Signal(), job.access == "read"
         worker.submit(job)
@@ -143,7 +158,10 @@ class _Lease:
     async def append(self, record: Record, *, prune: bool = False) -> None:
         if self._doubt is not None:  # the run no longer knows what its thread holds
             raise CheckpointError(*self._doubt.args) from self._doubt.__cause__
-        if self.ended or not await self.write("durable", _sql.append, record, prune):
+        work: tuple[Any, ...] = _sql.append, record, prune
+        if isinstance(record, ListedRecord):
+            work = _replace, self._thread_id, record
+        if self.ended or not await self.write("durable", *work):
             raise claim_lost(self._thread_id)
 
     async def write[T](self, access: _sql.Access, work: Callable[..., T], *args: Any) -> T:
@@ -159,6 +177,19 @@ class _Lease:
             raise
         self._failing = False
         return result
+
+
+def _replace(
+    db: _sql.Database, key: bytes, owner: Owner, thread_id: str, record: ListedRecord | None
+) -> bool:
+    """Put this in the place of all that a thread has, its listing included."""
+    if not _sql.delete(db, key, owner):
+        return False
+    _sql_catalog.remove(db, thread_id)
+    if record is not None:
+        _sql.append(db, key, owner, record, prune=False)
+        _sql_catalog.enter(db, record.listing)
+    return True
 
 
 def _renewals(held: dict[Owner, bytes], lease: float) -> list[Job]:

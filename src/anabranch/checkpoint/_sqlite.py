@@ -1,4 +1,4 @@
-"""A store in one SQLite file: schema version 1."""
+"""A store in one SQLite file: schema version 2."""
 
 import os
 import sqlite3
@@ -18,17 +18,30 @@ from anabranch.checkpoint._sql import (
 )
 from anabranch.checkpoint._sql_saver import SqlSaver
 
-_VERSION = 1
+_VERSION = 2
 _APPLICATION = int.from_bytes(b"anab")
-_SCHEMA = (
+_VERSION_1 = (
     "CREATE TABLE records (id INTEGER PRIMARY KEY, thread BLOB NOT NULL, path TEXT NOT NULL, "
     "base INTEGER NOT NULL, body TEXT NOT NULL)",
     "CREATE INDEX records_by_path ON records (thread, path)",
     "CREATE TABLE claims (thread BLOB PRIMARY KEY, token TEXT NOT NULL, host TEXT NOT NULL, "
     "pid INTEGER NOT NULL, expires REAL NOT NULL) WITHOUT ROWID",
     f"PRAGMA application_id = {_APPLICATION}",
-    f"PRAGMA user_version = {_VERSION}",
 )
+_VERSION_2 = (
+    "CREATE TABLE listings (item BLOB NOT NULL UNIQUE, name BLOB NOT NULL, shelf BLOB NOT NULL, "
+    "kind BLOB NOT NULL, marks BLOB NOT NULL, status BLOB NOT NULL, created_at REAL NOT NULL, "
+    "updated_at REAL NOT NULL)",
+    # Each has all that a search tests, so that a long walk looks nothing up.
+    "CREATE INDEX listings_by_name ON listings (shelf, name, created_at, status, kind, marks)",
+    "CREATE INDEX listings_by_status ON listings (shelf, status, created_at, kind, marks)",
+    "CREATE INDEX listings_by_creation ON listings (shelf, created_at, status, kind, marks)",
+    "CREATE INDEX listings_by_update ON listings "
+    "(shelf, updated_at, created_at, status, kind, marks)",
+    "CREATE TABLE labels (mark BLOB, item BLOB, PRIMARY KEY (mark, item)) WITHOUT ROWID",
+    "CREATE INDEX labels_by_item ON labels (item)",
+)
+_UPGRADES = _VERSION_1, _VERSION_2
 _IDENTITY = (
     "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
     "FROM pragma_application_id, pragma_user_version"
@@ -97,30 +110,32 @@ class _SqliteFile(Database):
             self.name, timeout=0, isolation_level=None, check_same_thread=False
         )
         try:
-            blank = self._is_blank(connection)  # before anything is changed
+            version = self._version(connection)  # before anything is changed
             connection.execute("PRAGMA synchronous = FULL")
             connection.execute("PRAGMA journal_mode = WAL")
-            if blank:
+            if version < _VERSION:
                 with connection:
                     connection.execute("BEGIN IMMEDIATE")
-                    if self._is_blank(connection):  # another process may have been quicker
-                        for statement in _SCHEMA:
+                    # Another process may have been quicker.
+                    for upgrade in _UPGRADES[self._version(connection) :]:
+                        for statement in upgrade:
                             connection.execute(statement)
+                    connection.execute(f"PRAGMA user_version = {_VERSION}")
         except BaseException:
             connection.close()
             raise
         self._connection, self._syncing = connection, True
         return connection
 
-    def _is_blank(self, connection: sqlite3.Connection) -> bool:
-        """Raises unless the file is blank, or is one that this version can use."""
+    def _version(self, connection: sqlite3.Connection) -> int:
+        """0 for a blank file. Raises for one that this version cannot use."""
         [(application, version, tables)] = connection.execute(_IDENTITY)
         if not (application or version or tables):
-            return True
+            return 0
         if application != _APPLICATION:
             raise CheckpointError(
                 f"{self.name} is another program's database. Give SqliteSaver a file of its own."
             )
         if version > _VERSION:
             raise newer_schema(self.name, version, _VERSION)
-        return False
+        return int(version)

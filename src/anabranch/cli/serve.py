@@ -15,7 +15,7 @@ from anabranch.cli._project import FILE, Project
 from anabranch.cli._selection import TARGET_HELP, Selection
 from anabranch.cli._stores import Stores, add_store_arguments
 from anabranch.cli._target import load_function, load_object
-lazy from anabranch.server import ServerLimits, add_run_fields
+lazy from anabranch.server import Retention, ServerLimits, add_run_fields
 
 _API_KEY = "ANABRANCH_API_KEY"
 _LEVELS = ("debug", "info", "warning", "error")
@@ -46,6 +46,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--repeat-all", action="store_true", help="after a crash, let any node run again")
     add("--limit", action="append", default=[], metavar="NAME=N", help="such as max_runs=500")
+    add("--keep-threads", type=float, metavar="DAYS", help="delete threads unused for this long")
+    add("--keep-runs", type=float, metavar="DAYS", help="delete the records of older runs")
     add("--show-errors", action="store_true", help="tell clients why a run failed; loopback only")
     add("--log-level", choices=_LEVELS, default="warning", help="info also logs each run")
     add_store_arguments(parser)
@@ -82,6 +84,7 @@ def execute(args: Namespace) -> Exit:
             grace=args.grace,
             repeat_all=args.repeat_all,
             limits=limits,
+            retention=Retention(threads=_seconds(args.keep_threads), runs=_seconds(args.keep_runs)),
             show_errors=args.show_errors,
             **options,
         )
@@ -117,6 +120,10 @@ def _auth_option(target: str, *, of_project: bool) -> dict[str, Any]:
     """An `Auth` is not callable. `create_app` refuses whatever else is given as one."""
     found = load_object(target)
     return {"authenticate" if callable(found) and not of_project else "auth": found}
+
+
+def _seconds(days: float | None) -> float | None:
+    return None if days is None else days * 86400
 
 
 def _read_limits(given: list[str]) -> ServerLimits:

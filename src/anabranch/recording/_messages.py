@@ -44,6 +44,10 @@ def flatten_langchain(value: Any) -> dict[str, Any] | None:
     role = next(roles, None)
     flat = {name: getattr(value, name, None) for name in _SHARED_WITH_LANGCHAIN}
     flat["usage"] = getattr(value, "usage_metadata", None) or None
+    kept = {name: getattr(value, name) for name in ("additional_kwargs", "response_metadata")}
+    flat["metadata"] = metadata = {name: part for name, part in kept.items() if part}
+    if (artifact := getattr(value, "artifact", None)) is not None:
+        metadata["artifact"] = artifact
     content = value.content
     if isinstance(content, list):
         content = [{"type": "text", "text": b} if isinstance(b, str) else b for b in content]

@@ -30,6 +30,7 @@ from anabranch.server._log.interface import (
 )
 from anabranch.server._log.memory import InMemoryLog
 from anabranch.server._logging import add_run_fields
+from anabranch.server._service.retention import Retention
 from anabranch.server._streaming.response import RunResponse
 
 __all__ = [
@@ -45,6 +46,7 @@ __all__ = [
     "InMemoryLog",
     "LangGraphEncoder",
     "LogWriter",
+    "Retention",
     "RunInfo",
     "RunResponse",
     "RunStatus",

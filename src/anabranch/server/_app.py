@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, contextmanager
 from threading import current_thread, main_thread
 from typing import Any
 
+from anyio import create_task_group
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.routing import Route
@@ -25,10 +26,13 @@ from anabranch.server._runner.setup import Setup
 from anabranch.server._service.access import Authenticator
 from anabranch.server._service.adoption import Owner, adopt
 from anabranch.server._service.graphs import prepare, share_store
+from anabranch.server._service.retention import Retention, keep_house, sweep
 from anabranch.server._service.service import Service
+from anabranch.server._service.threads import Threads
 from anabranch.server._trust.callers import Trusted, as_test
 
 _DEFAULT_LIMITS = ServerLimits()
+_FOR_GOOD = Retention()
 
 
 class App(Starlette):
@@ -53,8 +57,17 @@ class App(Starlette):
         `FastAPI(lifespan=agents.lifespan)`. All else works without it.
         """
         with _draining_at_sigterm(self._runner):
-            async with self._runner.lifespan():
+            async with self._runner.lifespan(), create_task_group() as group:
+                group.start_soon(keep_house, *self._to_keep())
                 yield
+                group.cancel_scope.cancel()
+
+    async def sweep(self) -> None:
+        """Delete what is older than `retention` allows. The lifespan does this by itself."""
+        await sweep(*self._to_keep())
+
+    def _to_keep(self) -> tuple[Setup, Threads, Retention]:
+        return self._runner.setup, self.state.service.threads, self.state.retention
 
     async def drain(self) -> None:
         """Refuse new runs, and return once those here have ended or been left to other workers.
@@ -111,6 +124,7 @@ def create_app(
     allowed_hosts: Collection[str] = LOOPBACK_HOSTS,
     allowed_origins: Collection[str] = (),
     limits: ServerLimits = _DEFAULT_LIMITS,
+    retention: Retention = _FOR_GOOD,
     heartbeat: float = 5.0,
     grace: float = 20.0,
     repeat_all: bool = False,
@@ -130,6 +144,8 @@ def create_app(
     """
     if not heartbeat > 0:
         raise ValueError(f"heartbeat= takes a number of seconds above 0, not {heartbeat!r}.")
+    if not isinstance(retention, Retention):
+        raise TypeError("retention= takes a Retention, such as Retention(threads=30 * 86400).")
     if not grace >= 0:
         raise ValueError(f"grace= takes 0 or more seconds, not {grace!r}.")
     if show_errors and not set(allowed_hosts) <= set(LOOPBACK_HOSTS):
@@ -159,4 +175,5 @@ def create_app(
     app.state.service = Service(runner, heartbeat)
     app.state.trusted = as_test(trusted)
     app.state.store = store
+    app.state.retention = retention
     return app

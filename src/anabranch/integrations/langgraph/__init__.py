@@ -18,11 +18,14 @@ from langgraph.runtime import RunControl
 from langgraph.store.base import BaseStore
 from langgraph.types import Durability, StateSnapshot
 
-from anabranch import CheckpointError, ExternalGraph, PartFeeder, checkpoint
+from anabranch import CheckpointError, ExternalGraph, GraphOutline, PartFeeder, checkpoint
 from anabranch.integrations.langgraph._astream import with_handler
 from anabranch.integrations.langgraph._checking import check_input, input_keys
+from anabranch.integrations.langgraph._copying import Threads
+from anabranch.integrations.langgraph._history import History
 from anabranch.integrations.langgraph._inputs import own_config, to_langgraph, with_originals
 from anabranch.integrations.langgraph._loop import call
+from anabranch.integrations.langgraph._outline import outline_of
 from anabranch.integrations.langgraph._pump import Pump
 from anabranch.integrations.langgraph._returned import Returned
 from anabranch.integrations.langgraph._savers import with_async_saver
@@ -146,13 +149,15 @@ class LangGraphBridge(ExternalGraph[Any]):
 
         return _with_open_questions(await call(load))
 
-    async def load_history(self, config: Any, before: Any, limit: int | None) -> Iterator[Any]:
-        async def load() -> list[StateSnapshot]:
-            history = self._graph.aget_state_history(config, before=before, limit=limit)
+    async def load_history(self, config: Any, before: Any, limit: int | None) -> AsyncIterator[Any]:
+        async def page(bound: Any, size: int) -> list[StateSnapshot]:
+            history = self._graph.aget_state_history(config, before=bound, limit=size)
             states = [state async for state in history]
-            return [await self._shown(states[0]), *states[1:]] if states else []
+            if states and bound is before:
+                states[0] = await self._shown(states[0])
+            return [*map(_with_open_questions, states)]
 
-        return map(_with_open_questions, await call(load))
+        return await History(page, before, limit).begun()
 
     async def _shown(self, state: StateSnapshot) -> StateSnapshot:
         thread = Thread.of(self._graph, state.config)
@@ -173,6 +178,14 @@ class LangGraphBridge(ExternalGraph[Any]):
         if (thread := Thread.of(self._graph, config)) is None:
             return await super().asettle(config)
         await call(partial(thread.begin, {}))
+
+    async def afork(self, config: Any) -> Any:
+        return await self.aupdate_state(config, None, "__copy__")
+
+    async def acopy_thread(self, thread_id: str, new_id: str) -> None:
+        if self.storage == "none":
+            return await super().acopy_thread(thread_id, new_id)
+        await Threads(self.graph, None).copy(thread_id, new_id)
 
     async def adelete_thread(self, thread_id: str) -> None:
         if not isinstance(saver := self._graph.checkpointer, BaseCheckpointSaver):
@@ -203,6 +216,9 @@ class LangGraphBridge(ExternalGraph[Any]):
     def with_database(self, path: str) -> Iterator[Self]:
         with sqlite_saver(path) as saver:
             yield self.with_checkpointer(saver)
+
+    def outline(self) -> GraphOutline:
+        return outline_of(self.graph)
 
     def draw_mermaid(self) -> str:
         return self._graph.get_graph().draw_mermaid()

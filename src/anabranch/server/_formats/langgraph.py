@@ -6,7 +6,9 @@ from uuid import uuid4
 
 from anabranch import ProtocolEvent, Tracker
 from anabranch.server._formats.encoder import Encoder, Ending, frame
-from anabranch.server._formats.langgraph_messages import ChunkFrames, ResultFrames, event_name
+from anabranch.server._formats.langgraph_json import wire_frame
+from anabranch.server._formats.langgraph_messages import ChunkFrames, NewResults
+from anabranch.server._formats.langgraph_modes import FlatFrames, WholeMessageFrames
 from anabranch.server._log.interface import RUN_STATUSES
 
 MODES = (
@@ -19,8 +21,10 @@ MODES = (
     "tasks",
     "checkpoints",
     "debug",
+    "messages",
+    "events",
 )
-_METHODS = frozenset({*MODES, "messages"})
+_METHODS = frozenset(MODES) - {"events"}
 _TOOL_EVENTS = {  # ours: (theirs, our field, their field)
     "tool-started": ("on_tool_start", "input", "input"),
     "tool-output-delta": ("on_tool_event", "delta", "data"),
@@ -47,7 +51,9 @@ class LangGraphEncoder(Encoder):
         self._subgraphs = subgraphs
         self._run_id = run_id or str(uuid4())
         self._thread_id = thread_id
-        self._results = ResultFrames() if "messages-tuple" in modes else None
+        self._results = NewResults() if "messages-tuple" in modes else None
+        self._whole = WholeMessageFrames() if "messages" in modes else None
+        self._flat = FlatFrames(self._run_id) if "events" in modes else None
         self._tracker = Tracker()
         self._forms: dict[str, Callable[[ProtocolEvent], Any]] = {
             "values": lambda event: _values(event["params"]),
@@ -61,6 +67,12 @@ class LangGraphEncoder(Encoder):
         return (frame({"run_id": self._run_id, "attempt": 1}, "metadata"),)
 
     def encode(self, event: ProtocolEvent) -> Iterable[str]:
+        frames = self._encode(event)
+        if self._whole and (self._subgraphs or not event["params"]["namespace"]):
+            frames = [*frames, *self._whole.encode(event)]
+        return [*frames, *self._flat.encode(event)] if self._flat else frames
+
+    def _encode(self, event: ProtocolEvent) -> Iterable[str]:
         method, params = event["method"], event["params"]
         namespace, data = params["namespace"], params["data"]
         if namespace and not self._subgraphs and method != "lifecycle":
@@ -75,12 +87,13 @@ class LangGraphEncoder(Encoder):
                 elif payload is not None:
                     chunks = message.attached.last(payload)
             return chunks
-        frames = self._results.results(method, namespace, data) if self._results else []
+        results = self._results.of(method, data) if self._results else ()
+        frames = [wire_frame(pair, "messages", namespace) for pair in results]
         if method not in _METHODS:  # a named channel, which this format has no event for
             method, data = "custom", {"name": method.removeprefix("custom:"), "payload": data}
         if method in self._modes:
             form = self._forms.get(method)
-            frames.append(frame(form(event) if form else data, event_name(method, namespace)))
+            frames.append(wire_frame(form(event) if form else data, method, namespace))
         return frames
 
     def end(self, ending: Ending) -> Iterable[str]:
@@ -128,6 +141,15 @@ def checkpoint_of(config: Mapping[str, Any] | None, thread_id: str | None) -> di
 def checkpoint_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
     """Without the copy of the config that LangGraph keeps there."""
     return {k: v for k, v in (metadata or {}).items() if k in ("source", "step", "parents")}
+
+
+def output_of(ending: Ending) -> Any:
+    """The answer to a client that has waited for a run."""
+    if ending.status == "failed":
+        return {"__error__": {"error": ending.error, "message": ending.message}}
+    if ending.status == "cancelled":
+        return {"__error__": {"error": "RunAborted", "message": "It was cancelled."}}
+    return _values({"data": ending.output, "interrupts": ending.interrupts})
 
 
 def _values(params: Mapping[str, Any]) -> Any:

@@ -5,26 +5,27 @@ from typing import Any
 
 from anabranch import Span
 from anabranch.recording import to_json
-from anabranch.server._formats.encoder import frame
+from anabranch.server._formats.langgraph_json import wire_frame
 from anabranch.server._formats.stored_messages import answered_call, id_of, messages_in
 
 # LangGraph copies the run's config into a message's metadata, and that is the server's own.
 SHOWN_METADATA = ("langgraph_", "ls_", "tags", "task_id", "checkpoint_ns")
+_STREAMED = ("reasoning_content", "tool_calls")
+"""Keys of `additional_kwargs` that earlier chunks have carried, and a client would add twice."""
 
 
-def event_name(mode: str, namespace: Sequence[str]) -> str:
-    return "|".join((mode, *namespace))
+def shown_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in metadata.items() if key.startswith(SHOWN_METADATA)}
 
 
 class ChunkFrames:
     """The text around each chunk of one reply, encoded once."""
 
     def __init__(self, message: Span) -> None:
-        name = event_name("messages", message.namespace)
-        opening = frame([{"type": "AIMessageChunk", "id": message.id}], name)
-        shown = {k: v for k, v in message.metadata.items() if k.startswith(SHOWN_METADATA)}
+        chunk = {"type": "AIMessageChunk", "id": message.id}
+        opening = wire_frame([chunk], "messages", message.namespace)
         self.head = opening.removesuffix("}]") + ',"content":'
-        self.tail = f"}},{to_json(shown)}]"
+        self.tail = f"}},{to_json(shown_metadata(message.metadata))}]"
         self.calls: dict[int, dict[str, Any]] = {}
         """What has been sent of each tool call, by its block's index."""
 
@@ -60,19 +61,26 @@ class ChunkFrames:
 
     def last(self, payload: Mapping[str, Any]) -> Sequence[str]:
         reason = "error" if payload["event"] == "error" else payload.get("finish_reason")
-        fields = {"response_metadata": {"finish_reason": reason}} if reason else {}
+        kept = payload.get("metadata") or {}
+        about = {
+            **kept.get("response_metadata", {}),
+            **({"finish_reason": reason} if reason else {}),
+        }
+        more = {k: v for k, v in kept.get("additional_kwargs", {}).items() if k not in _STREAMED}
+        fields = {"response_metadata": about, "additional_kwargs": more}
+        fields = {name: value for name, value in fields.items() if value}
         if usage := payload.get("usage"):
             fields["usage_metadata"] = usage
         return self.chunk(**fields, chunk_position="last")
 
 
-class ResultFrames:
+class NewResults:
     def __init__(self) -> None:
         self._known_results: set[str] = set()
 
-    def results(self, method: str, namespace: Sequence[str], data: Any) -> list[str]:
-        """The tool messages that are new in an update. A subgraph's repeats the old ones."""
-        frames = []
+    def of(self, method: str, data: Any) -> Iterator[tuple[Any, dict[str, str]]]:
+        """The tool messages that are new in an update, each with its metadata."""
+        # A subgraph's update repeats the old ones.
         if method == "values":
             self._known_results.update(message_id for message_id, _ in _tool_messages(data))
         elif method == "updates":
@@ -80,9 +88,7 @@ class ResultFrames:
                 for message_id, message in _tool_messages(update):
                     if message_id not in self._known_results:
                         self._known_results.add(message_id)
-                        pair = message, {"langgraph_node": node}
-                        frames.append(frame(pair, event_name("messages", namespace)))
-        return frames
+                        yield message, {"langgraph_node": node}
 
 
 def _tool_messages(update: Any) -> Iterator[tuple[str, Any]]:

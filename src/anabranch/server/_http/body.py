@@ -22,11 +22,20 @@ _PIECE = 2**16
 async def read_body(request: Request, limits: ServerLimits) -> Fields:
     """No body at all counts as an empty object. A second call gives the same object again."""
     if _BODY not in request.scope:
-        request.scope[_BODY] = await _parsed(request, limits)
+        if not isinstance(body := await _parsed(request, limits), dict):
+            raise HTTPException(422, "The body must be a JSON object.")
+        request.scope[_BODY] = body
     return Fields(request.scope[_BODY])
 
 
-async def _parsed(request: Request, limits: ServerLimits) -> dict[str, Any]:
+async def read_list(request: Request, limits: ServerLimits) -> list[Fields]:
+    """For a body that is an array of objects."""
+    if not isinstance(body := await _parsed(request, limits), list) or len(body) > limits.max_page:
+        raise HTTPException(422, f"The body must be a JSON array of up to {limits.max_page} items.")
+    return [*Fields({"": body}).objects("")]
+
+
+async def _parsed(request: Request, limits: ServerLimits) -> Any:
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     raw = await _read(request, limits) if kind in ("", "application/json") else None
     if raw is None or (raw and not kind):
@@ -41,8 +50,6 @@ async def _parsed(request: Request, limits: ServerLimits) -> dict[str, Any]:
         raise _too_deep(limits) from None
     except ValueError as error:
         raise HTTPException(400, f"The body is not valid JSON: {error}.") from None
-    if not isinstance(body, dict):
-        raise HTTPException(422, "The body must be a JSON object.")
     return body
 
 

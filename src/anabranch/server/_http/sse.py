@@ -79,6 +79,14 @@ class EventStream:
     async def write(self, frames: Sequence[str], *, last: bool = False) -> None:
         """Put, then wait while the client is behind."""
         self.put(frames, last=last)
+        await self._keep_pace()
+
+    async def write_text(self, text: str) -> None:
+        """`write`, for frames that have their ids and their blank lines already."""
+        self._put(text)
+        await self._keep_pace()
+
+    async def _keep_pace(self) -> None:
         if self._unsent_size > _MOST_UNSENT and self._holds_back:
             self._room = Event()
             with move_on_after(self._response.max_stall) as stall:

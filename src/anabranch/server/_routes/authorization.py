@@ -14,7 +14,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from anabranch.server._http.fields import Fields
-from anabranch.server._routes.langgraph_threads import json_response
+from anabranch.server._routes.langgraph_assistants import ASSISTANT_METADATA
+from anabranch.server._routes.langgraph_common import json_response
 from anabranch.server._service.access import access_of, matches
 from anabranch.server._service.service import service_of
 
@@ -31,8 +32,6 @@ _QUESTIONS = [
     (r"POST /threads/_/(history|state/checkpoint|copy)", ("threads", "read")),
 ]
 """The resource and the action of each method and path. `_` stands for a parameter."""
-_OF_AN_ASSISTANT = {"created_by": "system"}
-"""The metadata of the assistant that LangGraph's server makes for each graph."""
 
 
 def authorized(route: Route) -> Route:
@@ -42,7 +41,7 @@ def authorized(route: Route) -> Route:
     async def checked(request: Request) -> Response:
         if question := _question(f"{request.method} {shape}"):
             await _check(request, shape, *question)
-            if question[0] == "assistants" and not access_of(request).allows(_OF_AN_ASSISTANT):
+            if question[0] == "assistants" and not access_of(request).allows(ASSISTANT_METADATA):
                 if question[1] == "read":
                     raise HTTPException(404, "There is no such assistant.")
                 return json_response(0 if shape.endswith("/count") else [])

@@ -16,7 +16,7 @@ lazy from langgraph.store.base import InvalidNamespaceError
 
 from anabranch.server._http.fields import Fields
 from anabranch.server._http.guards import identity_of
-from anabranch.server._routes.langgraph_threads import json_response
+from anabranch.server._routes.langgraph_common import json_response
 from anabranch.server._service.access import access_of
 from anabranch.server._service.service import service_of
 from anabranch.server._trust.callers import is_trusted

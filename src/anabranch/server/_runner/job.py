@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from time import time
 from typing import Any, NamedTuple
 
 from anyio import CancelScope, Event, create_task_group
@@ -19,7 +20,7 @@ from anabranch.server._runner.pump import Pump, Write
 from anabranch.server._runner.recovery import carried_on, mark, next_attempt
 from anabranch.server._runner.run_records import RunRecord
 from anabranch.server._runner.setup import Setup
-from anabranch.server._runner.states import place
+from anabranch.server._runner.states import load_state, place, thread_status
 from anabranch.server._runner.tickets import Progress, Ticket
 
 _RAW_LOG_ONLY = Limits(keep=0)
@@ -57,7 +58,7 @@ class Job:
         self._entries = AttemptWriter(self._control)
         self._pump: Pump | None = None
         self._waiting = CancelScope()
-        self._cancelled = self._cut = False
+        self._cancelled = self._cut = self._completed = False
         self._left = Event()
 
     def abort(self) -> None:
@@ -182,6 +183,7 @@ class Job:
     async def note_attempt(self, **changes: Any) -> None:
         """Store what a successor needs to tell how far the attempt that is about to begin came."""
         self.progress = replace(self.progress, **changes)
+        await self._list_thread_as("busy")
         if self._ticket is not None:
             before = await mark(self._graph, self.progress.spec.key or "")
             await self._save(before=before)
@@ -199,6 +201,7 @@ class Job:
             pump.abort()
 
         async def finish(ending: Ending) -> None:
+            self._completed = ending.status == "completed"
             if not self.began.is_set():
                 self.refusal = pump.refusal
             if outlet is not None:
@@ -219,6 +222,7 @@ class Job:
     async def _open_run(self) -> AsyncIterator[Any]:
         spec = self.progress.spec
         graph = self._graph if spec.key else self._graph.without_threads()
+        graph = graph.with_breakpoints(*spec.breakpoints)
         where = place(spec.key or spec.run_id, spec.checkpoint_id)["configurable"]
         ours = {**where, "identity": spec.owner, "run_id": spec.run_id}
         context, configurable = await context_and_configurable(graph, spec, self._setup.context)
@@ -265,14 +269,26 @@ class Job:
         if entries:
             await self._save(spec=carried_on(self.progress.spec), ending=(status, entries[-1]))
         await record(self._setup, self.progress, status)
+        spec = self.progress.spec
+        if spec.key and self.progress.started_at:
+            state = None if self._completed else await load_state(self._graph, spec.key)
+            await self._list_thread_as(thread_status(state, status) if state else "idle")
+
+    async def _list_thread_as(self, status: str) -> None:
+        if (spec := self.progress.spec).thread_id is not None:
+            await self._setup.threads.touch(spec.owner, spec.thread_id, status, time())
 
 
 async def record(setup: Setup, progress: Progress, status: RunStatus) -> None:
-    spec = progress.spec
-    if spec.thread_id is not None:
-        times, metadata = (progress.created_at, progress.started_at), spec.config.get("metadata")
-        run = RunRecord(spec.run_id, spec.graph, spec.format, status, *times, metadata or {})
+    if (spec := progress.spec).thread_id is not None:
+        run = run_record(progress, status)._replace(updated_at=time())
         await setup.runs.add(spec.owner, spec.thread_id, run)
+
+
+def run_record(progress: Progress, status: RunStatus) -> RunRecord:
+    spec, times = progress.spec, (progress.created_at, progress.started_at)
+    metadata = spec.config.get("metadata") or {}
+    return RunRecord(spec.run_id, spec.graph, spec.format, status, *times, metadata, spec.if_busy)
 
 
 async def _noting(storing: Awaitable[None]) -> None:

@@ -23,7 +23,7 @@ Write = Callable[[list[str]], Awaitable[None]]
 Finish = Callable[[Ending], Awaitable[None]]
 
 # How a reducer turns an input down. Its own words could show private state.
-_MISFITS = (ValueError, TypeError, KeyError, AttributeError)
+MISFITS = (ValueError, TypeError, KeyError, AttributeError)
 _FULL_BATCH = 32
 _PAUSE, _LONGEST_PAUSE = 0.001, 0.05
 
@@ -105,7 +105,7 @@ class Pump:
     def _failed(self, error: BaseException, *, in_graph: bool) -> Ending:
         """`in_graph`: as against in the encoder or the log."""
         if not self._began:
-            misfit = in_graph and type(error) in _MISFITS
+            misfit = in_graph and type(error) in MISFITS
             self.refusal = Invalid("The input does not fit the graph's state.") if misfit else error
         if not isinstance(error, Invalid) and not isinstance(
             self.refusal, ThreadBusy | InvalidUpdateError

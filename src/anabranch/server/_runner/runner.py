@@ -171,6 +171,10 @@ class Runner:
     def is_here(self, run_id: str) -> bool:
         return run_id in self._jobs
 
+    def progress_of(self, run_id: str) -> Progress | None:
+        """Of a run on this worker."""
+        return self._jobs[run_id].progress if run_id in self._jobs else None
+
     def shutdown(self) -> None:
         """Cancel every run, and refuse new ones."""
         for job in list(self._jobs.values()):

@@ -37,6 +37,7 @@ class Setup:
         self.show_errors = show_errors
         self.context = context
         self.admission = Admission(log, limits)
+        self.saver = saver
         self.threads = ThreadRecords(saver)
         self.runs = RunRecords(saver)
         self.tickets = Tickets(saver)

@@ -34,6 +34,8 @@ class RunSpec:
     thread_metadata: Mapping[str, Any] = frozendict()
     """For its thread, if the run makes that."""
     checkpoint_id: str | None = None
+    breakpoints: Sequence[Any] = ()
+    """If it has its own: the nodes to pause before, and those to pause after."""
     modes: Sequence[str] = ()
     """The stream modes that its client wants, as some are produced only on request."""
     by_operator: bool = False
@@ -41,7 +43,7 @@ class RunSpec:
     logged: bool = False
     outlives_client: bool = False
     if_busy: str = "reject"
-    """Or `interrupt`, or `enqueue`."""
+    """Or `interrupt`, or `enqueue`. A `rollback` has been done by now, and waits likewise."""
 
     @property
     def key(self) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 from anabranch.server._errors import Refused
 from anabranch.server._runner.setup import Setup
 from anabranch.server._runner.threads import state_key
-lazy from anabranch.integrations.langgraph.project.threads import Threads
+lazy from anabranch.integrations.langgraph._copying import Threads
 
 type Owner = str | Callable[[str, Mapping[str, Any]], str | None] | None
 

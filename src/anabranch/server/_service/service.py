@@ -3,28 +3,31 @@
 import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from time import time
 from typing import Any
-from uuid import uuid4
 
 from anyio import move_on_after
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from anabranch import StateSnapshot, ThreadBusy
+from anabranch import StateSnapshot
 from anabranch.server._formats.encoder import Encoder
 from anabranch.server._formats.entries import Opening
 from anabranch.server._http.body import read_body
 from anabranch.server._http.fields import Fields
 from anabranch.server._http.guards import identity_of
-from anabranch.server._log.interface import BUSY, FramesGone, RunInfo
+from anabranch.server._log.interface import FramesGone, RunInfo
 from anabranch.server._runner.runner import Runner
 from anabranch.server._runner.spec import RunSpec
-from anabranch.server._runner.states import load_history, load_state, place
+from anabranch.server._runner.states import load_state, place
 from anabranch.server._runner.threads import ThreadInfo, ThreadRecord, state_key
 from anabranch.server._service.access import access_of
 from anabranch.server._service.configs import safe_config
+from anabranch.server._service.runs import NO_RUN, Runs
+from anabranch.server._service.search import ran_on
 from anabranch.server._service.states import shown
+from anabranch.server._service.threads import Threads
 from anabranch.server._streaming.joining import Follower, JoinResponse
 from anabranch.server._streaming.starting import StartResponse
 
@@ -39,11 +42,14 @@ class Service:
     """A route finds it with `service_of(request)`. The request carries the caller's identity."""
 
     def __init__(self, runner: Runner, heartbeat: float) -> None:
-        setup = runner.setup
+        setup = self.setup = runner.setup
+        self.created_at = time()
+        self.threads = Threads(setup)
+        self.runs = Runs(runner, self.threads)
         self.graph_names = list(setup.graphs)
         self.limits = setup.limits
         self._runner = runner
-        self._heartbeat = heartbeat
+        self.heartbeat = heartbeat
         self._graph = setup.graph
         self._transformers = setup.transformers
         self._log = setup.log
@@ -62,77 +68,37 @@ class Service:
     def reduced_keys(self, graph: str) -> Collection[str]:
         return self._graph(graph).reduced_keys
 
-    async def create_thread(
-        self, request: Request, thread_id: str | None, metadata: Mapping[str, Any]
-    ) -> ThreadInfo:
-        """Gives the existing one if the caller has it already."""
-        thread_id = str(uuid4()) if thread_id is None else thread_id
-        return (await self._threads.ensure(identity_of(request), thread_id, metadata, None)).info
-
     async def thread(self, request: Request, thread_id: str) -> ThreadInfo | None:
         record = await self._threads.get(identity_of(request), thread_id)
         return None if record is None else record.info
 
-    async def search_threads(
-        self, request: Request, metadata: Mapping[str, Any], limit: int, offset: int
-    ) -> list[ThreadInfo]:
-        """The caller's own, newest first."""
-        self._check_page(limit, offset)
-        found = [
-            record.info
-            async for record in self._threads.of(identity_of(request))
-            if record.graph is None or record.graph in self.graph_names
-            if access_of(request).allows(record.info.metadata)
-            if metadata.items() <= record.info.metadata.items()
-        ]
-        found.sort(key=lambda info: info.created_at, reverse=True)
-        return found[offset : offset + limit]
-
-    async def delete_thread(self, request: Request, thread_id: str) -> None:
-        record = await self._record(request, thread_id)
-        async with self._admission.turn(record.key, "reject"):
-            try:
-                if record.graph and (graph := self._graph(record.graph)).storage != "none":
-                    await graph.adelete_thread(record.key)
-                await self._runs.delete(record.owner, thread_id)
-                await self._threads.delete(record)
-            except ThreadBusy:
-                raise HTTPException(409, BUSY) from None
-
     async def state(
-        self, request: Request, thread_id: str, checkpoint_id: str | None = None
+        self,
+        request: Request,
+        thread_id: str,
+        checkpoint_id: str | None = None,
+        *,
+        subgraphs: bool = False,
     ) -> StateSnapshot:
         """As the client may see it: output keys only, filtered, with no error text."""
-        record = await self._record(request, thread_id)
+        record = await self.threads.record(identity_of(request), thread_id)
         if record.graph is None:
             return StateSnapshot({}, (), place(thread_id))
         graph = self._graph(record.graph)
         if checkpoint_id is None:
-            await self._let_stop(record)
-        state = await load_state(graph, record.key, checkpoint_id)
+            await self.let_stop(record)
+        state = await load_state(graph, record.key, checkpoint_id, subgraphs=subgraphs)
         return await shown(graph, self._transformers, state, thread_id)
 
     async def find_message(
         self, request: Request, thread_id: str, message_id: str, at: str | None = None
     ) -> str | None:
         """The id of the checkpoint at which a message joined the thread, if it is stored."""
-        record = await self._record(request, thread_id)
+        record = await self.threads.record(identity_of(request), thread_id)
         if record.graph is None:
             return None
         found = await self._graph(record.graph).afind_message(place(record.key, at), message_id)
         return found["configurable"].get("checkpoint_id")
-
-    async def history(
-        self, request: Request, thread_id: str, limit: int, before: str | None = None
-    ) -> list[StateSnapshot]:
-        self._check_page(limit, 0)
-        record = await self._record(request, thread_id)
-        if record.graph is None or not limit:
-            return []
-        graph = self._graph(record.graph)
-        await self._let_stop(record)
-        states = await load_history(graph, record.key, limit, before)
-        return [await shown(graph, self._transformers, state, thread_id) for state in states]
 
     async def wait_until_free(self, request: Request, thread_id: str) -> None:
         """Waits for a run that is stopping. 409 for any other."""
@@ -156,7 +122,7 @@ class Service:
         self, spec: RunSpec, encoder: Encoder, headers: Mapping[str, str] = frozendict()
     ) -> Response:
         """Sending the response checks the run, creates its thread if need be, and starts it."""
-        return StartResponse(self._runner, spec, encoder, headers, self._heartbeat)
+        return StartResponse(self._runner, spec, encoder, headers, self.heartbeat)
 
     async def run(self, request: Request, thread_id: str | None, run_id: str) -> RunInfo:
         """From the log, or else from its thread's records, in which case it is not `logged`."""
@@ -164,14 +130,14 @@ class Service:
         record = None if thread_id is None else await self._threads.get(owner, thread_id)
         if run is None and record is not None:
             run = await self._recorded_run(record, run_id)
-        if run and run.owner == owner and (_ran_on(run, record) or run.thread is thread_id is None):
+        if run and run.owner == owner and (ran_on(run, record) or run.thread is thread_id is None):
             return run
-        raise HTTPException(404, "There is no such run, or it has expired.")
+        raise HTTPException(404, NO_RUN)
 
     async def latest_run(self, request: Request, thread_id: str) -> RunInfo | None:
         record = await self._threads.get(identity_of(request), thread_id)
         run = None if record is None else await self._log.latest(record.key)
-        return run if run is not None and _ran_on(run, record) else None
+        return run if run is not None and ran_on(run, record) else None
 
     async def join(
         self, request: Request, run: RunInfo, format: str, make_encoder: MakeEncoder
@@ -191,7 +157,7 @@ class Service:
             await follower.skip_to(max(int(cursor), 0))
         except FramesGone as error:
             raise HTTPException(410, str(error)) from None
-        return JoinResponse(follower, self._admission, self._heartbeat)
+        return JoinResponse(follower, self._admission, self.heartbeat)
 
     async def cancel(self, run: RunInfo, *, wait: bool) -> None:
         await self._log.cancel(run.run_id)
@@ -204,26 +170,11 @@ class Service:
         naming = run_id, thread.key, thread.owner, run.graph, run.format
         return RunInfo(*naming, logged=False, created_at=run.created_at, status=run.status)
 
-    async def _let_stop(self, record: ThreadRecord) -> None:
+    async def let_stop(self, record: ThreadRecord) -> None:
         # States stay readable while the log is down.
         with move_on_after(_PATIENCE), suppress(ConnectionError):
             if (run := await self._log.latest(record.key)) and run.stopping:
                 await self._log.wait(run.run_id)
-
-    async def _record(self, request: Request, thread_id: str) -> ThreadRecord:
-        record = await self._threads.get(identity_of(request), thread_id)
-        if record is None:
-            raise HTTPException(404, "There is no such thread.")
-        return record
-
-    def _check_page(self, limit: int, offset: int) -> None:
-        if not 0 <= limit <= self.limits.max_page or offset < 0:
-            raise HTTPException(422, f"limit is 0 to {self.limits.max_page}, offset 0 or more.")
-
-
-def _ran_on(run: RunInfo, record: ThreadRecord | None) -> bool:
-    """The log outlasts a deleted thread, whose id may be in use again."""
-    return record is not None and run.thread == record.key and run.created_at >= record.created_at
 
 
 def service_of(request: Request) -> Service:

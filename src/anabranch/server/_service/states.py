@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from anabranch import Graph, StateSnapshot, TaskSnapshot, project
+from anabranch.server._formats.langgraph import checkpoint_of
 from anabranch.server._privacy.events import Privacy
 from anabranch.server._privacy.tool_errors import FAILURE, without_tool_errors
 from anabranch.server._runner.states import place
@@ -19,6 +20,11 @@ async def shown(
     values, interrupts, results = map(without_tool_errors, await _filter(filters, state))
     privacy = Privacy(graph.output_keys)
     by_id = {item.id: item for item in interrupts}
+    below = {
+        task.id: await shown(graph, transformers, task.state, thread_id)
+        for task in state.tasks
+        if hasattr(task.state, "tasks")  # unless it is asked for, LangGraph has a config there
+    }
     tasks = tuple(
         TaskSnapshot(
             task.id,
@@ -26,15 +32,16 @@ async def shown(
             privacy.state(results.get(task.id)),
             FAILURE if task.error else None,
             tuple(by_id[item.id] for item in task.interrupts if item.id in by_id),
+            state=below.get(task.id),
         )
         for task in state.tasks
     )
     # An engine may copy a run's config into the metadata.
     metadata = {k: v for k, v in (state.metadata or {}).items() if k in ("source", "step")}
-    here, parent = (
-        config and place(thread_id, config["configurable"].get("checkpoint_id"))
-        for config in (state.config, state.parent_config)
-    )
+    here: Any = {"configurable": checkpoint_of(state.config, thread_id)}
+    parent: Any = state.parent_config and {
+        "configurable": checkpoint_of(state.parent_config, thread_id)
+    }
     values = privacy.state(values)
     return StateSnapshot(
         values, state.next, here, metadata, state.created_at, parent, tasks, tuple(interrupts)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
+from anyio.lowlevel import checkpoint
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
 from anabranch.integrations.langgraph._loop import call
@@ -38,8 +39,10 @@ class Threads:
 
         async def copy_all() -> None:
             thread = {"configurable": {"thread_id": thread_id}}
-            for saved in reversed([saved async for saved in self._source.alist(thread)]):
-                await self._put(saved, new_id)
+            # Each has the whole state, so only their names are gathered.
+            for config in reversed([saved.config async for saved in self._source.alist(thread)]):
+                await self._put(await self._source.aget_tuple(config), new_id)
+                await checkpoint()
 
         await call(copy_all)
 
