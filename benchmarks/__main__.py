@@ -27,6 +27,7 @@ MODULES = [
     "bridge",
     "cli",
     "server",
+    "served_turns",
     "workers",
 ]
 ROOT = Path(__file__).parent.parent

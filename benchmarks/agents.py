@@ -31,7 +31,7 @@ async def weather(city: str) -> str:
     return RESULT
 
 
-def anabranch_agent(api, client):
+def anabranch_graph(api, client):
     tools = ToolNode([weather])
 
     async def chat(state):
@@ -54,7 +54,11 @@ def anabranch_agent(api, client):
     model = {"chat": chat, "responses": responses, "anthropic": messages}[api]
     builder = StateGraph(MessagesState).add_node("model", model).add_node(tools)
     builder.add_edge(START, "model").add_edge("tools", "model")
-    graph = builder.add_conditional_edges("model", tools_condition).compile()
+    return builder.add_conditional_edges("model", tools_condition).compile()
+
+
+def anabranch_agent(api, client):
+    graph = anabranch_graph(api, client)
 
     async def turn(history, question):
         async with graph.stream_events({"messages": [*history, question]}) as run:
@@ -83,7 +87,7 @@ def openai_agent(api, client):
     return turn
 
 
-def langgraph_agent(api, client):
+def langgraph_graph(api, client):
     if api == "anthropic":
         model = ChatAnthropic(model="m", max_tokens=1000, api_key="none", async_client=client)
     else:
@@ -96,7 +100,11 @@ def langgraph_agent(api, client):
             stream_usage=True,
             use_responses_api=api == "responses",
         )
-    graph = create_agent(model, [weather])
+    return create_agent(model, [weather])
+
+
+def langgraph_agent(api, client):
+    graph = langgraph_graph(api, client)
 
     async def turn(history, question):
         given, tokens = {"messages": [*history, question]}, 0

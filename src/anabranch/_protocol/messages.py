@@ -228,6 +228,10 @@ class Message(Sealable):
             ),
         )
 
+    def _weight(self) -> tuple[int, list[Any]]:
+        parts = [part for block in self.blocks for part in block.values()]
+        return 800 + 200 * len(self.blocks), [*parts, *self.metadata.values()]
+
     def __repr__(self) -> str:
         flat = self.to_dict()
         body = f"blocks={self.blocks!r}" if "layout" in flat else repr(flat["content"])

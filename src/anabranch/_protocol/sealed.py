@@ -17,6 +17,10 @@ class Sealable:
     __slots__ = ("_open",)
     _open: Callable[[Any], Mapping[str, Any]] | None
 
+    def _weight(self) -> tuple[int, list[Any]]:
+        """About its own bytes, and the values inside it that may be large."""
+        raise NotImplementedError
+
     if not TYPE_CHECKING:  # which would take any misspelt name for an attribute
 
         def __getattr__(self, name):

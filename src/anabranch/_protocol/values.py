@@ -242,6 +242,8 @@ def _contents(value: Any, private: bool) -> tuple[int, Iterable[Any], Iterable[A
             return value.__sizeof__(), [*value, *value.values()], ()
         if isinstance(value, _COLLECTIONS):
             return value.__sizeof__(), list(value), ()
+        if isinstance(value, Sealable) and not private:  # each turn weighs a whole chat
+            return *value._weight(), ()
         stored = {} if private or type(value) is str else attributes(value)
         hidden = [stored.pop(name) for name in list(stored) if name.startswith("_")]
         return getsizeof(value), stored.values(), hidden
