@@ -296,4 +296,5 @@ async def test_a_fault_that_meets_parallel_tasks_is_one_error(path, other):
 @pytest.mark.parametrize("rare", [2000, 1])
 async def test_the_catalog(saver, rare, monkeypatch):
     monkeypatch.setattr("anabranch.checkpoint._sql_catalog._RARE", rare)
+    monkeypatch.setattr("anabranch.checkpoint._catalog._FEW", rare)
     await check_catalog(saver)

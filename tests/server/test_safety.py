@@ -9,7 +9,7 @@ import anyio
 import chat_graphs
 import httpx
 import pytest
-from langchain_core.messages import ToolMessage
+from langchain_core.messages import AIMessage, ToolMessage
 from langgraph import graph as lg
 from langgraph import types as lg_types
 from pydantic import BaseModel
@@ -429,3 +429,23 @@ async def test_a_private_key_beside_an_input_is_left_out(engine):
         stream = await run(http, input=sent, stream_mode=["values", "debug"])
         assert (await values(http))["text"] == "x sk-123"
     assert "forged" not in stream.text
+
+
+@ENGINES
+@pytest.mark.parametrize("logged", [False, True])
+async def test_filters_reach_langchains_fields_in_every_mode(engine, logged):
+    def reply(state):
+        kept = {"additional_kwargs": {"key": "sk-123"}, "response_metadata": {"key": "sk-123"}}
+        result = ToolMessage("t", tool_call_id="c", artifact={"key": "sk-123"})
+        return {"messages": [AIMessage("a", **kept), result]}
+
+    module = anabranch if engine == "ours" else lg
+    builder = module.StateGraph(module.MessagesState).add_node(reply).add_edge("__start__", "reply")
+    app = create_app({"g": builder.compile()}, transformers=[redact(r"sk-\w+")])
+    async with client(app) as http:
+        options = {"stream_mode": MODES, "stream_resumable": logged}
+        stream = await run(http, input={"messages": ["hi"]}, **options)
+        history = await http.post("/threads/t/history")
+    for text in (stream.text, history.text):
+        assert "sk-123" not in text
+        assert '"artifact":{"key":"[REDACTED]"}' in text

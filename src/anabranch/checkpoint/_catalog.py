@@ -5,11 +5,22 @@ it is deleted. So no crash can put the two out of step. A saver with no catalog 
 """
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left, insort
 from collections.abc import Collection, Iterable
-from heapq import nlargest, nsmallest
+from itertools import islice
 from operator import attrgetter
 from threading import Lock
 from typing import Literal, NamedTuple
+
+_FEW = 10_000
+"""So many listings are sorted for a search. Of more, the first are picked from a sorted shelf."""
+_ORDERS = {
+    order: attrgetter(order, "created_at", "thread_id")
+    for order in ("thread_id", "status", "created_at", "updated_at")
+}
+
+type _Trait = tuple[str, ...]
+"""A shelf, and then perhaps the name of a field and a value that it has."""
 
 
 class Listing(NamedTuple):
@@ -60,8 +71,9 @@ class MemoryCatalog(Catalog):
     def __init__(self) -> None:
         self._lock = Lock()
         self._listings: dict[str, Listing] = {}
-        self._having: dict[tuple[str, ...], dict[str, Listing]] = {}
-        """The listings with each trait, in the order that they came in, which is quick to sort."""
+        self._having: dict[_Trait, dict[str, Listing]] = {}
+        self._sorted: dict[str, dict[str, list[Listing]]] = {}
+        """Each shelf, in each order."""
 
     def put(self, listing: Listing) -> None:
         """Enter a thread, or replace its listing."""
@@ -78,52 +90,70 @@ class MemoryCatalog(Catalog):
                 self._replace(old, old._replace(status=status, updated_at=updated_at))
 
     async def find(self, search: Search, limit: int, offset: int = 0) -> list[str]:
-        found, key = self._fitting(search), attrgetter(search.order)
-        # Starting at the likely end keeps the heap from changing at each item.
-        if search.descending:
-            page = nlargest(offset + limit, reversed(found), key)
-        else:
-            page = nsmallest(offset + limit, found, key)
-        return [listing.thread_id for listing in page[offset:]]
+        with self._lock:
+            among, rest = self._narrowed(search)
+            if search.shelf is None or search.thread_ids is not None or len(among) <= _FEW:
+                ordered = sorted(among, key=_ORDERS[search.order])
+            else:
+                ordered, rest = self._sorted[search.shelf][search.order], search
+            found = _fitting(reversed(ordered) if search.descending else ordered, rest)
+            return [each.thread_id for each in islice(found, offset, offset + limit)]
 
     async def count(self, search: Search) -> int:
-        return len(self._fitting(search))
-
-    def _fitting(self, search: Search) -> list[Listing]:
-        shelf, kinds, status, ids = search.shelf, search.kinds, search.status, search.thread_ids
-        labels = frozenset(search.labels)
         with self._lock:
-            among: Iterable[Listing] = self._listings.values()
-            if ids is not None:
-                among = filter(None, map(self._listings.get, dict.fromkeys(ids)))
-                among = (each for each in among if shelf in (None, each.shelf))
-            elif shelf is not None:
-                traits = _traits(shelf, labels)[::-1]
-                rarest = min(traits, key=lambda trait: len(self._having.get(trait, ())))
-                among, labels = self._having.get(rarest, {}).values(), labels - {*rarest[1:]}
-            found = list(among)
-        if status is not None:
-            found = [each for each in found if each.status == status]
-        if labels:
-            found = [each for each in found if labels <= each.labels]
-        if kinds is None or set(map(attrgetter("kind"), found)).issubset(kinds):
-            return found
-        return [each for each in found if each.kind in kinds]
+            return len([*_fitting(*self._narrowed(search))])
+
+    def _narrowed(self, search: Search) -> tuple[Collection[Listing], Search]:
+        """The fewest listings that the answer is among, and what is left to ask of them."""
+        if search.thread_ids is not None:
+            named = filter(None, map(self._listings.get, set(search.thread_ids)))
+            among = [each for each in named if search.shelf in (None, each.shelf)]
+            return among, search
+        if (shelf := search.shelf) is None:
+            return self._listings.values(), search
+
+        def size(trait: _Trait) -> int:
+            return len(self._having.get(trait, ()))
+
+        if sum(size((shelf, "kind", kind)) for kind in {*(search.kinds or ())}) == size((shelf,)):
+            search = search._replace(kinds=None)
+        traits: list[_Trait] = [(shelf, "label", label) for label in search.labels]
+        traits += [] if search.status is None else [(shelf, "status", search.status)]
+        rarest = min(traits, key=size, default=(shelf,))
+        rest = search._replace(
+            labels=[label for label in search.labels if rarest[1:] != ("label", label)],
+            status=None if rarest[1:2] == ("status",) else search.status,
+        )
+        return self._having.get(rarest, {}).values(), rest
 
     def _replace(self, old: Listing | None, new: Listing | None) -> None:
-        traits = _traits(new.shelf, new.labels) if new else []
         if old is not None:
-            for trait in set(_traits(old.shelf, old.labels)).difference(traits):
+            del self._listings[old.thread_id]
+            for order, listings in self._sorted[old.shelf].items():
+                del listings[bisect_left(listings, _ORDERS[order](old), key=_ORDERS[order])]
+            for trait in _traits(old):
                 del self._having[trait][old.thread_id]
                 if not self._having[trait]:
                     del self._having[trait]
-            if new is None:
-                del self._listings[old.thread_id]
+            if (old.shelf,) not in self._having:
+                del self._sorted[old.shelf]
         if new is not None:
             self._listings[new.thread_id] = new
-            for trait in traits:
+            for order, key in _ORDERS.items():
+                insort(self._sorted.setdefault(new.shelf, {}).setdefault(order, []), new, key=key)
+            for trait in _traits(new):
                 self._having.setdefault(trait, {})[new.thread_id] = new
 
 
-def _traits(shelf: str, labels: Iterable[str]) -> list[tuple[str, ...]]:
-    return [(shelf,), *((shelf, label) for label in labels)]
+def _traits(listing: Listing) -> list[_Trait]:
+    fields = [(), ("kind", listing.kind), ("status", listing.status)]
+    return [(listing.shelf, *rest) for rest in (*fields, *(("label", x) for x in listing.labels))]
+
+
+def _fitting(listings: Iterable[Listing], search: Search) -> Iterable[Listing]:
+    kinds, status, labels = search.kinds, search.status, frozenset(search.labels)
+    if labels:
+        listings = (each for each in listings if labels <= each.labels)
+    if status is not None:
+        listings = (each for each in listings if each.status == status)
+    return listings if kinds is None else (each for each in listings if each.kind in kinds)

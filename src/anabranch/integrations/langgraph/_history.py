@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from anabranch.integrations.langgraph._loop import call
 
-_PAGE = 8
+_PAGE = 2
+"""Small, as each state is decoded whole, and a saver may do that on the event loop."""
 
 
 class History(AsyncIterator[Any]):
