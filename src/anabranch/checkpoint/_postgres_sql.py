@@ -90,7 +90,7 @@ SELECT current_setting('transaction_read_only') = 'on',
     set_config('lock_timeout', '1000', true), set_config('jit', 'off', true),
     set_config('enable_seqscan', 'off', true), set_config('enable_hashjoin', 'off', true),
     set_config('enable_mergejoin', 'off', true), set_config('enable_material', 'off', true),
-    set_config('enable_sort', 'off', true),
+    set_config('enable_sort', 'off', true), set_config('enable_bitmapscan', 'off', true),
     CASE current_setting('synchronous_commit')
         WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END
 """
