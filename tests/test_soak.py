@@ -78,6 +78,7 @@ def runs(tmp_path):
     builder = parallel(talk=talk, work=work, child=chain(talk=talk).compile())
 
     def some(count):
+        stored = builder.compile(saver)  # a graph caches its threads, up to a size of its own
         for number in range(count):
             ending, after = chance.choice(ENDINGS), chance.randrange(1, 20)
             fails_after = after if ending == "hook" else -1
@@ -91,7 +92,7 @@ def runs(tmp_path):
             yield context, ending, after
 
     with SqliteSaver(tmp_path / "threads.db") as saver:
-        stored, unstored = builder.compile(saver), builder.compile()
+        unstored = builder.compile()
         yield some
 
 

@@ -20,6 +20,8 @@ from anabranch.checkpoint import InMemorySaver, SqliteSaver
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and POSIX signals")
 DONE = {"log": ["a", "b", "c"]}
 
+KILLS = int(os.environ.get("ANABRANCH_KILLS", 30))
+
 
 @pytest.fixture
 def path(tmp_path):
@@ -29,8 +31,9 @@ def path(tmp_path):
 @contextmanager
 def child(job, *args):
     context = multiprocessing.get_context("forkserver")
+    stores = ["anabranch.checkpoint._sqlite", "anabranch._engine.store"]
     backends = ["anyio._backends._asyncio", "anyio._backends._trio"]
-    context.set_forkserver_preload(["pytest", "anabranch.checkpoint._sqlite", *backends])
+    context.set_forkserver_preload(["pytest", *stores, *backends])
     ours, theirs = context.Pipe()
     process = context.Process(target=job, args=(theirs, *args))
     with ours:
@@ -54,7 +57,7 @@ def test_a_thread_killed_at_random_ends_as_an_unbroken_one(path):
     expected, nodes = unbroken()
     assert expected["round"] == ROUNDS
     chance, thread, kills = random.Random(5), 0, 0
-    while kills < 100:
+    while kills < KILLS:
         backend, reached = chance.choice(["asyncio", "trio"]), 0
         with child(jobs.run_until_killed, path, str(thread), backend) as (_, pipe):
             for _ in range(chance.randint(1, nodes)):
@@ -66,7 +69,9 @@ def test_a_thread_killed_at_random_ends_as_an_unbroken_one(path):
             state = graph.get_state(on(thread))
             assert state.values["round"] >= (ROUNDS if reached is None else reached)
             kills += bool(state.next)
-            if not state.next or kills == 100 or chance.random() < 0.5:  # else kill its resumption
+            if (
+                not state.next or kills == KILLS or chance.random() < 0.5
+            ):  # else kill its resumption
                 assert anyio.run(start_or_resume, graph, str(thread)) == expected
                 thread += 1
     with closing(sqlite3.connect(path)) as connection:

@@ -18,6 +18,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from langgraph import graph as lg
 from langgraph import types as lg_types
+from langgraph.store.memory import InMemoryStore
 
 import anabranch
 from anabranch.server import create_app
@@ -112,6 +113,8 @@ RESULT = {"id": "o", "role": "tool", "toolCallId": "c", "content": [{"type": "te
 TOOL = {"type": "tool-f", "toolCallId": "c", "input": {"a": 1}, "callProviderMetadata": {}}
 APPROVAL = {"state": "approval-responded", "approval": {"id": "$QUESTION", "approved": True}}
 TURN = [{"type": "step-start"}, {**TOOL, "state": "output-available", "output": [1]}]
+RUN = {"assistant_id": "g", "input": VALUES, "config": CONFIG}
+ITEM = {"namespace": ["n"], "key": "k"}
 
 WITH_BODIES = [
     run_with(input={"messages": CHAT, **VALUES}, stream_mode=MODES),
@@ -127,13 +130,29 @@ WITH_BODIES = [
     post("/threads/search", {"metadata": {"graph_id": "g"}, "limit": 5, "offset": 0}),
     post("/threads/t/history", {"limit": 5, "before": {"configurable": AT}}),
     post("/threads/t/state/checkpoint", {"checkpoint": AT}),
-    ag_ui(said("m"), called('{"a": 1}'), RESULT, thread="new", state=VALUES, tools=[{}]),
+    ag_ui(said("m"), called('{"a": 1}'), RESULT, thread="new", state=VALUES, tools=[{"name": "f"}]),
     ag_ui(said("m"), said("n"), state=VALUES, forwardedProps=OPTIONS),
     ag_ui(said("m"), resume=[{"interruptId": "$QUESTION", "status": "resolved", "payload": 1}]),
     ai_sdk(said("m"), {"id": "a", "role": "assistant", "parts": TURN}, said("n"), thread="new"),
     ai_sdk(said("m"), trigger="regenerate-message", state=VALUES, **OPTIONS),
     ai_sdk(said("m"), {"id": "a", "role": "assistant", "parts": [TOOL | APPROVAL]}),
     ai_sdk(said("m"), resume={"$QUESTION": "yes"}),
+    *(
+        post(path, RUN)
+        for path in ("/runs", "/runs/wait", "/threads/t/runs", "/threads/t/runs/wait")
+    ),
+    post("/runs/batch", [RUN]),
+    post("/threads/count", {"metadata": {"graph_id": "g"}, "status": "idle"}),
+    post("/threads/prune", {"thread_ids": ["t"], "strategy": "delete"}),
+    post("/threads/t/state", {"values": VALUES, "as_node": "reply", "checkpoint": AT}),
+    Request("PATCH", "/threads/t", {"metadata": {"a": 2}}),
+    post("/assistants/search", {"graph_id": "g", "limit": 5, "offset": 0}),
+    post("/assistants/count", {"graph_id": "g"}),
+    post("/assistants/g/versions", {"limit": 5}),
+    Request("PUT", "/store/items", {**ITEM, "value": {"a": [1]}}),
+    Request("DELETE", "/store/items", ITEM),
+    post("/store/items/search", {"namespace_prefix": ["n"], "filter": {"a": 1}, "limit": 5}),
+    post("/store/namespaces", {"prefix": ["n"], "suffix": ["n"], "max_depth": 2, "limit": 5}),
 ]
 WITHOUT_BODIES = [
     get("/info"),
@@ -147,8 +166,19 @@ WITHOUT_BODIES = [
     get("/ai-sdk/g/t/stream"),
     post("/ai-sdk/g/t/cancel"),
     post("/ag-ui/g/t/cancel"),
+    get("/threads/t/runs"),
+    get("/threads/t/runs/$RUN/join"),
+    Request("DELETE", "/threads/t/runs/$RUN"),
+    post("/threads/t/copy"),
+    *(get(f"/assistants/g{part}") for part in ("", "/graph", "/schemas", "/subgraphs")),
+    get("/assistants/g/subgraphs/reply"),
+    get("/store/items", query=b"namespace=n&key=k"),
 ]
 OTHERS = [get("/runs/$RUN"), get("/runs/$RUN/stream"), post("/runs/$RUN/cancel")]
+OTHERS += [get("/runs/$RUN/join"), get("/threads/none/stream"), Request("DELETE", "/assistants/g")]
+OTHERS += map(post, ["/runs/crons", "/threads/t/runs/crons", "/assistants", "/assistants/g/latest"])
+OTHERS += map(post, ["/threads/t/commands", "/threads/t/stream/events"])
+OTHERS += [post("/runs/cancel", {"thread_id": "t", "run_ids": ["$RUN"]})]
 JOINS = [get(f"{path}/stream") for path in ("/threads/t/runs/$RUN", "/ag-ui/g/t", "/ai-sdk/g/t")]
 FIRST_RUNS = {
     "langgraph": run_with(
@@ -248,7 +278,7 @@ requests = st.sampled_from([*KINDS, changed_cursor]).flatmap(lambda kind: kind)
 
 class Client:
     def __init__(self, engine):
-        self.app, self.names = create_app({"g": GRAPHS[engine]}), {}
+        self.app, self.names = create_app({"g": GRAPHS[engine]}, store=InMemoryStore()), {}
 
     async def begin(self, format="langgraph"):
         """Leaves thread `t` with a logged run, waiting for an answer."""
@@ -397,7 +427,7 @@ def test_known_bad_requests_are_refused(engine, bad):
         run_with(input={"free": 2**64}),
         run_with(command={"resume": 2**64}),
         completions(json.dumps({"a": 2**64})),
-        ag_ui(said("m"), called(json.dumps({"a": 2**64})), thread="new"),
+        ag_ui(said("m"), state={"free": 2**64}, thread="new"),
     ],
 )
 def test_a_giant_number_is_stored_or_refused(engine, status, giant):

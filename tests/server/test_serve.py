@@ -69,7 +69,7 @@ def test_serves_stops_on_a_signal_and_keeps_threads(tmp_path):
         for graph in ("ours", "theirs"):
             assert "hi!" in run(http, "hi", graph, graph).text
         stop_in_mid_run(child, http, "ours", signal.SIGINT)
-    with served(tmp_path) as (child, http):
+    with served(tmp_path, "--grace=0.1") as (child, http):
         for graph in ("ours", "theirs"):
             history = http.post(f"/threads/{graph}/history", json={}).json()
             assert history[0]["values"] == {"text": "hi!"}
