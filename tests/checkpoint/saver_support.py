@@ -1,7 +1,10 @@
 """Graphs for the tests of the stores, and what their child processes run."""
 
+import itertools
 import operator
+import os
 import signal
+import sqlite3
 from typing import Annotated, TypedDict
 
 import anyio
@@ -136,3 +139,19 @@ def run_out_of_room(pipe, path, size):
         anyio.run(start_or_resume, busy_graph(SqliteSaver(path)), "t")
     except Exception as error:
         pipe.send(error)
+
+
+def die_at_statement(pipe, path, number):
+    """Opens a file, and is killed just before SQLite runs its statement of this number."""
+    connect, counter = sqlite3.connect, itertools.count()
+
+    def traced(*args, **options):
+        connection = connect(*args, **options)
+        connection.set_trace_callback(
+            lambda _: next(counter) == number and os.kill(os.getpid(), signal.SIGKILL)
+        )
+        return connection
+
+    sqlite3.connect = traced
+    with SqliteSaver(path) as saver:
+        anyio.run(saver.alist_threads)

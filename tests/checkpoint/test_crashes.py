@@ -1,13 +1,16 @@
 """Real processes on one file: killed, frozen, racing and out of room."""
 
+import itertools
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import sqlite3
 import sys
 import time
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import anyio
 import pytest
@@ -76,6 +79,24 @@ def test_a_thread_killed_at_random_ends_as_an_unbroken_one(path):
                 thread += 1
     with closing(sqlite3.connect(path)) as connection:
         assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+
+
+def test_a_kill_at_any_statement_of_the_schemas_upgrade_loses_nothing(tmp_path):
+    async def contents(path):
+        async with SqliteSaver(path) as saver:
+            return {id: await saver.read(id, history=True) for id in await saver.alist_threads()}
+
+    released = Path(__file__).parent / "fixtures" / "v1_release.sqlite"
+    expected = anyio.run(contents, shutil.copy(released, tmp_path / "whole.db"))
+    for number in itertools.count():
+        path = shutil.copy(released, tmp_path / f"{number}.db")
+        with child(jobs.die_at_statement, path, number) as (process, _):
+            process.join()
+            killed = process.exitcode == -signal.SIGKILL
+        assert anyio.run(contents, path) == expected
+        if not killed:
+            break
+    assert expected and number > 8
 
 
 def test_a_second_process_is_refused_and_the_first_finishes(path):
