@@ -161,6 +161,7 @@ def test_a_user_goes_back_only_to_the_start_of_a_turn(user):
         for given in (None, {"messages": ["b"]}):
             response = user.run(input=given, checkpoint=states[length]["checkpoint"])
             assert response.status_code == 403
+            assert "Regenerate the first reply" in response.json()["detail"]
     for _ in range(2):  # as React's hook regenerates: from the state before the reply
         start = [s for s in user.history() if len(s["values"].get("messages", ())) == 3][-1]
         user.run(checkpoint=start["checkpoint"]).raise_for_status()

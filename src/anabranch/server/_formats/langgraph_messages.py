@@ -95,4 +95,6 @@ def _tool_messages(update: Any) -> Iterator[tuple[str, Any]]:
     for message in messages_in(update):
         # Without an id, a client could not match it with the one in the state.
         if answered_call(message) and (message_id := id_of(message)):
-            yield message_id, message
+            # A node may write a dict with only a `role`, and React's hook fails without a `type`.
+            typed = {**message, "type": "tool"} if isinstance(message, Mapping) else message
+            yield message_id, typed

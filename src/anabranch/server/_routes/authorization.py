@@ -4,7 +4,7 @@ A route that is not in `_QUESTIONS` is refused, so that a new one cannot go arou
 """
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 from uuid import UUID, uuid4
 
@@ -16,11 +16,17 @@ from starlette.routing import Route
 from anabranch.server._http.fields import Fields
 from anabranch.server._routes.langgraph_assistants import ASSISTANT_METADATA
 from anabranch.server._routes.langgraph_common import json_response
+from anabranch.server._runner.threads import ThreadRecord
 from anabranch.server._service.access import access_of, matches
 from anabranch.server._service.service import service_of
 
 _QUESTIONS = [
-    (r"GET /info|\w+ /store/.*", None),  # the Store's routes ask for themselves
+    (r"GET /info", None),
+    # These ask for themselves, about each item, thread or run.
+    (r"\w+ /store/.*|POST /(threads/prune|runs/batch|runs/cancel)", None),
+    # These only say that they are not served.
+    (r"\w+ (/runs/crons_|/threads/_/(runs/crons|commands|stream/events))", None),
+    (r"POST /assistants(/_/latest)?|(PATCH|DELETE) /assistants/_", None),
     (r"POST /assistants/(search|count)", ("assistants", "search")),
     (r"GET /assistants/_.*|POST /assistants/_/versions", ("assistants", "read")),
     (r"POST /threads", ("threads", "create")),
@@ -28,10 +34,18 @@ _QUESTIONS = [
     (r"POST (/threads/_)?/runs(/stream|/wait)?|POST /(ag-ui|ai-sdk)/_", ("threads", "create_run")),
     (r"PATCH /threads/_|POST /threads/_/state|POST .*/_/cancel", ("threads", "update")),
     (r"DELETE /threads/_(/runs/_)?", ("threads", "delete")),
-    (r"(GET|HEAD) /(threads|runs|ag-ui|ai-sdk)/_.*", ("threads", "read")),
+    (r"GET /(threads|runs|ag-ui|ai-sdk)/_.*|POST /ag-ui/_/_/stream", ("threads", "read")),
     (r"POST /threads/_/(history|state/checkpoint|copy)", ("threads", "read")),
 ]
 """The resource and the action of each method and path. `_` stands for a parameter."""
+
+_THREAD_KEYS = {
+    "/threads": "thread_id",
+    "/runs/batch": "thread_id",
+    "/ag-ui/_": "threadId",
+    "/ai-sdk/_": "id",
+}
+"""Where a body names its thread, on the paths that do not."""
 
 
 def authorized(route: Route) -> Route:
@@ -39,8 +53,11 @@ def authorized(route: Route) -> Route:
     endpoint: Callable[[Request], Awaitable[Response]] = route.endpoint
 
     async def checked(request: Request) -> Response:
-        if question := _question(f"{request.method} {shape}"):
-            await _check(request, shape, *question)
+        method = "GET" if request.method == "HEAD" else request.method
+        if question := _question(f"{method} {shape}"):
+            has_body = method in ("POST", "PATCH")
+            body = await service_of(request).body(request) if has_body else Fields({})
+            await _check(request, body, shape, *question)
             if question[0] == "assistants" and not access_of(request).allows(ASSISTANT_METADATA):
                 if question[1] == "read":
                     raise HTTPException(404, "There is no such assistant.")
@@ -50,6 +67,25 @@ def authorized(route: Route) -> Route:
     return Route(route.path, checked, methods=route.methods)
 
 
+async def check_batched_run(request: Request, body: Fields) -> None:
+    """Judges it as if it had come alone."""
+    if (access := access_of(request)).user is not None:
+        access.thread_metadata = {}
+        await _check(request, body, "/runs/batch", "threads", "create_run")
+
+
+async def permitted(
+    request: Request, action: str, threads: Iterable[ThreadRecord]
+) -> list[ThreadRecord]:
+    """The threads that no filter hides. A refusal of any one is a 403."""
+    access, kept = access_of(request), []
+    for thread in threads:
+        value = {"thread_id": _as_id(thread.thread_id), "metadata": {}}
+        if matches(await access.ask("threads", action, value), thread.info.metadata):
+            kept.append(thread)
+    return kept
+
+
 def _question(call: str) -> tuple[str, str] | None:
     for pattern, question in _QUESTIONS:
         if re.fullmatch(pattern, call):
@@ -57,9 +93,8 @@ def _question(call: str) -> tuple[str, str] | None:
     raise HTTPException(403, "This is not served under an `auth`, whose handlers cannot judge it.")
 
 
-async def _check(request: Request, shape: str, resource: str, action: str) -> None:
+async def _check(request: Request, body: Fields, shape: str, resource: str, action: str) -> None:
     service, access = service_of(request), access_of(request)
-    body = await service.body(request) if request.method in ("POST", "PATCH") else Fields({})
     sent: Any = body.values
     if action == "create" and body.get("thread_id", str) is None:
         sent["thread_id"] = str(uuid4())
@@ -92,7 +127,7 @@ async def _check(request: Request, shape: str, resource: str, action: str) -> No
 
 
 def _thread_in(body: Fields, shape: str) -> str | None:
-    key = {"/threads": "thread_id", "/ag-ui/_": "threadId", "/ai-sdk/_": "id"}.get(shape)
+    key = _THREAD_KEYS.get(shape)
     return None if key is None else body.get(key, str)
 
 

@@ -22,6 +22,7 @@ from anabranch.server._http.guards import identity_of
 from anabranch.server._http.paced import JsonList
 from anabranch.server._log.interface import RunInfo
 from anabranch.server._privacy.tool_errors import FAILURE
+from anabranch.server._routes.authorization import check_batched_run, permitted
 from anabranch.server._routes.langgraph_common import (
     flag,
     ids_in,
@@ -65,6 +66,7 @@ async def create_batch(request: Request) -> Response:
     for body in await read_list(request, service.limits):
         if body.get("multitask_strategy", str) == "rollback":
             raise body.invalid("multitask_strategy", "cannot be rollback in a batch")
+        await check_batched_run(request, body)
         spec = await _checked(request, body, body.get("thread_id", str), streams=False)
         specs.append(replace(spec, outlives_client=True))
 
@@ -144,8 +146,10 @@ async def cancel_many(request: Request) -> Response:
     if thread_id is None:
         busy = await service.threads.index.keys(Search(owner or "", status="busy"))
         thread_ids = [owner_and_id(key)[1] async for key in busy]
-    for each in thread_ids if thread_id is None else [thread_id]:
-        thread = await service.threads.record(owner, each)
+    else:
+        thread_ids = [thread_id]
+    threads = [await service.threads.record(owner, each) for each in thread_ids]
+    for thread in await permitted(request, "update", threads):
         runs = [run for run in await service.runs.live(thread) if status in ("all", run.status)]
         chosen = [run.run_id for run in runs if not run_ids or run.run_id in run_ids]
         if chosen and rolls_back:

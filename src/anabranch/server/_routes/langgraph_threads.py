@@ -18,6 +18,7 @@ from anabranch.server._http.body import parse_json
 from anabranch.server._http.fields import Fields
 from anabranch.server._http.guards import identity_of
 from anabranch.server._http.paced import JsonList, Pace
+from anabranch.server._routes.authorization import permitted
 from anabranch.server._routes.langgraph_common import (
     checkpoint_id,
     flag,
@@ -89,10 +90,11 @@ async def prune(request: Request) -> Response:
         raise body.invalid("strategy", "keep_latest is not supported by this server")
     ids, pace = dict.fromkeys(ids_in(request, body, "thread_ids")), Pace()
     found = [await service.setup.threads.get(identity_of(request), each) for each in ids]
-    for record in filter(None, found):
+    records = await permitted(request, "delete", filter(None, found))
+    for record in records:
         await service.threads.delete(record)
         await pace.rest()
-    return json_response({"pruned_count": len(found) - found.count(None)})
+    return json_response({"pruned_count": len(records)})
 
 
 async def search(request: Request) -> Response:

@@ -8,6 +8,11 @@ from anabranch.server._errors import Conflict, Forbidden
 from anabranch.server._trust.messages import clients_calls, own_part
 
 ANSWERED = "The question was already answered, or the chat has moved on."
+_MID_TURN = (
+    "This checkpoint is not the start of a turn, and a run from it could repeat what the turn did. "
+    "Regenerate the first reply after the user's message, or edit that message. "
+    "Only the operator may run from here. See create_app(trusted=)."
+)
 
 
 def check_command(given: Any) -> None:
@@ -37,7 +42,7 @@ async def check_going_back(
         asked = any(task.interrupts for task in state.tasks)
         allowed = not asked and await _begins_a_turn(graph, state)
     if not allowed:
-        raise Forbidden.to("run from a checkpoint that is not the start of a turn")
+        raise Forbidden(_MID_TURN)
 
 
 def own_input(
