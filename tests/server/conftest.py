@@ -16,7 +16,7 @@ def node(require):
 
     def run(script, *arguments):
         done = subprocess.run(["node", NODE / script, *arguments], capture_output=True, text=True)
-        assert (done.returncode, done.stderr) == (0, "")
+        assert (done.returncode, done.stderr) == (0, ""), done.stderr
         return json.loads(done.stdout)
 
     return run

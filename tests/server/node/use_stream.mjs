@@ -1,29 +1,17 @@
 // Drives React's unmodified `useStream` as a chat page would. Arguments: the base URL.
 import { useStream } from "@langchain/langgraph-sdk/react";
-import { createElement, useEffect } from "react";
-import { create } from "react-test-renderer";
-
-globalThis.IS_REACT_NATIVE_TEST_ENVIRONMENT = true; // or the renderer prints that it is deprecated
+import { mount } from "./hook.mjs";
 
 let stream;
-let rendered = Promise.withResolvers();
-function Chat() {
-  const now = useStream({ apiUrl: process.argv[2], apiKey: null, assistantId: "chat", fetchStateHistory: true });
-  const { messages, history, interrupt } = now; // the hook fetches only what a render reads
-  useEffect(() => {
-    stream = now;
-    rendered.resolve([messages, history, interrupt]);
-    rendered = Promise.withResolvers();
-  });
-  return null;
-}
-
-async function until(holds) {
-  while (!stream || !holds()) {
-    if (stream?.error) throw stream.error;
-    await rendered.promise;
-  }
-}
+const page = mount(
+  () => {
+    const now = useStream({ apiUrl: process.argv[2], apiKey: null, assistantId: "chat", fetchStateHistory: true });
+    void [now.messages, now.history, now.interrupt]; // the hook fetches only what a render reads
+    return now;
+  },
+  (now) => (stream = now),
+);
+const { until } = page;
 const texts = () => stream.messages.map((message) => message.content);
 const say = (content) => ({ messages: [{ type: "human", content }], context: {} });
 async function settled(last) {
@@ -31,7 +19,6 @@ async function settled(last) {
   return texts();
 }
 
-const page = create(createElement(Chat));
 const seen = {};
 await until(() => true);
 stream.submit(say("a"));
@@ -59,6 +46,18 @@ await stream.stop();
 await until(() => !stream.isLoading);
 stream.submit(say("b"));
 seen.afterStop = await settled("B");
+
+stream.submit(say("weather"));
+await settled("Reply 1");
+const before = (message) => stream.getMessagesMetadata(message)?.firstSeenState?.parent_checkpoint;
+await until(() => before(stream.messages.at(-1)));
+const first = stream.messages[stream.messages.findLastIndex((m) => m.type === "human") + 1];
+const [midTurn, turn] = [before(stream.messages.at(-1)), before(first)];
+stream.submit(undefined, { checkpoint: turn });
+seen.regenerated = (await settled("Reply 2")).slice(-4);
+console.error = () => {}; // the hook logs the refusal
+stream.submit(undefined, { checkpoint: midTurn });
+seen.midTurn = await until(() => false).catch((error) => error.message);
 
 page.unmount();
 console.log(JSON.stringify(seen));
