@@ -28,7 +28,7 @@ from anabranch import (
 from anabranch.checkpoint import SqliteSaver
 from anabranch.history import IN_DOUBT
 from anabranch.integrations.langgraph import from_langgraph
-from anabranch.server import InMemoryLog, ServerLimits, create_app
+from anabranch.server import InMemoryLog, RunInfo, ServerLimits, create_app
 from anabranch.server._formats.entry_states import StatePacker, StateUnpacker
 from anabranch.server._formats.langgraph import MODES
 
@@ -276,6 +276,29 @@ async def test_a_node_that_may_repeat_does_and_its_cut_reply_is_marked(
     assert [c["name"] for c in chunks(joined) if c["type"] == "CUSTOM"] == ["reply-abandoned"]
     assert chunks(joined)[-1]["outcome"] == {"type": "success"}
     assert [m["type"] for m in state["values"]["messages"]] == ["human", "ai", "tool", "ai"]
+
+
+async def test_a_worker_that_is_lost_at_the_very_end_loses_no_event(workers, monkeypatch):
+    modes = ["messages-tuple", "values", "lifecycle", "tasks"]
+    async with client_of(create_app({"g": Agent().builder.compile()})) as http:
+        unbroken = await start(http, stream_mode=modes)
+    async with workers(Agent().builder.compile()) as site:
+        async with site.log.open(RunInfo("other", None, None, "g", "langgraph", True, 0)) as writer:
+            await writer.finish("success", ())
+        finish, lost = type(writer).finish, anyio.Event()
+
+        async def hand_over_instead(writer, status, entries):
+            monkeypatch.setattr(type(writer), "finish", finish)
+            await writer.hand_over()
+            lost.set()
+            raise ConnectionError("The worker is gone.")
+
+        monkeypatch.setattr(type(writer), "finish", hand_over_instead)
+        site.start(app := site.app())
+        await lost.wait()
+        await app.drain()
+        joined, _ = await site.finish()
+    assert shape(joined) == shape(unbroken)
 
 
 async def test_a_call_that_had_started_is_in_doubt(workers):

@@ -127,8 +127,7 @@ class Job:
     async def _get_ready(self, found: RunInfo | None) -> bool:
         """Whether there is an attempt to make. If not, the run has ended or been handed over."""
         if self.progress.ending is not None:
-            status, entry = self.progress.ending
-            await self._end(status, [entry])
+            await self._end(*self.progress.ending)
             return False
         if self.progress.started_at is None:
             self.began.set()
@@ -267,7 +266,7 @@ class Job:
 
     async def _store_end(self, status: RunStatus, entries: Sequence[str]) -> None:
         if entries:
-            await self._save(spec=carried_on(self.progress.spec), ending=(status, entries[-1]))
+            await self._save(spec=carried_on(self.progress.spec), ending=(status, entries))
         await record(self._setup, self.progress, status)
         spec = self.progress.spec
         if spec.key and self.progress.started_at:

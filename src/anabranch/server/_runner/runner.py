@@ -307,7 +307,9 @@ async def _restore_log(progress: Progress, writer: LogWriter, ticket: Ticket) ->
     """With the old entries gone, frames get new numbers, so that no old cursor seems to fit."""
     first = progress.logs * _NUMBERS_PER_LOG if progress.started_at else 0
     entries = progress.entries or [Opening(progress.spec.options, first).entry()]
-    progress = replace(progress, logs=progress.logs + 1, entries=())
+    # Of the last entries, only the ending itself can be read without those before.
+    ending = progress.ending and (progress.ending[0], progress.ending[1][-1:])
+    progress = replace(progress, logs=progress.logs + 1, entries=(), ending=ending)
     await ticket.save(progress)
     await writer.append(entries)
     return progress

@@ -35,8 +35,8 @@ class Progress:
     """How many event logs it has had."""
     entries: Sequence[str] = ()
     """Its events, at a hand-over from a log that ends with its process."""
-    ending: tuple[RunStatus, str] | None = None
-    """Its status and its last entry, once it has only those left to log."""
+    ending: tuple[RunStatus, Sequence[str]] | None = None
+    """Its status and its last entries, once it has only those left to log."""
 
 
 class Ticket:
