@@ -297,6 +297,23 @@ async def test_only_the_model_sees_a_tools_exception(engine, path):
 
 
 @pytest.mark.parametrize("path", CRASH)
+async def test_an_error_that_a_tool_returns_is_shown(path):
+    def refund():
+        """Declines."""
+        return anabranch.Message("tool", "Too late for a refund.", status="error")
+
+    asked = anabranch.Message("ai", tool_calls=[{"id": "c", "name": "refund", "args": {}}])
+    builder = anabranch.StateGraph(anabranch.MessagesState).add_node(anabranch.ToolNode([refund]))
+    builder.add_node("model", lambda _: {"messages": [asked]}).add_edge("model", "tools")
+    async with client(
+        create_app({"g": builder.add_edge(anabranch.START, "model").compile()})
+    ) as http:
+        for reply in (await http.post(path, json=CRASH[path]), await http.get("/threads/t/state")):
+            assert "Too late for a refund." in reply.text
+            assert "It failed on the server" not in reply.text
+
+
+@pytest.mark.parametrize("path", CRASH)
 async def test_a_tools_exception_is_hidden_wherever_its_message_is(path):
     class State(anabranch.MessagesState):
         kept: dict

@@ -37,8 +37,9 @@ class ToolCallContext:
     def finish(self, output: Any) -> None:
         self._end("tool-finished", output=output)
 
-    def fail(self, error: Exception) -> None:
-        self._end("tool-error", message=ErrorText.of(error), code="handled")
+    def fail(self, error: Exception, *, raised: bool) -> None:
+        origin = {} if raised else {"from_exception": False}
+        self._end("tool-error", message=ErrorText.of(error), code="handled", **origin)
 
     def cancel(self) -> None:
         text = ErrorText.of(self.task.graph.cancellation(), "The tool call was cancelled.")

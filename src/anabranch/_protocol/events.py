@@ -156,6 +156,8 @@ class ToolError(_OfCall):
     message: str
     code: NotRequired[str]
     """`cancelled`, or `handled` if the error became the call's result, so the graph goes on."""
+    from_exception: NotRequired[bool]
+    """False if the tool returned this error as its message."""
 
 
 type ToolPayload = ToolStarted | ToolDelta | ToolFinished | ToolError

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from anabranch._emitting.context import TaskContext
@@ -59,6 +60,9 @@ async def answer_once(setting: Setting, exchange: Exchange, ledger: Ledger | Non
         raise
     finally:
         current_call.reset(token)
+    if (message := answer.message).status == "error":  # returned, so a client may read it
+        marked = replace(message, metadata={"from_exception": False, **message.metadata})
+        answer = answer._replace(message=marked)
     return await _end(context, answer)
 
 
@@ -95,7 +99,8 @@ async def _end(context: ToolCallContext, answer: Answer, error: Exception | None
             )
     finally:
         if message.status == "error":
-            context.fail(ToolError(message.text) if error is None else error)
+            raised = message.metadata.get("from_exception") is not False
+            context.fail(ToolError(message.text) if error is None else error, raised=raised)
         else:
             context.finish(message)
     return answer

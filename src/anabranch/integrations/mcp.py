@@ -85,7 +85,8 @@ def _message(result: types.CallToolResult) -> Message:
     if data is not None and not any(isinstance(part, types.TextContent) for part in result.content):
         blocks.append({"type": "text", "text": json.dumps(data, ensure_ascii=False)})
     if result.is_error:
-        return Message("tool", blocks or "The tool failed.", status="error")
+        origin = {"from_exception": True}  # servers report their tools' exceptions so
+        return Message("tool", blocks or "The tool failed.", status="error", metadata=origin)
     kept = {"artifact": data, "files": files or None}
     return Message("tool", blocks, metadata={k: v for k, v in kept.items() if v is not None})
 

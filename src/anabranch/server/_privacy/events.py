@@ -62,7 +62,8 @@ class Privacy:
             kind = "checkpoints" if data["type"] == "checkpoint" else "tasks"
             return {**data, "payload": self._data(kind, data["payload"])}
         if method == "tools" and data["event"] == "tool-error":
-            return data if is_fixed(data["message"]) else _without_text(data)
+            is_public = is_fixed(data["message"]) or data.get("from_exception") is False
+            return data if is_public else _without_text(data)
         if method == "tools" and hasattr(output := data.get("output"), "goto"):
             # A tool's `Command` can write private keys, and send them to a node.
             return {**data, "output": Command(update=self.state(output.update))}

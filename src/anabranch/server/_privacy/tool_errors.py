@@ -26,7 +26,7 @@ class _WithoutToolErrors(Walker):
         if isinstance(value, Message):
             metadata = public_metadata(value.metadata)
             if value.status == "error" and not _is_decision(metadata):
-                if not is_fixed(value.content):
+                if not is_fixed(value.content) and metadata.get("from_exception") is not False:
                     value = self.edit(replace(value, content=FAILURE))
                 if "artifact" in metadata:
                     metadata = {**metadata, "artifact": None}
