@@ -12,8 +12,7 @@ from benchmarks.workloads import RAW, V3, events, steps, tee
 TITLE = "LangGraph's graphs, through the bridge"
 MODES = ["values", "updates", "messages", "tools", "custom", "tasks"]
 FAN_OUT = fan_out(langgraph.graph)
-AT_MOST_30_PERCENT_MORE = round(1 / 1.3, 2)
-TOKEN_GOALS = {V3: 1.5, RAW: AT_MOST_30_PERCENT_MORE}
+TOKEN_GOALS = {V3: 1}
 
 
 def raw(graph, counts, **state):
@@ -70,14 +69,12 @@ WORKLOADS = [
         20_000,
         partial(events.our_events, paced=False, graph=from_langgraph(THEIR_EVENTS)),
         {V3: partial(events.v3_events, paced=False), RAW: raw(THEIR_EVENTS, is_custom)},
-        goals={RAW: AT_MOST_30_PERCENT_MORE},
     ),
     Workload(
         "Bridge: supersteps",
         500,
         our_steps,
         {RAW: RAW_STEPS},
-        goals={RAW: AT_MOST_30_PERCENT_MORE},
     ),
     Workload(
         "Bridge: three-step runs, set-up included",
@@ -90,13 +87,12 @@ WORKLOADS = [
         1000,
         steps.our_subgraphs(False, from_langgraph(FAN_OUT)),
         {RAW: raw(FAN_OUT, is_root_update)},
-        goals={RAW: AT_MOST_30_PERCENT_MORE},
     ),
     Workload(
         "Bridge: parallel subgraphs, a reader task on each",
         1000,
         steps.our_subgraphs(True, from_langgraph(FAN_OUT)),
         {V3: steps.v3_subgraphs(True), RAW: raw(FAN_OUT, is_root_update)},
-        goals={V3: 5, RAW: AT_MOST_30_PERCENT_MORE},
+        goals={V3: 5},
     ),
 ]

@@ -67,7 +67,10 @@ async def in_memory(reply, size):
             await turn()
             yield data
 
-    yield "http://127.0.0.1", httpx2.MockTransport(lambda _: httpx2.Response(200, content=body()))
+    def respond(request):
+        return httpx2.Response(200, headers={"content-type": "text/event-stream"}, content=body())
+
+    yield "http://127.0.0.1", httpx2.MockTransport(respond)
 
 
 def workload(name, wire, sdk, reply, create, relay, size=5000, read=True):
