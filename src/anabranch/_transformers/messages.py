@@ -180,6 +180,8 @@ class MessagesTransformer(NativeTransformer):
             if self._channel.wanted and not metadata.get("hidden"):
                 self._open[key] = ChatModelStream(event)
                 self._channel.push(self._open[key])
+                if not self._channel.wanted:  # it was let go at once, so nobody can read it
+                    del self._open[key]
         elif (message := self._open.get(key)) is not None:
             message._events.push(payload)
             if payload["event"] == "content-block-delta":
