@@ -8,7 +8,7 @@ from anabranch._engine.add_messages import add_messages, removes_all
 from anabranch._engine.retry import RetryPolicy
 from anabranch._engine.schema import Reducer, Schema, fields_of
 from anabranch._engine.state import as_one_write, collision
-from anabranch._protocol.commands import END, Command, Send, overwrites
+from anabranch._protocol.commands import END, Command, Overwrite, Send, overwrites
 from anabranch._protocol.errors import CheckpointError, InvalidGraphError, InvalidUpdateError
 from anabranch._protocol.messages import Message
 from anabranch._protocol.snapshot import detach
@@ -110,6 +110,10 @@ class Blueprint:
             nothing,
             (),
         )
+
+    def keys_replaced_by(self, writes: Mapping[str, Any]) -> set[str]:
+        """The keys whose values these writes replace, and do not add to."""
+        return {k for k, v in writes.items() if k not in self.reducers or type(v) is Overwrite}
 
     def defers_to(self, node: str) -> bool:
         return node in self.nodes and self.nodes[node].defer

@@ -14,7 +14,7 @@ from anabranch._engine.schema import fields_of
 from anabranch._engine.sinks import Unwatched
 from anabranch._engine.snapshots import StateSnapshot
 from anabranch._engine.thread_steps import ThreadSteps
-from anabranch._protocol.commands import Overwrite, RunConfig
+from anabranch._protocol.commands import RunConfig
 from anabranch._protocol.errors import CheckpointError
 from anabranch._protocol.sink import Outcome
 from anabranch.checkpoint._codec import Codec
@@ -58,8 +58,7 @@ class Threads:
     async def update(
         self, config: RunConfig, values: Any, as_node: str | None, dependencies: Any
     ) -> RunConfig:
-        writes, reduced = (fields_of(values) or {}).items(), self._blueprint.reducers
-        replacing = {k for k, v in writes if k not in reduced or type(v) is Overwrite}
+        replacing = self._blueprint.keys_replaced_by(fields_of(values) or {})
         async with self._claimed(_unwatched(config, dependencies), replacing) as steps:
             return await steps.update(values, as_node)
 

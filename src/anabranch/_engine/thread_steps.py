@@ -183,6 +183,12 @@ class ThreadSteps(DurableSupersteps):
         pause.pauses_left = self._thread.pauses_left
         self._thread = self._journal.thread = pause
 
+    def _plan_beside(self, waiting: list[Task], done: list[Task]) -> list[Task]:
+        """The tasks that follow `done`, less the nodes that are among the `waiting` already."""
+        due = {task.node for task in waiting if task.send is None}
+        planned = self._plan(done, others_due=bool(waiting))
+        return [task for task in planned if task.send or task.node not in due]
+
     def _can_route_again(self, name: str | None) -> bool:
         blueprint = self._blueprint
         return (name == START or name in blueprint.nodes) and name not in blueprint.joins_after
@@ -211,12 +217,7 @@ class ThreadSteps(DurableSupersteps):
             self._state.values, writes, "the update", whole=bool(writes)
         )
         self._step += 1
-        due = {task.node for task in tasks if task.send is None}
-        tasks += [
-            task
-            for task in self._plan([added], others_due=bool(tasks))
-            if task.send or task.node not in due
-        ]
+        tasks += self._plan_beside(tasks, [added])
         source = "update" if values is not None or goto else "fork"
         returning = self._forking and self._thread.mid_step
         plan = self._last.plan if returning or not self._forking else None
@@ -232,8 +233,7 @@ class ThreadSteps(DurableSupersteps):
             step, _ = (journal := Journal(self._thread, path)).load()
             if keys := journal.log.unread.keys() & self._thread.replacing:
                 await journal.amend(step, {key: self._state.values[key] for key in keys})
-        reduced = self._blueprint.reducers
-        replaced = [k for k, v in writes.items() if k not in reduced or type(v) is Overwrite]
+        replaced = self._blueprint.keys_replaced_by(writes)
         await self._stored.give_way({key: self._state.values[key] for key in replaced})
         for task in tasks:
             if task.writes:
@@ -277,12 +277,7 @@ class ThreadSteps(DurableSupersteps):
             done = [task for task in tasks if task.writes is not None]
             waiting = [task for task in tasks if task.writes is None]
         self._apply(done)
-        due = {task.node for task in waiting if task.send is None}
-        planned = [
-            task
-            for task in self._plan(done, others_due=bool(waiting))
-            if task.send or task.node not in due
-        ]
+        planned = self._plan_beside(waiting, done)
         # After routing, as a router looks for the calls in the last message.
         for key, left in leftovers.items():
             self._state.values[key] = left.with_results(self._state.values[key])

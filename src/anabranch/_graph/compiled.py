@@ -1,8 +1,7 @@
 """`StateGraph`, and the compiled graph that users run."""
 
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from anabranch._engine.blueprint import Breakpoints
@@ -11,7 +10,7 @@ from anabranch._engine.execution import BlueprintGraph
 from anabranch._engine.snapshots import StateSnapshot
 from anabranch._graph.interface import NO_THREADS, Graph
 from anabranch._graph.outline import GraphOutline, outline_of
-from anabranch._graph.signatures import AnyState, BuiltinProjection, Context, Input
+from anabranch._graph.signatures import AnyState, BuiltinProjection, Context
 from anabranch._protocol.commands import RunConfig, merge_config
 from anabranch._protocol.errors import CheckpointError
 from anabranch._stream.transformer import TransformerFactory, check_factories
@@ -58,18 +57,8 @@ class CompiledGraph[StateT, ContextT = Any, InputT = Any, NameT = Any](
             return "none"
         return "memory" if isinstance(self.checkpointer, InMemorySaver) else "lasting"
 
-    def invoke(
-        self,
-        input: Input[InputT],
-        config: RunConfig | None = None,
-        *,
-        context: Context[ContextT] = None,
-        interrupt_before: Breakpoints = None,
-        interrupt_after: Breakpoints = None,
-    ) -> StateT:
-        """`ainvoke`, for sync code. A plain node that is alone in its step runs on this thread."""
-        graph = self.with_context(context).with_breakpoints(interrupt_before, interrupt_after)
-        return find_loop().wait_helping(partial(graph.ainvoke, input, config))
+    def _wait_for[T](self, run: Callable[[], Awaitable[T]]) -> T:
+        return find_loop().wait_helping(run)
 
     async def aget_state(self, config: RunConfig, *, subgraphs: bool = False) -> StateSnapshot:
         return await self._stored().state(merge_config(None, config), subgraphs=subgraphs)

@@ -118,9 +118,13 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
         interrupt_before: Breakpoints = None,
         interrupt_after: Breakpoints = None,
     ) -> StateT:
-        """`ainvoke`, for sync code."""
+        """`ainvoke`, for sync code. Our engine runs a plain node that is alone on this thread."""
         graph = self.with_context(context).with_breakpoints(interrupt_before, interrupt_after)
-        return run_sync(graph.ainvoke, input, config)
+        return self._wait_for(partial(graph.ainvoke, input, config))
+
+    def _wait_for[T](self, run: Callable[[], Awaitable[T]]) -> T:
+        """How `invoke` blocks. An engine that can put the caller's thread to work overrides it."""
+        return run_sync(run)
 
     def stream(
         self,

@@ -50,8 +50,7 @@ class RunContext[AsyncT, SyncT]:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        await self._mux.leave(error)
-        self._mux.raise_unseen(error)
+        await self._mux.__aexit__(kind, error, traceback)
 
     def __enter__(self) -> SyncT:
         self._enter_once()
