@@ -8,6 +8,7 @@ from trio.testing import MockClock
 
 from anabranch import (
     START,
+    ExternalGraph,
     InvalidGraphError,
     Limits,
     NodeTimeoutError,
@@ -51,7 +52,16 @@ async def chatter(state):
     return {"n": 5}
 
 
-@pytest.mark.parametrize("node", [chatter, only(chatter)], ids=["node", "subgraph"])
+class Chatter(ExternalGraph):
+    async def parts(self, input, config, modes):
+        for n in range(5):
+            await anyio.sleep(1)
+            yield {"type": "custom", "ns": (), "data": n}
+
+
+@pytest.mark.parametrize(
+    "node", [chatter, only(chatter), Chatter()], ids=["node", "subgraph", "another engine"]
+)
 @pytest.mark.parametrize("timeout", [4.5, 5.5])
 def test_only_the_nodes_own_time_counts(node, timeout):
     async def main():

@@ -10,6 +10,7 @@ from anabranch._engine.execution import calling_node, names_own_thread
 from anabranch._engine.schema import fields_of
 from anabranch._engine.sinks import Unwatched
 from anabranch._graph.interface import Graph
+from anabranch._protocol.deadline import demand
 from anabranch._protocol.errors import CheckpointError
 from anabranch._protocol.events import Namespace, StreamPart
 from anabranch._protocol.interrupts import INTERRUPT, as_output
@@ -140,6 +141,9 @@ class _Relay:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._sink, name)
+
+    def ready(self) -> Awaitable[None]:
+        return demand(self._sink)  # so that the wait is off a calling node's timeout
 
     def emit(self, method: str, data: Any, interrupts: tuple[Any, ...] | None = None) -> bool:
         if method == "messages" and data[0]["event"] == "message-start":
