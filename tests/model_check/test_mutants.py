@@ -7,6 +7,7 @@ import anyio
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 
+from anabranch import Limits
 from anabranch._engine import state
 from anabranch._stream import control
 from anabranch._stream.buffer import Buffer, Cursor
@@ -14,7 +15,7 @@ from anabranch._stream.channel import StreamChannel
 from anabranch._stream.flow import Flow
 from anabranch._stream.mux import StreamMux
 from anabranch._stream.scope import Scope
-from model_check.cases import cases
+from model_check.cases import Case, Node, cases
 from model_check.promises import check
 
 
@@ -84,7 +85,6 @@ def shares_snapshots(patch):
         (keeps_nothing, "promise 1"),
         (never_cuts_off, "promise 2"),
         (ignores_demand, "promise 3"),
-        (leaves_without_joining, "promise 4"),
         (skips_an_item_on_cancel, "promise (1 or )?5"),
         (calls_a_cancelled_run_complete, "promise 6"),
         (wraps_a_lone_error, "promise 7"),
@@ -119,3 +119,13 @@ def test_a_broken_promise_is_caught(mutate, promise, monkeypatch):
     caught = []
     with pytest.raises(AssertionError, match=promise):
         search()
+
+
+def test_leaving_without_joining_is_caught(monkeypatch):
+    # A search will not do. This mutant breaks later promises too, and which one shows first depends
+    # on the modules that are loaded, as Hypothesis draws on their constants.
+    leaves_without_joining(monkeypatch.setattr)
+    busy = Node(plain=False, actions=[("send", 1), ("turns", 40)])
+    case = Case([[busy]], [], Limits(), [("open", "custom", 1), ("take", 0, 1)], "break")
+    with pytest.raises(AssertionError, match="promise 4"):
+        anyio.run(check, case)
