@@ -5,27 +5,29 @@ from operator import attrgetter
 
 import httpx2
 import pytest
-from model_server import DROP, chat_chunk, chat_reply, event, frame, model_server
-from openai import OpenAI
-from support import chain
+from anyio import to_thread, wait_all_tasks_blocked
+from model_server import DROP, Hold, chat_chunk, chat_reply, event, frame, model_server
+from openai import AsyncOpenAI, OpenAI
+from support import chain, collect
 
-from anabranch import MessagesState
-from anabranch.integrations.openai import relay_sync
+from anabranch import Limits, MessagesState
+from anabranch.integrations.openai import relay, relay_sync
 
 pytestmark = pytest.mark.filterwarnings("ignore:Async generator .* was garbage collected")
 
 DONE = b"data: [DONE]\n\n"
+HEADERS = {"content-type": "text/event-stream"}
+URL = "http://127.0.0.1/v1"
 
 
 def relayed(chunks, prepare=lambda stream: stream):
-    headers = {"content-type": "text/event-stream"}
     transport = httpx2.MockTransport(
-        lambda _: httpx2.Response(200, headers=headers, content=chunks)
+        lambda _: httpx2.Response(200, headers=HEADERS, content=chunks)
     )
     http = httpx2.Client(transport=transport)
 
     def model(state):
-        with OpenAI(base_url="http://127.0.0.1/v1", api_key="none", http_client=http) as client:
+        with OpenAI(base_url=URL, api_key="none", http_client=http) as client:
             stream = client.chat.completions.create(model="m", messages=[], stream=True)
             return {"messages": [relay_sync(prepare(stream))]}
 
@@ -104,3 +106,63 @@ async def test_a_fault_raises_what_the_sdk_would(api, way, fault):
             await graph.ainvoke({"messages": ["Hi"]})
     facts = attrgetter("type", "value.args")
     assert facts(ours) == facts(theirs)
+
+
+def streamed(chunks, **options):
+    """A run whose async client has every chunk at hand, and so never waits for one."""
+
+    async def body():
+        for chunk in chunks:
+            yield chunk
+
+    async def model(state):
+        response = httpx2.Response(200, headers=HEADERS, content=body())
+        http = httpx2.AsyncClient(transport=httpx2.MockTransport(lambda _: response))
+        async with AsyncOpenAI(base_url=URL, api_key="none", http_client=http) as client:
+            stream = client.chat.completions.create(model="m", messages=[], stream=True)
+            return {"messages": [await relay(stream)]}
+
+    return chain(MessagesState, model=model).compile().stream_events({"messages": []}, **options)
+
+
+@pytest.mark.parametrize("size", [50, 1_000_000])
+async def test_a_burst_keeps_each_token_whole_and_in_order(size):
+    words = [*map(str, range(400)), "🌊" * 10_000, "end"]
+    body = b"".join(map(frame, chat_reply(*words)))
+    async with streamed(body[at : at + size] for at in range(0, len(body), size)) as run:
+        assert [token.text for token in await collect(run.tokens)] == words
+
+
+async def test_a_burst_waits_for_its_reader():
+    chunks = iter([frame(chat_chunk({"content": "a"}))] * 5000)
+    async with streamed(chunks, limits=Limits(read_ahead=10)) as run:
+        await anext(aiter(run.tokens))
+        await wait_all_tasks_blocked()
+        assert len(list(chunks)) > 4500
+
+
+@pytest.mark.parametrize(
+    ("last", "raised"),
+    [
+        (DONE, None),
+        ({"error": {"message": "Busy"}}, "APIError"),
+        ({"choices": [{"index": 1}]}, "ValueError"),
+    ],
+)
+async def test_a_stream_that_is_over_does_not_wait_for_its_server(apis, last, raised):
+    hold, text = Hold(), frame(chat_chunk({"content": "Hi"}))
+    with model_server([text + frame(last) + text, hold]) as url:
+        graph = chain(MessagesState, model=apis["chat"].node(url)).compile()
+        async with graph.stream_events({"messages": ["Hi"]}) as run:
+            message = await anext(aiter(run.messages))
+            if raised:
+                with pytest.raises(Exception) as caught:
+                    await run.output
+                assert caught.typename == raised
+            else:
+                await run.output
+            assert (str(message.text), message.status) == (
+                "Hi",
+                "failed" if raised else "completed",
+            )
+        assert await to_thread.run_sync(hold.closed.wait, 20)

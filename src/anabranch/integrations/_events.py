@@ -3,24 +3,32 @@
 An SDK spends most of a turn on making an object of each event, so this reads the bytes of its
 response instead. When the server reports an error, or the connection breaks, the SDK is handed
 just that to read, and so raises what it always would.
+
+An HTTP client hands over a burst one event at a time. Taking each through every layer in turn
+costs a third more than taking many through one layer after another, so an async stream's chunks
+are held while more are at hand. None is held across a wait, which is when readers run.
 """
 
 import json
 from codecs import BOM_UTF8
-from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
-from contextlib import aclosing, closing, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterator
+from contextlib import closing
+from types import coroutine
 from typing import Any
 
-from anyio import move_on_after
+from anyio import CancelScope, current_time
 from jiter import from_json
 
 type Event = dict[str, Any]
+type Take = Callable[[Any], None]
+type Ready = Callable[[], Awaitable[None]]
 
 DONE: Event = {"type": "[DONE]"}
 """Stands for the line with which Chat Completions ends a stream."""
 
 _SDK_STREAMS = ("openai", "anthropic")
 _SECONDS_TO_DRAIN = 0.1
+_BATCH_BYTES = 16 * 1024
 
 
 class _Framing:
@@ -96,8 +104,8 @@ def _parse(data: bytes) -> Event:
     return event if isinstance(event, dict) else {}
 
 
-def read(stream: Any) -> Generator[Event]:
-    """The events of a sync client's stream."""
+def read(stream: Any, take: Take) -> None:
+    """Give `take` each event of a sync client's stream."""
     if _has_unread_bytes(stream):
         framing = _Framing()
         with closing(stream.response.iter_bytes()) as chunks:
@@ -109,38 +117,106 @@ def read(stream: Any) -> Generator[Event]:
                 except Exception as error:
                     framing.fault = error
                 else:
-                    yield from framing.feed(chunk)
+                    for event in framing.feed(chunk):
+                        take(event)
         if framing.done:
             return
         stream.response.iter_bytes = framing.replay
-    yield from map(_as_dict, stream)
+    for made in stream:
+        take(_as_dict(made))
 
 
-async def aread(stream: Any) -> AsyncGenerator[Event]:
-    """The events of an async client's stream."""
+async def aread(stream: Any, take: Take, ready: Ready) -> None:
+    """Give `take` each event of an async client's stream. `ready` waits for its readers."""
     if _has_unread_bytes(stream):
         framing = _Framing()
-        async with aclosing(stream.response.aiter_bytes()) as chunks:
-            while not (framing.done or framing.fault):
-                try:
-                    chunk = await anext(chunks)
-                except StopAsyncIteration:
-                    return
-                except Exception as error:
-                    framing.fault = error
-                else:
-                    for event in framing.feed(chunk):
-                        yield event
-            if framing.done:
-                # A connection is used again only if its response was read to the end.
-                with move_on_after(_SECONDS_TO_DRAIN), suppress(Exception):
-                    async for _ in chunks:
-                        pass
-                return
+        await _Batches(framing, take, ready).read(stream.response)
+        if not framing.fault:
+            return
         stream.response.aiter_bytes = framing.areplay
     # `async for` would start one more generator, which closing the stream leaves open.
     while (made := await anext(stream, None)) is not None:
-        yield _as_dict(made)
+        take(_as_dict(made))
+        await ready()
+
+
+class _Batches:
+    """Holds a response's bytes until they fill a batch, or the task is about to wait."""
+
+    def __init__(self, framing: _Framing, take: Take, ready: Ready) -> None:
+        self._framing, self._take, self._ready = framing, take, ready
+        self._held = bytearray()
+        self._reading = CancelScope()
+        self._raised: BaseException | None = None
+        self._over = False
+
+    async def read(self, response: Any) -> None:
+        chunks = response.aiter_bytes()
+        try:
+            with self._reading:
+                await _before_each_wait(self._gather(chunks), self._flush)
+        finally:
+            with CancelScope(shield=True):
+                await chunks.aclose()
+        if self._raised is not None:
+            raise self._raised
+
+    async def _gather(self, chunks: AsyncIterator[bytes]) -> None:
+        held, broken = self._held, None
+        while not self._reading.cancel_called:
+            try:
+                chunk = await anext(chunks)
+            except StopAsyncIteration:
+                break
+            except Exception as error:
+                broken = error
+                break
+            await self._ready()
+            held += chunk
+            while len(held) >= _BATCH_BYTES:
+                self._flush()
+                await self._ready()
+        self._flush()
+        if not self._over:
+            self._framing.fault = broken
+
+    def _flush(self) -> None:
+        """This can run in the middle of the client's read, so it cancels that, and never raises."""
+        if not self._held:
+            return
+        batch = bytes(self._held[:_BATCH_BYTES])
+        del self._held[:_BATCH_BYTES]
+        if self._over:
+            return
+        framing, take = self._framing, self._take
+        try:
+            for event in framing.feed(batch):
+                take(event)
+        except BaseException as error:
+            self._raised = error
+        if self._raised is not None or framing.fault:
+            self._over = True
+            self._reading.cancel()
+        elif framing.done:  # a connection is used again only if its response was read to the end
+            self._over = True
+            self._reading.deadline = current_time() + _SECONDS_TO_DRAIN
+
+
+@coroutine
+def _before_each_wait(work: Coroutine[Any, Any, None], call: Callable[[], None]) -> Generator[Any]:
+    """Await `work`, and `call` whenever it is about to let other tasks run."""
+    resume: Callable[[Any], Any] = work.send
+    answer: Any = None
+    while True:
+        try:
+            wait = resume(answer)
+        except StopIteration:
+            return
+        call()
+        try:
+            resume, answer = work.send, (yield wait)
+        except BaseException as error:
+            resume, answer = work.throw, error
 
 
 def _has_unread_bytes(stream: Any) -> bool:

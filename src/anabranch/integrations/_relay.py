@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, closing
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from inspect import isawaitable, iscoroutine
 from typing import Any
 
@@ -70,34 +70,24 @@ async def drive(source: AsyncSource, decode: Callable[[Reply], Decoder], hidden:
     stream = await source if isawaitable(source) else source
     if not isinstance(stream, AbstractAsyncContextManager):
         raise _not_a_stream(stream)
-    events = aread(_beneath(stream, await stream.__aenter__()))
+    opened = await stream.__aenter__()
     try:
         async with stream_message(hidden=hidden) as reply:
             decoder = decode(reply)
-            async for event in events:
-                decoder.feed(event)
-                await reply.ready()
+            await aread(_beneath(stream, opened), decoder.feed, reply.ready)
             decoder.check_finished()
     finally:
         with CancelScope(shield=True):
-            try:
-                await stream.__aexit__(*sys.exc_info())
-            finally:
-                await events.aclose()
+            await stream.__aexit__(*sys.exc_info())
     return reply.message
 
 
 def drive_sync(source: SyncSource, decode: Callable[[Reply], Decoder], hidden: bool) -> Message:
     if not isinstance(source, AbstractContextManager):
         raise _not_a_stream(source)
-    with (
-        source as opened,
-        closing(read(_beneath(source, opened))) as events,
-        stream_message(hidden=hidden) as reply,
-    ):
+    with source as opened, stream_message(hidden=hidden) as reply:
         decoder = decode(reply)
-        for event in events:
-            decoder.feed(event)
+        read(_beneath(source, opened), decoder.feed)
         decoder.check_finished()
     return reply.message
 
