@@ -25,6 +25,7 @@ from anabranch.integrations.langgraph._copying import Threads
 from anabranch.integrations.langgraph._history import History
 from anabranch.integrations.langgraph._inputs import own_config, to_langgraph, with_originals
 from anabranch.integrations.langgraph._loop import call
+from anabranch.integrations.langgraph._origins import Origins
 from anabranch.integrations.langgraph._outline import outline_of
 from anabranch.integrations.langgraph._pump import Pump
 from anabranch.integrations.langgraph._returned import Returned
@@ -81,7 +82,7 @@ class LangGraphBridge(ExternalGraph[Any]):
 
     @property
     def tool_names(self) -> frozenset[str]:
-        return frozenset(_tool_names(self.graph))
+        return frozenset(tool for _, node in _tool_nodes(self.graph) for tool in node.tools_by_name)
 
     @property
     def input_keys(self) -> tuple[str, ...] | None:
@@ -109,8 +110,12 @@ class LangGraphBridge(ExternalGraph[Any]):
             if self.control is not None and self.storage != "none":
                 options["control"] = theirs = RunControl()
                 self.control.on_drain(theirs.request_drain)
+            origins = Origins(tool_nodes := dict(_tool_nodes(self.graph)))
+            config = with_handler(config, origins) if tool_nodes else config
             returned = Returned(self._graph, self.output_keys)
-            await Pump(self._graph, input, config, feeder, witness, returned, options).run()
+            await Pump(
+                self._graph, input, config, feeder, witness, returned, origins, options
+            ).run()
             if self.control is not None and witness.drained:
                 self.control.mark_drained()
                 ending = {"event": "interrupted", "namespace": []}
@@ -224,12 +229,12 @@ class LangGraphBridge(ExternalGraph[Any]):
         return self._graph.get_graph().draw_mermaid()
 
 
-def _tool_names(graph: Pregel[Any, Any, Any, Any]) -> Iterator[str]:
-    for node in graph.nodes.values():
+def _tool_nodes(graph: Pregel[Any, Any, Any, Any]) -> Iterator[tuple[str, ToolNode]]:
+    for name, node in graph.nodes.items():
         if isinstance(node.bound, ToolNode):
-            yield from node.bound.tools_by_name
+            yield name, node.bound
         elif isinstance(node.bound, Pregel):
-            yield from _tool_names(node.bound)
+            yield from _tool_nodes(node.bound)
 
 
 def _with_open_questions(state: StateSnapshot) -> StateSnapshot:

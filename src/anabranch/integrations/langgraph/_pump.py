@@ -13,6 +13,7 @@ from langgraph.pregel import Pregel
 from anabranch import PartFeeder, StreamPart
 from anabranch.integrations.langgraph._astream import astream
 from anabranch.integrations.langgraph._loop import Job, on_asyncio, on_loop
+from anabranch.integrations.langgraph._origins import Origins
 from anabranch.integrations.langgraph._returned import Returned
 from anabranch.integrations.langgraph._translator import Translator
 from anabranch.integrations.langgraph._watcher import Watcher
@@ -42,6 +43,7 @@ class Pump:
         feeder: PartFeeder,
         witness: Witness,
         returned: Returned,
+        origins: Origins,
         options: dict[str, Any],
     ) -> None:
         self._feeder, self._witness = feeder, witness
@@ -59,7 +61,7 @@ class Pump:
         )
         self._on_asyncio = on_asyncio()
         self._start_afresh()
-        self._translator = Translator(self, watcher, witness, returned, feeder.modes)
+        self._translator = Translator(self, watcher, witness, returned, origins, feeder.modes)
         self._job = Job(self._pump)
         self._news, self._resumed = asyncio.Event(), asyncio.Event()
         self._paused = self._ended = False

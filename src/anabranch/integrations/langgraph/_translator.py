@@ -6,6 +6,7 @@ from typing import Any
 from langchain_core.messages import AIMessageChunk, ToolMessage
 
 from anabranch import ExternalGraph, RunAborted, StreamPart
+from anabranch.integrations.langgraph._origins import Origins, is_deliberate
 from anabranch.integrations.langgraph._replies import Data, Replies
 from anabranch.integrations.langgraph._returned import Returned
 from anabranch.integrations.langgraph._subgraphs import Outlet, Subgraphs, error_text
@@ -22,6 +23,7 @@ class Translator:
         watcher: Watcher,
         witness: Witness,
         returned: Returned,
+        origins: Origins,
         modes: Collection[str],
     ) -> None:
         self._outlet = outlet
@@ -32,6 +34,7 @@ class Translator:
         self._replies = Replies(witness.heard, watcher)
         self._witness = witness
         self._returned = returned
+        self._origins = origins
         self._tool_calls: set[CallKey] = set()
         """Those started in this step of the root, whose message has not come yet."""
         self._starting = False
@@ -133,6 +136,8 @@ class Translator:
         if data["event"] == "tool-started":
             self._tool_calls.add(key)
             return {**snapshot(data), "task_id": self._watcher.tool_tasks.pop(key, None)}
+        if data["event"] == "tool-finished":
+            return {**data, "output": self._origins.marked(data["output"])}
         if data["event"] == "tool-error" and (error := self._watcher.tool_errors.pop(key, None)):
             return {**data, "message": error_text(error)}
         return data
@@ -148,9 +153,10 @@ class Translator:
             name, task_id = message.name or "", task_of(metadata)
             by_person = message.additional_kwargs.get("lc_source") == "hitl_interrupt_decision"
             code = {"code": "rejected"} if by_person else {}
+            origin = {"from_exception": False} if is_deliberate(message) else {}
             for event in (
                 {"event": "tool-started", "tool_name": name, "task_id": task_id},
-                {"event": "tool-error", "message": str(message.text), **code},
+                {"event": "tool-error", "message": str(message.text), **code, **origin},
             ):
                 data = {**event, "tool_call_id": call_id}
                 self._put({"type": "tools", "ns": namespace, "data": data})

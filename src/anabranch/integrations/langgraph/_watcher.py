@@ -63,6 +63,10 @@ def given_name(name: str | None) -> str | None:
     return None if name == "LangGraph" else name
 
 
+def is_node(tags: list[str] | None) -> bool:
+    return any(tag.startswith("graph:step:") for tag in tags or ())
+
+
 def task_of(metadata: Mapping[str, Any]) -> str:
     task_id: str = metadata.get("langgraph_checkpoint_ns", "").rpartition(":")[2]
     return task_id
@@ -124,7 +128,7 @@ class Watcher(BaseCallbackHandler):
         if parent is None:
             call.is_root = True
             return
-        if not (tags and metadata and any(tag.startswith("graph:step:") for tag in tags)):
+        if not (metadata and is_node(tags)):
             call.tool_call_id = parent.tool_call_id
             if metadata and (factories := _transformers_of_caller()):
                 call.transformers = factories

@@ -26,7 +26,7 @@ class _WithoutToolErrors(Walker):
         if isinstance(value, Message):
             metadata = public_metadata(value.metadata)
             if value.status == "error" and not _is_decision(metadata):
-                if not is_fixed(value.content) and metadata.get("from_exception") is not False:
+                if not is_fixed(value.content) and not _is_deliberate(metadata):
                     value = self.edit(replace(value, content=FAILURE))
                 if "artifact" in metadata:
                     metadata = {**metadata, "artifact": None}
@@ -38,7 +38,8 @@ class _WithoutToolErrors(Walker):
             return value
         fields = take_apart(value)
         if isinstance(fields, dict) and _is_tool_error(fields):
-            hidden = {"content": FAILURE, **({"artifact": None} if "artifact" in fields else {})}
+            hidden: dict[str, Any] = {} if _is_deliberate(fields) else {"content": FAILURE}
+            hidden |= {"artifact": None} if "artifact" in fields else {}
             return self.edit(rebuild(value, fields | hidden))
         return super().visit(value)
 
@@ -60,6 +61,12 @@ def _is_decision(fields: Mapping[Any, Any]) -> bool:
     """LangChain marks the result of a call that a person has rejected. No exception is in it."""
     more = fields.get("additional_kwargs")
     return isinstance(more, Mapping) and more.get("lc_source") == "hitl_interrupt_decision"
+
+
+def _is_deliberate(fields: Mapping[Any, Any]) -> bool:
+    """Whether it is marked as from no exception. LangChain's has that in `response_metadata`."""
+    places = fields, fields.get("response_metadata")
+    return any(isinstance(p, Mapping) and p.get("from_exception") is False for p in places)
 
 
 def public_metadata(metadata: Mapping[Any, Any]) -> Mapping[Any, Any]:
