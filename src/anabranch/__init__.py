@@ -76,7 +76,12 @@ from anabranch._stream.transformer import (
 from anabranch._sync.handles import SyncChatModelStream, SyncRun, SyncToolCallStream
 from anabranch._transformers.lifecycle import LifecycleTransformer
 from anabranch._transformers.message_views import MessageView
-from anabranch._transformers.messages import ChatModelStream, MessagesTransformer, ToolCallChunk
+from anabranch._transformers.messages import (
+    ChatModelStream,
+    MessagesTransformer,
+    Token,
+    ToolCallChunk,
+)
 from anabranch._transformers.modes import (
     CheckpointsTransformer,
     CustomTransformer,
@@ -86,7 +91,6 @@ from anabranch._transformers.modes import (
     ValuesTransformer,
 )
 from anabranch._transformers.run import Run, SubgraphTransformer
-from anabranch._transformers.tokens import Token
 from anabranch._transformers.tool_calls import ToolCallStream
 
 # Loaded on first use: they would slow every import.

@@ -3,7 +3,7 @@ import weakref
 import pytest
 from support import chain
 
-from anabranch import MessagesState, ToolNode, Tracker
+from anabranch import MessagesState, StreamTransformer, ToolNode, Tracker, project, redact
 from anabranch.testing import ScriptedModel, ScriptedReply, event
 
 
@@ -147,3 +147,51 @@ def test_what_has_ended_is_let_go():
     del span
     fed(tracker, graph("completed", "node:t"), tool("tool-finished"), task("t", result={}))
     assert not kept
+
+
+def at(timestamp, happening):
+    return {**happening, "params": {**happening["params"], "timestamp": timestamp}}
+
+
+def test_what_is_closed_ends_at_the_time_of_the_last_event_even_a_token():
+    tracker = Tracker()
+    fed(tracker, at(5, message("message-start")), at(9, message("content-block-delta")))
+    (_, span, _), _ = tracker.close("cancelled")
+    assert (span.started_at, span.ended_at) == (5, 9)
+
+
+async def source(*events):
+    for each in events:
+        yield {"type": each["method"], "ns": (), "data": each["params"]["data"]}
+
+
+def text(piece):
+    delta = {"type": "text-delta", "text": piece}
+    return message("content-block-delta", payload={"index": 0, "delta": delta})
+
+
+@pytest.mark.parametrize("status", ["completed", "interrupted"])
+async def test_handles_that_a_source_leaves_open_end_as_a_tracker_says(status):
+    events = message("message-start"), text("Hi"), tool("tool-started", tool_name="t")
+    async with project(source(graph("started"), *events, graph(status))) as run:
+        changes = fed(Tracker(), *[each async for each in run])
+        reply, call = await anext(aiter(run.messages)), await anext(aiter(run.tool_calls))
+    assert ends(changes)[:2] == [("message", reply.status), ("tool", call.status)]
+
+
+async def test_a_message_whose_start_was_dropped_is_still_redacted():
+    class DropsStarts(StreamTransformer):
+        before_builtins = True
+        routed_methods = ("messages",)
+
+        def init(self):
+            return {}
+
+        def process(self, event):
+            return event["params"]["data"][0]["event"] != "message-start"
+
+    events = message("message-start"), text("a sec"), text("ret, sec"), message("message-finish")
+    async with project(source(*events), [DropsStarts, redact("secret")]) as run:
+        payloads = [e["params"]["data"][0] async for e in run if e["method"] == "messages"]
+    assert "".join(p["delta"]["text"] for p in payloads[:-1]) == "a [REDACTED], sec"
+    assert payloads[-1]["event"] == "message-finish"

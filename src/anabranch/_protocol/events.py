@@ -211,6 +211,17 @@ def as_part(event: ProtocolEvent) -> StreamPart:
     return part
 
 
+def caller_of(namespace: Namespace) -> tuple[Namespace, str, str | None]:
+    """The graph, the node and the id of the task that a subgraph runs in.
+
+    Its last segment is `node:task_id`. A source may mark a task's second subgraph with one more
+    segment, a bare counter.
+    """
+    own = 2 if len(namespace) > 1 and namespace[-1].isdigit() else 1
+    node, _, rest = namespace[-own].partition(":")
+    return namespace[:-own], node, rest.partition(":")[0] or None
+
+
 def check_modes(modes: tuple[str, ...] | list[str], asked_by: str) -> None:
     for mode in modes:
         if mode not in STREAM_MODES:

@@ -35,7 +35,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from anabranch._protocol.events import Namespace, ProtocolEvent, Status
+from anabranch._protocol.events import Namespace, ProtocolEvent, Status, caller_of
 from anabranch._protocol.interrupts import INTERRUPT
 
 type Kind = Literal["graph", "task", "message", "tool"]
@@ -109,14 +109,14 @@ class Tracker:
         that the event only implies. An event about something that is not open changes nothing.
         """
         method, params = event["method"], event["params"]
-        data = params["data"]
+        data, self._now = params["data"], params["timestamp"]
         if method == "messages":
             data, metadata = data
             key = ("message", metadata.get("run_id"), *params["namespace"])
             if data["event"] not in ("message-start", "message-finish", "error"):
                 span = self._open.get(key)
                 return () if span is None else (("progress", span, data),)
-        namespace, self._now = tuple(params["namespace"]), params.get("timestamp", 0)
+        namespace = tuple(params["namespace"])
         if method == "messages":
             self._on_message(namespace, key, data, metadata)
         elif method == "tools":
@@ -133,6 +133,10 @@ class Tracker:
         """End all that is still open, the root last, when the events stop before the run's end."""
         self._end_graph(self.root, status, None, error)
         return self._take_changes()
+
+    def message(self, namespace: Sequence[str], run_id: str | None) -> Span | None:
+        """The open message whose metadata has that `run_id`, if there is one."""
+        return self._open.get(("message", run_id, *namespace))
 
     def graph_at(self, namespace: Sequence[str]) -> Span:
         """The open graph of that namespace, or else the nearest one around it."""
@@ -216,11 +220,8 @@ class Tracker:
     # Starts
 
     def _start_subgraph(self, namespace: Namespace, data: Any) -> None:
-        # A source may mark a task's second subgraph with one more segment, a bare counter.
-        own = 2 if len(namespace) > 1 and namespace[-1].isdigit() else 1
-        above = namespace[:-own]
-        node, _, rest = namespace[-own].partition(":")
-        parent = self._task_of(above, rest.partition(":")[0] or None, node)
+        above, node, task_id = caller_of(namespace)
+        parent = self._task_of(above, task_id, node)
         if cause := data.get("cause"):
             calls = self._groups.get((self.graph_at(above), "tool", cause.get("tool_call_id")), ())
             parent = min(calls, key=lambda call: call.parent is not parent, default=parent)

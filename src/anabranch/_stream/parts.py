@@ -4,7 +4,6 @@ Parts of type `lifecycle` announce subgraphs and their outcomes. Without them, a
 starts with its first part and ends with the task that its namespace names.
 """
 
-from collections import defaultdict
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any
@@ -12,11 +11,11 @@ from typing import Any
 from anyio import CancelScope, get_cancelled_exc_class
 
 from anabranch._protocol.errors import RunAborted, SourceError, exception_behind
-from anabranch._protocol.events import Namespace
+from anabranch._protocol.events import Namespace, caller_of, envelope
 from anabranch._protocol.interrupts import INTERRUPT
-from anabranch._protocol.messages import no_usage
 from anabranch._protocol.sink import Outcome, ScopeInfo, Sink
 from anabranch._protocol.snapshot import snapshot
+from anabranch._protocol.tracker import Tracker
 from anabranch._stream.payloads import (
     check_interrupts,
     check_lifecycle,
@@ -44,17 +43,6 @@ class _Graph:
         """By the id of the task that they end with, or "" if the source will announce the end."""
         self.state: Any = None
         self.interrupted = False
-        self._tool_names: dict[tuple[str, str | None], str] = {}
-
-    def named(self, data: Mapping[str, Any]) -> Mapping[str, Any]:
-        """A tools event with its `tool_name`, which a source need give only at the start."""
-        key, kind = (data["tool_call_id"], data.get("run_id")), data["event"]
-        name = data.get("tool_name") or self._tool_names.get(key, "")
-        if kind == "tool-started":
-            self._tool_names[key] = name
-        elif kind in ("tool-finished", "tool-error"):
-            self._tool_names.pop(key, None)
-        return data if data.get("tool_name") == name else {**data, "tool_name": name}
 
     def success(self) -> Outcome:
         return Outcome("interrupted" if self.interrupted else "completed", self.state)
@@ -70,7 +58,9 @@ class PartFeeder:
         self.ready = sink.ready
         self._root = _Graph(sink, (), None)
         self._open: dict[Namespace, _Graph] = {(): self._root}
-        self._replies: dict[Namespace, Replies] = defaultdict(partial(Replies, no_usage()))
+        self._tracker = Tracker()
+        """Of messages and calls alone, as one that a node left running outlasts its subgraph."""
+        self._replies = Replies(self._tracker)
         self._reported: Outcome | None = None
 
     @property
@@ -104,7 +94,7 @@ class PartFeeder:
             return True  # these take no credit, so a run of them would never wait
         graph = graph or self._start(namespace, {}, part.get("transformers"))
         if method == "messages":
-            self._replies[namespace].check(data)
+            self._replies.check(namespace, data)
         elif method == "values":
             interrupts = check_interrupts(part.get("interrupts"))
             graph.state = snapshot(data)
@@ -114,12 +104,18 @@ class PartFeeder:
             graph.interrupted |= INTERRUPT in data
         elif method == "tools":
             check_tool_event(data)
-            data = graph.named(data)
+            data = self._named(namespace, data)
         elif method == "tasks":
             check_task(data)
             if "result" in data:
                 self._task_ended(graph, data)
         return graph.sink.emit(method, data)
+
+    def _named(self, namespace: Namespace, data: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A tools event with its `tool_name`, which a source need give only at the start."""
+        changes = self._tracker.feed(envelope("tools", namespace, data, None))
+        name = data.get("tool_name") or (changes[-1][1].name if changes else "")
+        return data if data.get("tool_name") == name else {**data, "tool_name": name}
 
     def _set_time(self, timestamp: Any) -> None:
         if type(timestamp) is not int or not 0 <= timestamp < 2**53:
@@ -144,10 +140,8 @@ class PartFeeder:
     ) -> _Graph:
         if len(namespace) > _MAX_DEPTH or not all(type(segment) is str for segment in namespace):
             raise refusal(f"A namespace is up to {_MAX_DEPTH} strings", namespace)
-        # LangGraph marks the second call from one task with a bare counter: ("node:ID", "1").
-        own = 2 if len(namespace) > 1 and namespace[-1].isdigit() else 1
-        parent = self._open.get(namespace[:-own]) or self._start(namespace[:-own], {})
-        node, _, task_id = namespace[-own].partition(":")
+        above, node, task_id = caller_of(namespace)
+        parent = self._open.get(above) or self._start(above, {})
         info = ScopeInfo(
             namespace,
             data.get("graph_name") or node,
@@ -156,7 +150,7 @@ class PartFeeder:
             agent_name=data.get("agent_name"),
         )
         graph = self._open[namespace] = _Graph(parent.sink.open(info), namespace, parent)
-        graph.task_id = "" if data else task_id.partition(":")[0]
+        graph.task_id = "" if data else task_id or ""
         parent.children.setdefault(graph.task_id, {})[graph] = None
         return graph
 
@@ -193,9 +187,6 @@ class PartFeeder:
     def _end(self, graph: _Graph, outcome: Outcome) -> None:
         self._end_children(graph, outcome.error)
         del self._open[graph.namespace]
-        # A message can outlast its subgraph, as that of a model call left running does.
-        if (replies := self._replies.get(graph.namespace)) and not replies.open:
-            del self._replies[graph.namespace]
         if (parent := graph.parent) is not None:
             siblings = parent.children[graph.task_id]
             del siblings[graph]

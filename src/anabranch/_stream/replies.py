@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Any, get_args
 
 from anabranch._protocol.assembler import BLOCK_TYPES, DELTA_FIELDS
-from anabranch._protocol.messages import Role, Usage
+from anabranch._protocol.events import Namespace, envelope
+from anabranch._protocol.messages import Role, no_usage
+from anabranch._protocol.tracker import Tracker
 from anabranch._stream.payloads import TEXT, Fields, check_error, check_fields, refusal
 
 _METADATA: Fields = dict.fromkeys(("run_id", "task_id", "langgraph_node"), TEXT)
@@ -83,19 +85,20 @@ class _Blocks:
 
 
 class Replies:
-    """The open messages of one namespace, by `run_id`."""
+    """The check for one source. Its tracker knows what is open, and each span has its `_Blocks`."""
 
-    def __init__(self, usage_seen: Usage) -> None:
-        self.open: dict[str | None, _Blocks] = {}
-        self._usage_seen = usage_seen
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+        self._usage_seen = no_usage()
 
-    def check(self, data: Any) -> None:
+    def check(self, namespace: Namespace, data: Any) -> None:
         try:  # a token, which is nearly every part
             payload, metadata = data
             delta = payload["delta"]
             kind = delta["type"]
             if (
-                self.open[metadata["run_id"]].grows_by[payload["index"]] == kind
+                (span := self._tracker.message(namespace, metadata["run_id"]))
+                and span.attached.grows_by[payload["index"]] == kind
                 and type(delta[DELTA_FIELDS[kind]]) is str
                 and payload["event"] == "content-block-delta"
                 and "usage" not in payload
@@ -105,9 +108,9 @@ class Replies:
             pass
         if not isinstance(data, list | tuple) or len(data) != 2:
             raise refusal("The data of a messages part must be (payload, metadata)", data)
-        self._check_event(*data)
+        self._check_event(namespace, *data)
 
-    def _check_event(self, payload: Any, metadata: Any) -> None:
+    def _check_event(self, namespace: Namespace, payload: Any, metadata: Any) -> None:
         check_fields("The metadata of a messages part", metadata, _METADATA)
         check_fields("The payload of a messages part", payload, {"event": str})
         kind, run_id = payload["event"], metadata.get("run_id")
@@ -119,14 +122,17 @@ class Replies:
         if kind == "message-start":
             if payload.get("role", "ai") not in get_args(Role):
                 raise refusal(f"A role is one of {', '.join(get_args(Role))}", payload["role"])
-            self.open[run_id] = _Blocks()
-        elif run_id not in self.open:
+        elif self._tracker.message(namespace, run_id) is None:
             raise refusal(f"A {kind} event came with no open message of its 'run_id'", run_id)
-        elif kind in ("message-finish", "error"):
-            check_error(f"A {kind} event", payload, "message")
-            del self.open[run_id]
-        else:
-            self.open[run_id].follow(payload)
+        for phase, span, said in self._tracker.feed(
+            envelope("messages", namespace, (payload, metadata), None)
+        ):
+            if phase == "start":
+                span.attached = _Blocks()
+            elif phase == "progress":
+                span.attached.follow(payload)
+            elif said is not None:
+                check_error(f"A {kind} event", payload, "message")
 
 
 def _check_usage(usage: Any, seen: Any, depth: int) -> None:

@@ -18,9 +18,14 @@ from anabranch._stream.channel import Projection
 from anabranch._stream.promise import Promise
 from anabranch._stream.reader import Reader
 from anabranch._transformers.message_views import MessageView
-from anabranch._transformers.messages import ChatModelStream, Deltas, TextDeltas, ToolCallChunk
+from anabranch._transformers.messages import (
+    ChatModelStream,
+    Deltas,
+    TextDeltas,
+    Token,
+    ToolCallChunk,
+)
 from anabranch._transformers.run import Run
-from anabranch._transformers.tokens import Token
 from anabranch._transformers.tool_calls import ToolCallStream
 lazy from anabranch._sync.portal import find_loop
 

@@ -1,23 +1,32 @@
-"""`run.messages`: one handle per model reply of this scope."""
+"""`run.messages`, a handle for each reply of this scope, and `run.tokens`, of every depth."""
 
-from collections.abc import Callable, Generator, Mapping
-from typing import Any
+from collections.abc import Callable, Generator
+from functools import cache
+from typing import Any, NamedTuple, cast
 
 from anabranch._protocol.assembler import MessageAssembler
 from anabranch._protocol.blocks import Citation, FileBlock
-from anabranch._protocol.errors import SourceError, exception_behind
-from anabranch._protocol.events import MessageMetadata, MessagePayload, ProtocolEvent, Status
-from anabranch._protocol.messages import Message, ToolCall, Usage
+from anabranch._protocol.events import MessagePayload, MessageStart, Status
+from anabranch._protocol.messages import Message, Role, ToolCall, Usage
 from anabranch._protocol.structured import read_partial
+from anabranch._protocol.tracker import Span
 from anabranch._stream.channel import ReplayChannel, StreamChannel
 from anabranch._stream.promise import Promise
 from anabranch._stream.reader import Reader
-from anabranch._stream.transformer import Emitter
 from anabranch._transformers.message_views import Citations, Files, GrowingJson, MessageView
-from anabranch._transformers.modes import NativeTransformer
+from anabranch._transformers.spans import SpanTransformer
 
 _HANDLE_BYTES, _EVENT_BYTES = 3000, 400
 """What a handle and each of its events hold, beside the content."""
+
+
+class Token(NamedTuple):
+    """One piece of a reply's text, and where it comes from."""
+
+    text: str
+    message_id: str
+    node: str | None
+    namespace: list[str]
 
 
 class Deltas[DeltaT, WholeT](ReplayChannel[DeltaT]):
@@ -64,30 +73,29 @@ class ChatModelStream:
     Iterate it for its events, from `message-start` on. Await it for the whole `Message`.
     """
 
-    def __init__(self, event: ProtocolEvent) -> None:
-        payload, metadata = event["params"]["data"]
-        self.message_id: str = payload.get("id") or metadata.get("run_id")
-        self.node: str | None = metadata.get("langgraph_node")
-        self.namespace = [*event["params"]["namespace"]]
+    def __init__(self, span: Span, start: MessageStart) -> None:
+        self.message_id = cast("str", span.id)
+        self.node = span.name or None
+        self.namespace = [*span.namespace]
         self.status: Status = "started"
-        self._assembler = MessageAssembler(self.message_id, payload.get("role", "ai"))
-        self._task_id: str | None = metadata.get("task_id")
-        self._whole = whole = _Whole(self._assembler)
+        self._assembler = MessageAssembler(self.message_id, cast("Role", start.get("role", "ai")))
+        # The promises hold this and not the handle, so that no cycle keeps a reply alive.
+        self._whole = whole = cache(self._assembler.message)
         self._events: ReplayChannel[MessagePayload] = ReplayChannel()
-        self._events.push(payload)
-        self.text = TextDeltas(self._then(lambda: whole.message().text))
-        self.reasoning = TextDeltas(self._then(lambda: whole.message().reasoning))
+        self._events.push(start)
+        self.text = TextDeltas(self._then(lambda: whole().text))
+        self.reasoning = TextDeltas(self._then(lambda: whole().reasoning))
         self.tool_calls: Deltas[ToolCallChunk, list[ToolCall]] = Deltas(
-            self._then(lambda: whole.message().tool_calls)
+            self._then(lambda: whole().tool_calls)
         )
 
     @property
     def output(self) -> Promise[Message]:
-        return self._then(self._whole.message)
+        return self._then(self._whole)
 
     @property
     def usage(self) -> Promise[Usage | None]:
-        return self._then(lambda: self._whole.message().usage)
+        return self._then(lambda: self._whole().usage)
 
     @property
     def citations(self) -> MessageView[Citation]:
@@ -108,8 +116,7 @@ class ChatModelStream:
 
     def parse[T](self, schema: type[T], *, tool: str | None = None) -> Promise[T]:
         """Await it for what `Message.parse` gives, once the reply has ended."""
-        whole = self._whole
-        return self._then(lambda: whole.message().parse(schema, tool=tool))
+        return self._then(lambda: self._whole().parse(schema, tool=tool))
 
     def __aiter__(self) -> Reader[MessagePayload]:
         return aiter(self._events)
@@ -123,9 +130,15 @@ class ChatModelStream:
     def _then[WholeT](self, result: Callable[[], WholeT]) -> Promise[WholeT]:
         return Promise(self._events, result)
 
-    def _show(self, field: str | None, index: int, delta: Mapping[str, Any]) -> None:
-        """Push a delta other than text."""
-        if field == "reasoning":
+    def _take(self, payload: MessagePayload) -> None:
+        self._events.push(payload)
+        if payload["event"] != "content-block-delta":
+            self._assembler.mark(payload)
+            return
+        index, delta = payload["index"], payload["delta"]
+        if (field := self._assembler.add(index, delta)) == "text":
+            self.text.push(delta["text"])
+        elif field == "reasoning":
             self.reasoning.push(delta["reasoning"])
         elif field == "args":
             block = self._assembler.blocks[index]
@@ -140,85 +153,55 @@ class ChatModelStream:
             self.tool_calls.push(chunk)
 
 
-class _Whole:
-    """The finished message, assembled when it is first asked for."""
-
-    def __init__(self, assembler: MessageAssembler) -> None:
-        self._assembler = assembler
-        self._message: Message | None = None
-
-    def message(self) -> Message:
-        if self._message is None:
-            self._message = self._assembler.message()
-        return self._message
+type _Outlets = tuple[ChatModelStream | None, tuple[Any, ...] | None]
+"""A reply's handle, and the fields of its `Token`s but the text, if anyone can read them."""
 
 
-class MessagesTransformer(NativeTransformer):
-    """Builds `run.messages`: a `ChatModelStream` for each reply. Every run has it."""
+class MessagesTransformer(SpanTransformer):
+    """Builds `run.messages` and `run.tokens`. Every run has it."""
 
-    required_stream_modes = routed_methods = ("messages",)
-    routed_depth = 0
+    noun = "message"
+    required_stream_modes = ("messages",)
+    routed_methods = ("messages", "lifecycle")
 
     def init(self) -> dict[str, Any]:
-        self._channel: StreamChannel[ChatModelStream] = StreamChannel(
+        self._messages: StreamChannel[ChatModelStream] = StreamChannel(
             size_of=lambda _: _HANDLE_BYTES
         )
-        self._open: dict[str | None, ChatModelStream] = {}
-        return {"messages": self._channel}
+        self._tokens: StreamChannel[Token] = StreamChannel(
+            size_of=lambda token: 160 + len(token[0])
+        )
+        return {"messages": self._messages, "tokens": self._tokens}
 
-    def on_register(self, emitter: Emitter) -> None:
-        self._emitter = emitter
+    def start(self, span: Span, payload: MessageStart) -> _Outlets | None:
+        if span.metadata.get("hidden"):
+            return None
+        message = None
+        if span.namespace == self.scope and self._messages.wanted:
+            self._messages.push(message := ChatModelStream(span, payload))
+        origin = span.id, span.name or None, [*span.namespace]
+        # A handle that was let go at once has no reader.
+        return message if self._messages.wanted else None, origin if self._tokens.wanted else None
 
-    def process(self, event: ProtocolEvent) -> bool:
-        payload: MessagePayload
-        metadata: MessageMetadata
-        payload, metadata = event["params"]["data"]
-        key = metadata.get("run_id")
-        if payload["event"] == "message-start":
-            if key in self._open:
-                self._end(key, "failed", _unfinished())
-            if self._channel.wanted and not metadata.get("hidden"):
-                self._open[key] = ChatModelStream(event)
-                self._channel.push(self._open[key])
-                if not self._channel.wanted:  # it was let go at once, so nobody can read it
-                    del self._open[key]
-        elif (message := self._open.get(key)) is not None:
-            message._events.push(payload)
-            if payload["event"] == "content-block-delta":
-                index, delta = payload["index"], payload["delta"]
-                if (field := message._assembler.add(index, delta)) == "text":
-                    message.text.push(delta["text"])
-                else:
-                    message._show(field, index, delta)
-                return True
-            message._assembler.mark(payload)
-            if payload["event"] == "message-finish":
-                self._end(key, "completed")
-            elif payload["event"] == "error" and payload.get("code") == "interrupted":
-                self._end(key, "interrupted")
-            elif payload["event"] == "error":
-                status: Status = "cancelled" if payload.get("code") == "cancelled" else "failed"
-                self._end(key, status, exception_behind(payload.get("message")))
-        return True
+    def progress(self, attached: _Outlets, payload: MessagePayload) -> None:
+        message, origin = attached
+        if message is not None:
+            message._take(payload)
+        if origin and payload["event"] == "content-block-delta":
+            delta = payload["delta"]
+            if delta["type"] == "text-delta":
+                # Half the cost of Token(...).
+                self._tokens.push(tuple.__new__(Token, (delta["text"],) + origin))  # noqa: RUF005
 
-    def _end(self, key: str | None, status: Status, error: BaseException | None = None) -> None:
-        message = self._open.pop(key)
-        message.status = status
-        self._channel.count(message._assembler, size=_EVENT_BYTES * len(message._events.so_far))
+    def end(self, span: Span, payload: MessagePayload | None, error: BaseException | None) -> None:
+        if (message := span.attached[0]) is None:
+            return
+        if payload is not None:
+            message._take(payload)
+        message.status = span.status
+        self._messages.count(message._assembler, size=_EVENT_BYTES * len(message._events.so_far))
         for channel in (message.text, message.reasoning, message.tool_calls, message._events):
             if error is None:
                 channel.close()
             else:
-                self._emitter.cut_short(channel, error, message._task_id)
-
-    def finalize(self) -> None:
-        for key in list(self._open):
-            self._end(key, "failed", _unfinished())
-
-    def fail(self, err: BaseException) -> None:
-        for key in list(self._open):
-            self._end(key, "cancelled", err)
-
-
-def _unfinished() -> SourceError:
-    return SourceError("The source never finished this message.")
+                self._emitter.cut_short(channel, error, span.metadata.get("task_id"))

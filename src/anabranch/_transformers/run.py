@@ -7,14 +7,13 @@ from anabranch._stream.channel import Projection, StreamChannel
 from anabranch._stream.run import BaseRun
 from anabranch._stream.transformer import Emitter
 from anabranch._transformers.lifecycle import LifecycleTransformer
-from anabranch._transformers.messages import ChatModelStream, MessagesTransformer
+from anabranch._transformers.messages import ChatModelStream, MessagesTransformer, Token
 from anabranch._transformers.modes import (
     CustomTransformer,
     NativeTransformer,
     UpdatesTransformer,
     ValuesTransformer,
 )
-from anabranch._transformers.tokens import Token, TokensTransformer
 from anabranch._transformers.tool_calls import ToolCallStream, ToolCallTransformer
 
 
@@ -72,7 +71,6 @@ BUILTINS = (
     UpdatesTransformer,
     CustomTransformer,
     MessagesTransformer,
-    TokensTransformer,
     ToolCallTransformer,
     SubgraphTransformer,
     LifecycleTransformer,

@@ -3,11 +3,11 @@
 import re
 import unicodedata
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from anabranch._protocol.events import Namespace, ProtocolEvent
 from anabranch._stream.transformer import TransformerFactory
-from anabranch._transformers.rechunk import Pipe, Rechunker
+from anabranch._transformers.rechunk import Held, Pipe, Rechunker
 
 MAX_PIECE = 1000
 
@@ -53,22 +53,26 @@ class _Cutter:
         return pieces
 
 
-class Smooth(Rechunker):
+class Smooth(Rechunker[Held]):
     routed_methods = ("messages",)
 
     def __init__(self, scope: Namespace, border: re.Pattern[str]) -> None:
         super().__init__(scope)
         self._border = border
 
+    def hold(self, metadata: Any) -> Held:
+        return Held(metadata)
+
     def pipe_for(self, delta_type: str) -> Pipe | None:
         return _Cutter(self._border) if delta_type in ("text-delta", "reasoning-delta") else None
 
     def process(self, event: ProtocolEvent) -> bool:
-        payload, metadata = event["params"]["data"]
+        payload, held = event["params"]["data"][0], self.follow(event)
         if payload["event"] == "content-block-delta":
-            return self.rechunk(event)
+            return self.rechunk(event, held)
         if payload["event"] == "content-block-start":
             # Blocks may all finish at the end. The last word of one must not wait for that.
-            self.flush_message(metadata.get("run_id"))
-        self.flush_before(payload, metadata)
+            self.flush(held)
+        elif payload["event"] == "content-block-finish":
+            self.flush_block(held, payload["index"])
         return True

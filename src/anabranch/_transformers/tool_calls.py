@@ -3,13 +3,12 @@
 from collections.abc import Generator
 from typing import Any
 
-from anabranch._protocol.errors import SourceError, exception_behind
-from anabranch._protocol.events import ProtocolEvent, Status, ToolPayload, ToolStarted
+from anabranch._protocol.events import Status, ToolDelta, ToolStarted
+from anabranch._protocol.tracker import Span
 from anabranch._stream.channel import Projection, StreamChannel
 from anabranch._stream.promise import Promise
 from anabranch._stream.reader import Reader
-from anabranch._stream.transformer import Emitter
-from anabranch._transformers.modes import NativeTransformer
+from anabranch._transformers.spans import SpanTransformer
 
 
 class ToolCallStream:
@@ -44,79 +43,36 @@ class ToolCallStream:
         return f"<ToolCallStream {self.tool_call_id} of {self.name} {self.status}>"
 
 
-class ToolCallTransformer(NativeTransformer):
+class ToolCallTransformer(SpanTransformer):
+    noun = "tool call"
     required_stream_modes = ("tools",)
     routed_methods = ("tools", "lifecycle")
     routed_depth = 0
 
     def init(self) -> dict[str, Any]:
-        self._channel: StreamChannel[ToolCallStream] = StreamChannel(size_of=lambda _: 1000)
-        self._open: dict[tuple[str, str | None], ToolCallStream] = {}
-        return {"tool_calls": self._channel}
+        self._calls: StreamChannel[ToolCallStream] = StreamChannel(size_of=lambda _: 1000)
+        return {"tool_calls": self._calls}
 
-    def on_register(self, emitter: Emitter) -> None:
-        self._emitter = emitter
+    def start(self, span: Span, payload: ToolStarted) -> ToolCallStream | None:
+        if not self._calls.wanted:
+            return None
+        self._calls.push(call := ToolCallStream(payload))
+        self._calls.count(call.input)
+        return call
 
-    def process(self, event: ProtocolEvent) -> bool:
-        data = event["params"]["data"]
-        if event["method"] == "tools":
-            self._follow(data)
-        elif self._open and data["event"] == "interrupted":
-            self._end_all("interrupted")
-        return True
+    def progress(self, attached: ToolCallStream, payload: ToolDelta) -> None:
+        attached._deltas.push(payload.get("delta"))
 
-    def _follow(self, data: ToolPayload) -> None:
-        try:
-            _, key = data["event"], (data["tool_call_id"], data.get("run_id"))
-            call = self._open.get(key)
-        except TypeError, LookupError:
-            raise SourceError(
-                f"A tools event is a dict with 'event' and 'tool_call_id', not {data!r:.120}."
-            ) from None
-        if data["event"] == "tool-started":
-            if call is not None:
-                self._end(self._open.pop(key), "failed", _unfinished())
-            if self._channel.wanted:
-                self._open[key] = call = ToolCallStream(data)
-                self._channel.push(call)
-                self._channel.count(call.input)
-        elif call is None:
-            return
-        elif data["event"] == "tool-output-delta":
-            call._deltas.push(data.get("delta"))
-        elif data["event"] == "tool-finished":
-            call._output = data.get("output")
-            self._channel.count(call._output)
-            self._end(self._open.pop(key), "completed")
-        elif data["event"] == "tool-error":
-            code, error = data.get("code"), data.get("message") or "The tool failed."
-            status: Status = "cancelled" if code == "cancelled" else "failed"
-            self._end(self._open.pop(key), status, error, handled=code == "handled")
-
-    def _end(
-        self, call: ToolCallStream, status: Status, error: object = None, *, handled: bool = False
-    ) -> None:
-        call.status = status
-        if status == "failed":
-            call.error = error if isinstance(error, str) else str(error)
-        if error is None or handled:
+    def end(self, span: Span, payload: Any, error: BaseException | None) -> None:
+        call: ToolCallStream = span.attached
+        call.status, payload = span.status, payload or {}
+        call._output = payload.get("output")
+        self._calls.count(call._output)
+        if span.status == "failed":
+            text = payload.get("message") or error
+            call.error = text if isinstance(text, str) else str(text)
+        if error is None or payload.get("code") == "handled":
             call._deltas.close()
         else:
-            self._emitter.cut_short(call._deltas, exception_behind(error), call._task_id)
-        call._ended.close() if error is None else call._ended.fail(exception_behind(error))
-
-    def finalize(self) -> None:
-        if self._open:
-            self._end_all("failed", _unfinished())
-
-    def fail(self, err: BaseException) -> None:
-        self._end_all("cancelled", err)
-
-    def _end_all(self, status: Status, error: BaseException | None = None) -> None:
-        for call in self._open.values():
-            self._end(call, status, error)
-        self._open.clear()
-
-
-def _unfinished() -> SourceError:
-    return SourceError("The source never finished this tool call.")
+            self._emitter.cut_short(call._deltas, error, call._task_id)
+        call._ended.close() if error is None else call._ended.fail(error)

@@ -1,13 +1,12 @@
 """The transformer: which part of each event is streamed text, data, or the protocol's own."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from anabranch._protocol.assembler import DELTA_FIELDS
 from anabranch._protocol.events import Namespace, ProtocolEvent
-from anabranch._transformers.rechunk import Pipe, Rechunker, delta_payload
+from anabranch._transformers.rechunk import Held, Pipe, Rechunker, delta_payload
 from anabranch._transformers.redact import shapes
 from anabranch._transformers.redact.json_text import JsonPipe, redact_escaped
 from anabranch._transformers.redact.prose import Piece, Prose
@@ -20,11 +19,9 @@ _Call = tuple[tuple[str, Any], ...]
 
 
 @dataclass(slots=True)
-class _OpenMessage:
+class _OpenMessage(Held):
     given: Any = None
-    """The metadata that its last event came with."""
-    metadata: Any = None
-    """The same, redacted."""
+    """The metadata that its last event came with. `metadata` is the same, redacted."""
     prose: dict[str, Prose] = field(default_factory=dict)
     """By the type of its deltas."""
     finishes: dict[int, Any] = field(default_factory=dict)
@@ -33,15 +30,17 @@ class _OpenMessage:
     """The indexes of the blocks whose `data` is base64."""
 
 
-class Redact(Rechunker):
+class Redact(Rechunker[_OpenMessage]):
     def __init__(self, scope: Namespace, rules: Rules) -> None:
         super().__init__(scope)
         self._rules = rules
         self._tools: dict[_Call, dict[type, Any]] = {}
         """The pipes of each running call, by the type of its deltas."""
         self._in_state = Findings()
-        self._open: defaultdict[str | None, _OpenMessage] = defaultdict(_OpenMessage)
         self._failed = False
+
+    def hold(self, metadata: Any) -> _OpenMessage:
+        return _OpenMessage()
 
     def pipe_for(self, delta_type: str) -> Pipe:
         return JsonPipe(self._rules) if delta_type == "tool-call-delta" else TextPipe(self._rules)
@@ -59,8 +58,7 @@ class Redact(Rechunker):
     def _message(self, event: ProtocolEvent) -> bool:
         params = event["params"]
         payload, metadata = params["data"]
-        run_id, kind = metadata.get("run_id"), payload["event"]
-        message = self._open[run_id]
+        message, kind = self.follow(event), payload["event"]
         if message.given is not metadata:
             message.given = metadata
             message.metadata = self._walk().redact(metadata, shapes.MESSAGE_METADATA)
@@ -72,15 +70,13 @@ class Redact(Rechunker):
                 message.encoded.add(payload["index"])
             if self._start_with_text(event, message):
                 return False
-        self.flush_before(payload, message.metadata)
         if kind == "content-block-finish":
+            self.flush_block(message, payload["index"])
             for delta_type, prose in message.prose.items():
                 if payload["index"] in prose.blocks:
                     message.finishes[payload["index"]] = payload
                     self._send_prose(message, delta_type, prose.finish(payload["index"]))
                     return False
-        if kind in ("message-finish", "error"):
-            del self._open[run_id]
         params["data"] = self._payload(payload), message.metadata
         return True
 
@@ -96,7 +92,7 @@ class Redact(Rechunker):
             payload = self._walk().redact(payload, shape)
         event["params"]["data"] = payload, message.metadata
         if kind not in _PROSE:
-            return (name == "data" and index in message.encoded) or self.rechunk(event)
+            return (name == "data" and index in message.encoded) or self.rechunk(event, message)
         if kind not in message.prose:
             message.prose[kind] = Prose(self._rules)
         text = payload["delta"][name]
@@ -124,12 +120,16 @@ class Redact(Rechunker):
         return False
 
     def _end_prose_before(self, payload: Mapping[str, Any], message: _OpenMessage) -> None:
-        """Prose ends with its message, or when a block of another kind follows its finishes."""
-        ends_all = payload["event"] in ("message-start", "message-finish", "error")
+        """Prose ends when a block of another kind follows its finishes."""
         for kind, prose in list(message.prose.items()):
             is_more = payload.get("content", {}).get("type") == DELTA_FIELDS[kind]
-            if ends_all or (prose.latest in message.finishes and not is_more and prose.finished):
+            if prose.latest in message.finishes and not is_more and prose.finished:
                 self._end_prose(message, kind)
+
+    def flush(self, held: _OpenMessage) -> None:
+        for kind in list(held.prose):
+            self._end_prose(held, kind)
+        super().flush(held)
 
     def _end_prose(self, message: _OpenMessage, kind: str) -> None:
         self._send_prose(message, kind, message.prose[kind].flush(), final=True)
@@ -182,8 +182,5 @@ class Redact(Rechunker):
     def finalize(self) -> None:
         if not self._failed:  # or else a held tail may be half of a match that was never seen
             super().finalize()
-            for message in self._open.values():
-                for kind in list(message.prose):
-                    self._end_prose(message, kind)
             for call in list(self._tools):
                 self._flush_tool(call)

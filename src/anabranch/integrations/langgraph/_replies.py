@@ -42,10 +42,10 @@ class Replies:
     def __init__(self, heard: Callable[[str, Message], None], watcher: Watcher) -> None:
         self._heard = heard
         """Is told each reply as it ends, with the id of its task."""
-        self._open: dict[_Key, _OpenReply] = {}
+        self._writing: dict[str, dict[_Key, _OpenReply]] = {}
+        """The reply that each id's chunks are written to, by task."""
         self._latest: _OpenReply | None = None
         """The next chunk is nearly always its own."""
-        self._tasks: dict[str, dict[_Key, None]] = {}
         self._model_calls = watcher.model_calls
         self._counted: set[str | None] = set()
         """The ids of the replies whose usage has been given without them."""
@@ -68,7 +68,7 @@ class Replies:
         if not reply.reader.read(message):
             return reply.writer.take()
         reply.writer.finish()
-        self._forget(reply.key)
+        self._forget(reply)
         self._heard(reply.task_id, whole := reply.writer.message)
         if is_from_model(metadata):
             node = namespace, metadata.get("langgraph_node")
@@ -99,8 +99,9 @@ class Replies:
     ) -> _OpenReply | None:
         """The reply that this starts or adds to. None if it only repeats one that has ended."""
         key = (namespace, metadata.get("langgraph_checkpoint_ns"), message.id)
-        if key in self._open:
-            return self._open[key]
+        writing = self._writing.get(task_of(metadata), {})
+        if key in writing:
+            return writing[key]
         tasks = self._said.get((namespace, metadata.get("langgraph_node")), {})
         # A reply that was taken from an update comes with no task.
         said = tasks.get(task_of(metadata), ()) if key[1] else chain.from_iterable(tasks.values())
@@ -109,8 +110,7 @@ class Replies:
             repeats = any(_says_the_same(message, whole) for _, whole in said)
             return None if repeats else self._start(key, metadata)
         # All parts of one model call share one metadata object.
-        others = (self._open[other] for other in self._tasks.get(task_of(metadata), ()))
-        ours = [reply for reply in others if reply.source is metadata]
+        ours = [reply for reply in writing.values() if reply.source is metadata]
         if not isinstance(message, AIMessageChunk):
             if any(reply.nameless and reply.source is metadata for reply, _ in said):
                 return None
@@ -134,36 +134,36 @@ class Replies:
     ) -> list[tuple[Namespace, Data]]:
         """End what a task left open. LangGraph tells of a failed model call in no other way."""
         stopped = isinstance(error, RunAborted) or not isinstance(error, Exception)
-        return self._end(list(self._tasks.get(task_id, ())), error, stopped)
+        return self._end([task_id], error, stopped)
 
     def end_all(self, error: BaseException | None = None) -> list[tuple[Namespace, Data]]:
         """End what the run left open: as cancelled, if `error` stopped it."""
-        return self._end(list(self._open), error, stopped=True)
+        return self._end(list(self._writing), error, stopped=True)
 
     def _start(self, key: _Key, metadata: Mapping[str, Any]) -> _OpenReply:
         reply = _OpenReply(key, metadata)
         # LangChain names a reply itself until the provider does, which can be after its first
         # chunk. All chunks of one call share one metadata object.
-        for other in self._tasks.get(reply.task_id, ()) if not _is_stand_in(key) else ():
-            if _is_stand_in(other) and self._open[other].source is metadata:
-                reply = self._forget(other)
+        writing = self._writing.setdefault(reply.task_id, {})
+        for other in writing if not _is_stand_in(key) else ():
+            if _is_stand_in(other) and writing[other].source is metadata:
+                reply = writing.pop(other)
                 break
-        self._open[key], reply.key = reply, key
-        self._tasks.setdefault(reply.task_id, {})[key] = None
+        writing[key], reply.key = reply, key
         return reply
 
-    def _forget(self, key: _Key) -> _OpenReply:
-        reply, self._latest = self._open.pop(key), None
-        del self._tasks[reply.task_id][key]
-        if not self._tasks[reply.task_id]:
-            del self._tasks[reply.task_id]
-        return reply
+    def _forget(self, reply: _OpenReply) -> None:
+        writing, self._latest = self._writing[reply.task_id], None
+        del writing[reply.key]
+        if not writing:
+            del self._writing[reply.task_id]
 
     def _end(
-        self, keys: list[_Key], error: BaseException | None, stopped: bool
+        self, task_ids: list[str], error: BaseException | None, stopped: bool
     ) -> list[tuple[Namespace, Data]]:
         events: list[tuple[Namespace, Data]] = []
-        for reply in map(self._forget, keys):
+        for reply in [r for task_id in task_ids for r in self._writing.get(task_id, {}).values()]:
+            self._forget(reply)
             reply.reader.close()
             self._heard(reply.task_id, reply.writer.message)
             if error is None and not is_from_model(reply.source):

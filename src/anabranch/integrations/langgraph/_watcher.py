@@ -48,6 +48,8 @@ class _Call:
     name: str | None
     tool_call_id: str | None
     """The tool call that it runs in, within its own node."""
+    key: CallKey | None = None
+    """Set for a tool."""
     is_root: bool = False
     is_apart: bool = False
     """Whether it is, or runs in, a graph on a thread of its own."""
@@ -91,7 +93,6 @@ class Watcher(BaseCallbackHandler):
         """Those of a graph that has started, by its caller's task, in case it gets no note."""
         self.model_calls: dict[int, tuple[object, UUID]] = {}
         """Each call's metadata and run id, by the `id` of that metadata."""
-        self._tools: dict[UUID, CallKey] = {}
         self._calls: dict[UUID | None, _Call] = {}
         self._write: Callable[[Any], None] | None = None
 
@@ -163,8 +164,8 @@ class Watcher(BaseCallbackHandler):
     ) -> None:
         call_id, metadata = str(kwargs.get("tool_call_id") or run_id), kwargs.get("metadata") or {}
         parent = self._calls.get(kwargs.get("parent_run_id")) or _Call(None, None)
-        self._calls[run_id] = _Call(None, call_id, is_apart=parent.is_apart, task=this_task())
-        key = self._tools[run_id] = namespace_of(metadata), call_id
+        key = namespace_of(metadata), call_id
+        self._calls[run_id] = _Call(None, call_id, key, is_apart=parent.is_apart, task=this_task())
         if parent.is_apart:
             self.apart.add(key)
         else:
@@ -180,12 +181,10 @@ class Watcher(BaseCallbackHandler):
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **kwargs: Any) -> None:
         self._calls.pop(run_id, None)
-        self._tools.pop(run_id, None)
 
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
-        self._calls.pop(run_id, None)
-        if key := self._tools.pop(run_id, None):
-            self.tool_errors[key] = error
+        if (call := self._calls.pop(run_id, None)) and call.key:
+            self.tool_errors[call.key] = error
 
     def _end(self, run_id: UUID, error: BaseException | None) -> None:
         if (call := self._calls.pop(run_id, None)) and call.namespace and not call.is_apart:
