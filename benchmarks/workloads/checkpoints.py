@@ -145,7 +145,17 @@ async def talk(graph, library, turns, config=CONFIG):
     return state
 
 
-def late_turns(library, store, earlier):
+async def talk_streamed(graph, library, turns):
+    """Reads the tokens of each reply. LangGraph streams none for these, so it is no peer here."""
+    for _ in range(turns):
+        text = ""
+        async with graph.stream_events({"messages": [question()]}, CONFIG) as run:
+            async for message in run.messages:
+                text += "".join([token async for token in message.text])
+        assert len(text) == 1500
+
+
+def late_turns(library, store, earlier, talk=talk):
     """The earlier turns come in one input, as LangGraph would take minutes to play them."""
 
     async def contestant(size):
@@ -259,6 +269,13 @@ WORKLOADS = [
         },
         measure="own",
         goals={THEIRS: 8},
+    ),
+    Workload(
+        "CPU of a streamed turn after 200, in SQLite",
+        10,
+        late_turns(anabranch, our_file, 200, talk_streamed),
+        {"anabranch after 2,000": late_turns(anabranch, our_file, 2000, talk_streamed)},
+        measure="own",
     ),
     Workload(
         "Bytes stored for a turn, trimmed to 100 messages",

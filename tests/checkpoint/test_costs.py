@@ -189,13 +189,14 @@ def mixed():
     }
 
 
-async def test_edits_of_an_input_an_output_or_a_snapshot_stay_there():
-    def spoil(values):
-        values["messages"][0].blocks[0]["text"] = "spoilt"
-        rows, tags = values["rows"], values["messages"][0].metadata["tags"]
-        for part in tags, rows[0]["a"], rows[1].items, values["table"]["a"], values["other"].items:
-            part.append(1)
+def spoil(values):
+    values["messages"][0].blocks[0]["text"] = "spoilt"
+    rows, tags = values["rows"], values["messages"][0].metadata["tags"]
+    for part in tags, rows[0]["a"], rows[1].items, values["table"]["a"], values["other"].items:
+        part.append(1)
 
+
+async def test_edits_of_an_input_an_output_or_a_snapshot_stay_there():
     graph = chain(Mixed, keep=lambda state: None).compile(InMemorySaver())
     await graph.ainvoke(given := mixed(), T)
     spoil(given)
@@ -204,6 +205,23 @@ async def test_edits_of_an_input_an_output_or_a_snapshot_stay_there():
         spoil((await graph.aget_state(T)).values)
         spoil((await history(graph))[-1].values)
     assert await graph.ainvoke({}, T) == mixed() == (await graph.aget_state(T)).values
+
+
+@pytest.mark.parametrize("read_first", [False, True])
+async def test_an_edit_of_an_output_does_not_reach_a_later_run_under_way(read_first):
+    outputs = []
+
+    async def meanwhile(state):
+        if len(outputs) == 3:
+            assert not read_first or state == mixed()
+            for output in outputs:
+                spoil(output)
+            assert state == mixed()
+
+    graph = chain(Mixed, meanwhile=meanwhile).compile(saver := InMemorySaver())
+    for turn in mixed(), {}, {}, {}:
+        outputs.append(await graph.ainvoke(turn, T))
+    assert outputs[-1] == mixed() == (await graph.with_checkpointer(saver).aget_state(T)).values
 
 
 def pickled(message):

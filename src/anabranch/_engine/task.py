@@ -315,4 +315,4 @@ def mark_history(graph: GraphContext, values: Mapping[str, Any]) -> None:
     """Note that the messages in `values` are no replies of this run."""
     shown = graph.shown
     for value in values.values():
-        shown.update({m.id: True for m in messages_in(value) if m.id not in shown})
+        shown.update({m.id: True for m in messages_in(value) if m.role == "ai"} | shown)

@@ -146,7 +146,7 @@ class Message(Sealable):
             if given or (given is not None and blocks is not None):
                 made = with_view(made, view, checked_blocks(given, VIEWS[view]))
         put = object.__setattr__
-        put(self, "_open", None)
+        put(self, "_source", None)
         put(self, "role", _ROLES[role])
         put(self, "blocks", made)
         put(self, "id", new_id() if id is _NEW_ID else id)

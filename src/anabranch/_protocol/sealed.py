@@ -4,18 +4,23 @@ Until then nobody can have edited them. So a store can tell, without looking int
 a long chat, which few it must compare with what it holds.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from threading import RLock
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 _opening = RLock()
 
 
-class Sealable:
-    """A sealed instance has some slots unset, and `_open` to give their values by name."""
+class Source(Protocol):
+    def editable_parts(self) -> Mapping[str, Any]:
+        """New values, by name, for the slots that a sealed object has unset."""
 
-    __slots__ = ("_open",)
-    _open: Callable[[Any], Mapping[str, Any]] | None
+
+class Sealable:
+    """A sealed instance has some slots unset, and a `_source` for their values."""
+
+    __slots__ = ("_source",)
+    _source: Source | None
 
     def _weight(self) -> tuple[int, list[Any]]:
         """About its own bytes, and the values inside it that may be large."""
@@ -24,19 +29,21 @@ class Sealable:
     if not TYPE_CHECKING:  # which would take any misspelt name for an attribute
 
         def __getattr__(self, name):
+            if name == "_source":  # as in a copy, which is made of the fields alone
+                return None
             if name in type(self).__slots__:
                 unseal(self)
             return object.__getattribute__(self, name)
 
 
-def is_sealed(value: Sealable) -> bool:
-    return getattr(value, "_open", None) is not None
+def without_sealed(values: Iterable[Any]) -> list[Any]:
+    return [it for it in values if not isinstance(it, Sealable) or it._source is None]
 
 
 def unseal(value: Sealable) -> None:
     """Set all its slots, for code that reads them without attribute access."""
     with _opening:
-        if (open_parts := getattr(value, "_open", None)) is not None:
-            for name, part in open_parts(value).items():
+        if (source := value._source) is not None:
+            for name, part in source.editable_parts().items():
                 object.__setattr__(value, name, part)
-            object.__setattr__(value, "_open", None)
+            object.__setattr__(value, "_source", None)

@@ -20,7 +20,7 @@ from sys import getsizeof
 from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
-from anabranch._protocol.sealed import Sealable, is_sealed, unseal
+from anabranch._protocol.sealed import Sealable, unseal, without_sealed
 
 type Parts = dict[Any, Any] | list[Any]
 
@@ -222,9 +222,7 @@ class Scale:
             kind = type(part)
             if kind is str and len(part) < _SHORT:
                 size += _SMALL + len(part)
-            elif (kind is not str and kind in _SCALARS) or (
-                isinstance(part, Sealable) and is_sealed(part)
-            ):
+            elif kind is not str and kind in _SCALARS:
                 size += _SMALL
             elif entry := self._hold(part, depth, private):
                 holder.parts.append(entry)
@@ -235,14 +233,18 @@ def _contents(value: Any, private: bool) -> tuple[int, Iterable[Any], Iterable[A
     """A value's own bytes, its parts, and those in private attributes.
 
     Under a private attribute only plain data is followed: an object there, such as a client's
-    connection or a handle's run, leads to much that the value does not keep alive.
+    connection or a handle's run, leads to much that the value does not keep alive. Nor does a
+    sealed message keep its content alive: its store does.
     """
     try:
         if isinstance(value, (dict, frozendict)):
             return value.__sizeof__(), [*value, *value.values()], ()
         if isinstance(value, _COLLECTIONS):
-            return value.__sizeof__(), list(value), ()
-        if isinstance(value, Sealable) and not private:  # each turn weighs a whole chat
+            parts = without_sealed(value)  # in one pass, as each turn weighs a whole chat
+            return value.__sizeof__() + _SMALL * (len(value) - len(parts)), parts, ()
+        if isinstance(value, Sealable) and value._source is not None:
+            return _SMALL, (), ()
+        if isinstance(value, Sealable) and not private:
             return *value._weight(), ()
         stored = {} if private or type(value) is str else attributes(value)
         hidden = [stored.pop(name) for name in list(stored) if name.startswith("_")]

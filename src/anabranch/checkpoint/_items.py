@@ -4,15 +4,18 @@ An item is encoded once and decoded once. It keeps a private copy of its value, 
 value's strings. Comparing with that copy shows, far quicker than encoding would, whether anyone
 has edited the value in place, and copying it is quicker than decoding. A message is given out
 sealed, and needs neither the copy nor the comparison unless someone looks at its content.
+
+No object is given out twice, so nothing that one run or reader edits can reach another.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 from anabranch._protocol.errors import CheckpointError
 from anabranch._protocol.messages import Message
-from anabranch._protocol.sealed import is_sealed
+from anabranch._protocol.sealed import Sealable
 from anabranch.checkpoint._codec import Codec
 from anabranch.checkpoint._records import damaged
 
@@ -22,21 +25,27 @@ NOTHING: Any = sentinel("NOTHING")
 _ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
 _EDITABLE = ("blocks", "metadata", "usage")
 _MESSAGE_SLOTS = [vars(Message)[name] for name in Message.__slots__]
-_FIXED_SLOTS = [slot for slot in _MESSAGE_SLOTS if slot.__name__ not in _EDITABLE]
+_fixed_parts = attrgetter(
+    "role", "id", "name", "tool_call_id", "status", "finish_reason", "normalized_finish_reason"
+)
+
+
+class _Unfrozen(Sealable):
+    """Laid out as a `Message` is, to become one. Filling a frozen one takes ten times as long."""
+
+    __slots__ = Message.__slots__
 
 
 class Item:
-    __slots__ = ("fingerprint", "lent", "look", "private", "sealed", "text")
+    __slots__ = ("fingerprint", "fixed", "look", "private", "text")
 
     def __init__(self, text: str) -> None:
         self.text = text
         self.private: Any = NOTHING
         self.look: Any = NOTHING
         """The parts of `private` that can be edited."""
-        self.lent: Any = NOTHING
-        """The copy that runs are given, for as long as it is found unedited."""
-        self.sealed: Any = NOTHING
-        """The same, for a copy that cannot have been edited: an atom, or an unopened message."""
+        self.fixed: tuple[Any, ...] | None = None
+        """The other parts, if it is a message that can be given out sealed."""
         self.fingerprint: str | None = None
 
     def keep(self, value: Any, codec: Codec) -> Item:
@@ -50,48 +59,44 @@ class Item:
         is_message = type(private) is Message
         self.look = (private.blocks, private.metadata, private.usage) if is_message else private
         self.private = private
+        if is_message and _ATOMS.issuperset(map(type, fixed := _fixed_parts(private))):
+            self.fixed = fixed
 
-    def copy(self) -> Any:
-        """A value that nobody else has, or NOTHING if it must be decoded."""
-        private = self.private
-        if type(private) is not Message:
-            return _copy_data(private, _decoded)
-        message = object.__new__(Message)
-        for slot in _FIXED_SLOTS:
-            if type(part := slot.__get__(private)) not in _ATOMS:
-                return _copy(private, _decoded)
-            slot.__set__(message, part)
-        object.__setattr__(message, "_open", self._open)
-        return message
-
-    def _open(self, message: Message) -> dict[str, Any]:
-        if message is self.sealed:
-            self.sealed = NOTHING
+    def editable_parts(self) -> dict[str, Any]:
         return {name: _copy_data(getattr(self.private, name), _decoded) for name in _EDITABLE}
 
-    def lend(self, fresh: Any) -> None:
-        """Let later runs have a copy too. A message is theirs only while it stays sealed."""
-        if type(fresh) in _ATOMS or (type(fresh) is Message and is_sealed(fresh)):
-            self.sealed = fresh
-        elif type(fresh) is not Message:
-            self.lent = fresh
 
+def fresh_copies(items: Sequence[Item], codec: Codec) -> tuple[list[Any], list[int]]:
+    """The values of `items`, which nobody else has, and the places of those that were decoded.
 
-def fresh_copies(items: Sequence[Item], codec: Codec) -> list[Any]:
-    """The values of `items`, which nobody else has. Plain data is decoded only the first time."""
-    copies = [item.copy() for item in items]
-    if new := [at for at, value in enumerate(copies) if value is NOTHING]:
-        values = codec.loads(f"[{','.join([items[at].text for at in new])}]")
-        if len(values) != len(new):
-            raise damaged("an item is not one value")
-        for at, value in zip(new, values, strict=True):
-            try:
-                items[at]._keep(_copy(value, _refuse))
-            except _NotPlain:
-                copies[at] = value
-            else:
-                copies[at] = items[at].copy() if type(value) is Message else value
-    return copies
+    Messages and plain data are decoded only the first time.
+    """
+    copies, new = list[Any](), list[int]()
+    for item in items:  # each turn runs this over a whole chat
+        if (fixed := item.fixed) is not None:
+            it: Any = _Unfrozen()
+            (
+                it.role,
+                it.id,
+                it.name,
+                it.tool_call_id,
+                it.status,
+                it.finish_reason,
+                it.normalized_finish_reason,
+            ) = fixed
+            it._source = item
+            it.__class__ = Message
+        elif (it := _copy(item.private, _decoded)) is NOTHING:
+            new.append(len(copies))
+        copies.append(it)
+    values = codec.loads(f"[{','.join([items[at].text for at in new])}]") if new else []
+    if len(values) != len(new):
+        raise damaged("an item is not one value")
+    for at, value in zip(new, values, strict=True):
+        with suppress(_NotPlain):
+            items[at]._keep(_copy(value, _refuse))
+        copies[at] = fresh_copies([items[at]], codec)[0][0] if items[at].fixed else value
+    return copies, new
 
 
 def is_up_to_date(item: Item, value: Any, codec: Codec) -> bool:
@@ -105,18 +110,18 @@ def is_up_to_date(item: Item, value: Any, codec: Codec) -> bool:
 
 def edited(items: Sequence[Item], objects: Sequence[Any]) -> list[int]:
     """The places of the objects that may no longer be what their items hold."""
+    unsealed = [
+        at for at, it in enumerate(objects) if type(it) is not Message or it._source is None
+    ]
     try:
         return [
             at
-            for at, item in enumerate(items)
+            for at in unsealed
             if (it := objects[at]) is NOTHING
-            or (
-                it is not item.sealed
-                and item.look != ((it.blocks, it.metadata, it.usage) if type(it) is Message else it)
-            )
+            or items[at].look != ((it.blocks, it.metadata, it.usage) if type(it) is Message else it)
         ]
     except Exception:  # an edit has put in something that cannot be compared, such as an array
-        return [*range(len(items))]
+        return unsealed
 
 
 class _Encoded:

@@ -157,23 +157,10 @@ class Held(NamedTuple):
 
 
 def hold(stored: Value, codec: Codec) -> tuple[Any, Held]:
-    """A stored value for a run. The items of a list or dict are the objects that the last run had.
-
-    Only the holder of a thread's claim is lent them, and never one that has been edited.
-    """
+    """A stored value for a run, and what tells later whether the run has changed it."""
     kind, items, _ = stored
-    objects = [item.sealed for item in items]
-    unsealed, outdated = [at for at, it in enumerate(objects) if it is NOTHING], []
-    for at in unsealed:
-        objects[at] = items[at].lent
-    changed = edited([items[at] for at in unsealed], [objects[at] for at in unsealed])
-    places = [unsealed[at] for at in changed]
-    for at, fresh in zip(places, fresh_copies([items[at] for at in places], codec), strict=True):
-        objects[at] = fresh
-        if not is_up_to_date(items[at], fresh, codec):
-            outdated.append(at)
-        elif kind != "text":
-            items[at].lend(fresh)
+    objects, decoded = fresh_copies(items, codec)
+    outdated = [at for at in decoded if not is_up_to_date(items[at], objects[at], codec)]
     value = _join(kind, objects)
     for at in outdated:
         objects[at] = NOTHING
@@ -182,7 +169,7 @@ def hold(stored: Value, codec: Codec) -> tuple[Any, Held]:
 
 def copy_of(stored: Value, codec: Codec) -> Any:
     """A stored value for a reader, who shares no part of it that can be edited."""
-    return _join(stored.kind, fresh_copies(stored.items, codec))
+    return _join(stored.kind, fresh_copies(stored.items, codec)[0])
 
 
 def peek(stored: Value, codec: Codec) -> Any:
