@@ -58,7 +58,7 @@ from anabranch._protocol.events import (
     convert_to_protocol_event,
 )
 from anabranch._protocol.interrupts import Interrupt
-from anabranch._protocol.messages import Message, RemoveMessage, Usage
+from anabranch._protocol.messages import Message, RemoveMessage, Usage, add_usage
 from anabranch._protocol.tracker import Span, Tracker
 from anabranch._stream.channel import Projection, ReplayChannel, StreamChannel
 from anabranch._stream.limits import Limits
@@ -205,6 +205,7 @@ __all__ = [
     "ValuesTransformer",
     "Writes",
     "add_messages",
+    "add_usage",
     "convert_to_protocol_event",
     "get_runtime",
     "get_stream_writer",

@@ -11,7 +11,11 @@ from anyio.lowlevel import current_token
 
 
 class Signal:
-    """An event, and the loop that it belongs to."""
+    """An event, and the loop that it belongs to.
+
+    A task makes one, hands it to a thread, and awaits `signal.event.wait()`. The thread gives it
+    to `send`.
+    """
 
     __slots__ = ("event", "loop")
 

@@ -7,10 +7,11 @@ What a crash has cut, a reply or a tool call, is ended by the next worker, which
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from time import time_ns
 from typing import Any
 
-from anabranch import ProtocolEvent, RunControl, Span, Tracker
+from anabranch import ProtocolEvent, RunControl, Span, Tracker, add_usage
 from anabranch.recording import to_json
 from anabranch.server._errors import WORKER_LOST
 from anabranch.server._formats.encoder import Ending
@@ -54,7 +55,7 @@ class AttemptWriter(EntryWriter):
             elif phase == "end" and payload is not None:
                 self._open.discard(_identity(event))
                 if span.kind == "message":
-                    self._usage = _sum(self._usage, payload.get("usage") or {})
+                    add_usage(self._usage, payload.get("usage") or {})
 
     def encode(self, event: ProtocolEvent) -> Sequence[str]:
         method, params = event["method"], event["params"]
@@ -83,7 +84,8 @@ class AttemptWriter(EntryWriter):
 
     def end(self, ending: Ending) -> Sequence[str]:
         if self._usage:
-            usage: Any = _sum(self._usage, ending.usage or {})
+            usage: Any = deepcopy(self._usage)
+            add_usage(usage, ending.usage or {})
             ending = ending._replace(usage=usage)
         return [*(super().encode(self._last) if self._last else ()), *super().end(ending)]
 
@@ -129,14 +131,3 @@ def _end_of(span: Span, started: Any) -> ProtocolEvent:
     return new_event(
         "tools", namespace, now, {"event": "tool-error", **call, "code": code, "message": message}
     )
-
-
-def _sum(first: Any, second: Any) -> dict[str, Any]:
-    """Of two counts of tokens, with their details."""
-    total = dict(first)
-    for key, count in second.items():
-        if isinstance(count, dict):
-            total[key] = _sum(total.get(key, {}), count)
-        elif isinstance(count, int):
-            total[key] = total.get(key, 0) + count
-    return total

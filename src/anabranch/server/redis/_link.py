@@ -14,7 +14,7 @@ from redis import exceptions
 
 from anabranch.server.redis._address import Address, is_failover
 from anabranch.server.redis._errors import LogUnavailable
-from anabranch.server.redis._signal import Signal, send
+from anabranch.waking import Signal, send
 
 RETRY_AFTER = 0.05
 CLOSED = "The Redis log is closed."

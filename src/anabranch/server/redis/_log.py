@@ -12,10 +12,10 @@ from anabranch.server._log.interface import EventLog, Frames, FramesGone, LogWri
 from anabranch.server.redis._address import Address
 from anabranch.server.redis._errors import LogUnavailable
 from anabranch.server.redis._link import CLOSED, Call, Link
-from anabranch.server.redis._signal import Signal, send
 from anabranch.server.redis._tail import Tail, decode
 from anabranch.server.redis._watcher import Watcher
 from anabranch.server.redis._writer import Writer
+from anabranch.waking import Signal, send
 
 _TAIL_BYTES = _READ_BYTES = 2**16
 

@@ -7,7 +7,7 @@ from threading import Lock
 from typing import Any
 
 from anabranch.server._log.interface import Frames
-from anabranch.server.redis._signal import Signal
+from anabranch.waking import Signal
 
 
 def decode(entries: Sequence[Any], after: int) -> Frames | None:

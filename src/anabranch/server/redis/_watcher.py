@@ -14,8 +14,8 @@ from redis import exceptions
 from anabranch.server.redis._address import Address, is_failover
 from anabranch.server.redis._errors import LogUnavailable
 from anabranch.server.redis._link import CLOSED, RETRY_AFTER, Call, Link, to_bytes
-from anabranch.server.redis._signal import Signal, send
 from anabranch.server.redis._tail import Tail, decode
+from anabranch.waking import Signal, send
 
 _BLOCK_MS, _ENTRIES_PER_READ = 500, 64
 _AWAY = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.MasterDownError)

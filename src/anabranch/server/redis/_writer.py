@@ -12,8 +12,8 @@ from anabranch import ThreadBusy
 from anabranch.server._log.interface import BUSY, Frames, RunInfo, RunStatus, id_taken
 from anabranch.server.redis._errors import LogUnavailable, RunLost
 from anabranch.server.redis._link import Call, Link, to_json
-from anabranch.server.redis._signal import Signal, send
 from anabranch.server.redis._tail import Tail
+from anabranch.waking import Signal, send
 
 _DISOWNED = "Redis has lost some of its data, or went too long without this worker's heartbeat."
 
