@@ -173,6 +173,7 @@ def tangled():
             await reply.text("Left ")
             await anyio.to_thread.run_sync(GATES[state["messages"][0].id + "!"].wait, 20)
             await reply.text("side.")
+        return {"messages": [reply.message]}
 
     async def flaky(state):
         attempts.append(None)
@@ -182,6 +183,7 @@ def tangled():
                 await reply.tool_call('{"ci', id="half", name="weather")
                 raise ConnectionError("secret")
         GATES[state["messages"][0].id + "!"].set()
+        return {"messages": [reply.message]}
 
     builder = StateGraph(MessagesState).add_node(steady).add_edge(START, "steady")
     builder.add_node(flaky, retry_policy=RetryPolicy(initial_interval=0, jitter=False))

@@ -27,6 +27,8 @@ def play(node, url, thread):
     def play(graph, *actions):
         results = node("ag_ui.mjs", f"{url}/ag-ui/{graph}", thread, json.dumps(actions))
         assert "secret" not in json.dumps(results)
+        if {name for name, *_ in actions} <= {"say", "answer", "regenerate"} and graph != "tangled":
+            assert not any(of(result, "MESSAGES_SNAPSHOT") for result in results)
         return results
 
     return play
@@ -142,7 +144,7 @@ def test_a_failure(play, graph):
 
 def test_parallel_nodes_and_a_retry(play):
     (result,) = play("tangled", ["say", "a"])
-    assert sorted(said(result)) == ["Left side.", "Right.", "Right."]
+    assert sorted(said(result)) == ["Left side.", "Right."]
     assert [e["value"] for e in of(result, "CUSTOM")] == [{"messageId": "same"}]
     assert outcome(result) == {"type": "success"}
 

@@ -301,6 +301,56 @@ async def test_a_worker_that_is_lost_at_the_very_end_loses_no_event(workers, mon
     assert shape(joined) == shape(unbroken)
 
 
+async def test_after_a_lost_log_a_client_is_put_right_or_refused(workers):
+    agent, stale = Agent("answer", halts=2), {"last-event-id": "3"}
+    async with workers(agent.builder.compile()) as site:
+        await crash(site, agent)
+        run = f"/threads/t/runs/{(await site.log.latest('thread//t')).run_id}/stream"
+        site.log = site.options["log"] = SharedLog()
+        async with site.app().lifespan():
+            await agent.halted.acquire()
+        site.log = site.options["log"] = SharedLog()
+        async with (app := site.app()).lifespan(), client_of(app) as http:
+            joined = await http.get(run, headers=stale)
+            of_second_log = await http.get(run, headers={"last-event-id": "1000000003"})
+            refused = [
+                await http.get(f"/{f}/g/t/stream", headers=stale) for f in ("ag-ui", "ai-sdk")
+            ]
+            ag_ui = chunks(await http.get("/ag-ui/g/t/stream"))
+            state = (await http.get("/threads/t/state")).json()
+    frames = list(sse_frames(joined))
+    assert (frames[0][2], frames[1][1]["events_lost"]) == (2_000_000_001, True)
+    assert [data for event, data, _ in frames if event == "values"][-1] == state["values"]
+    assert of_second_log.text == joined.text
+    assert [response.status_code for response in refused] == [410, 410]
+    assert ag_ui[1]["name"] == "events-lost"
+    assert [m["content"] for m in ag_ui[-2]["messages"]] == ["Hi", "Let me", "Paid.", "Let me"]
+
+
+async def test_a_log_that_is_lost_at_the_very_end_still_gives_the_state(workers, monkeypatch):
+    lost = anyio.Event()
+
+    async def fail(writer, status, entries):
+        lost.set()
+        raise ConnectionError("The worker is gone.")
+
+    async with workers(Agent().builder.compile()) as site:
+        async with site.log.open(RunInfo("other", None, None, "g", "langgraph", True, 0)) as writer:
+            monkeypatch.setattr(type(writer), "finish", fail)
+        site.start(app := site.app())
+        await lost.wait()
+        await app.drain()
+        monkeypatch.undo()
+        run = f"/threads/t/runs/{(await site.log.latest('thread//t')).run_id}"
+        site.log = site.options["log"] = SharedLog()
+        async with (app := site.app()).lifespan(), client_of(app) as http:
+            joined = await http.get(f"{run}/stream", headers={"last-event-id": "3"})
+            output = (await http.get(f"{run}/join")).json()
+    assert [event for event, _ in shape(joined)] == ["metadata", "metadata", "values", "end"]
+    assert (outcome(joined), len(output["messages"])) == ("success", 4)
+    assert "SECRET" not in joined.text
+
+
 async def test_a_call_that_had_started_is_in_doubt(workers):
     agent = Agent("pay")
     async with workers(agent.builder.compile()) as site:

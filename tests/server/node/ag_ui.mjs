@@ -18,6 +18,8 @@ const post = (path) => fetch(path, { method: "POST", headers: { "content-type": 
 
 const actions = {
   say: (text) => (add(text), run()),
+  forge: (message) => (agent.addMessage(message), null),
+  load: () => ((agent = new HttpAgent({ url, threadId })), run()),
   attach: (parts) => actions.say(parts),
   move: (threadId) => ((agent = new HttpAgent({ url, threadId, initialMessages: agent.messages })), null),
   answer: (payload) => run({ resume: resume({ status: "resolved", payload }) }),

@@ -2,14 +2,20 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
-from anabranch import Message, StateSnapshot, add_messages
+from anabranch import Message, ProtocolEvent, StateSnapshot
 from anabranch.recording import to_json
+from anabranch.server._formats.ag_ui_messages import (
+    ClientChat,
+    Comparison,
+    Held,
+    media_part,
+    result_content,
+    wire_message,
+)
 from anabranch.server._formats.chat import ChatEncoder
-from anabranch.server._formats.chat_calls import Call, Ids
-from anabranch.server._formats.chat_files import is_file, mime_type_of, texts
+from anabranch.server._formats.chat_calls import Call
 from anabranch.server._formats.chat_steps import (
     BREAKPOINT,
     Block,
@@ -20,11 +26,8 @@ from anabranch.server._formats.chat_steps import (
     given,
     token_counts,
 )
-from anabranch.server._formats.encoder import Ending, frame
-from anabranch.server._formats.stored_messages import messages_in
+from anabranch.server._formats.encoder import EVENTS_LOST, Ending, frame
 from anabranch.server._privacy.tool_errors import FAILURE
-
-_SOURCES = {"base64": "data", "url": "url", "file_id": "file"}
 
 
 class AgUiEncoder(ChatEncoder):
@@ -79,7 +82,7 @@ class AgUiEncoder(ChatEncoder):
     def file_appeared(
         self, part_id: str, file: dict[str, Any], reply: ChatMessage
     ) -> Iterable[str]:
-        return [_activity(part_id, "file", _media_part(file), reply)]
+        return [_activity(part_id, "file", media_part(file), reply)]
 
     def call_appeared(self, call: Call) -> Iterator[str]:
         if not call.earlier:
@@ -90,12 +93,10 @@ class AgUiEncoder(ChatEncoder):
             yield _event("TOOL_CALL_END", call.subagent, toolCallId=call.id)
 
     def call_answered(self, call: Call, output: Any, *, failed: bool) -> Iterable[str]:
-        content = _result_content(output)
-        result = {
-            "messageId": self._ids.unique(f"{call.id}:result"),
-            "toolCallId": call.id,
-            "content": content,
-        }
+        return self._result(self._ids.unique(f"{call.id}:result"), call, output, failed)
+
+    def _result(self, message_id: str, call: Call, output: Any, failed: bool) -> Iterable[str]:
+        result = {"messageId": message_id, "toolCallId": call.id, "content": result_content(output)}
         if failed:  # the event has no field for it
             return [_event("TOOL_CALL_RESULT", call.subagent, **result, metadata={"failed": True})]
         return [_event("TOOL_CALL_RESULT", call.subagent, **result)]
@@ -134,47 +135,77 @@ class AgUiEncoder(ChatEncoder):
         return [_event("RUN_ERROR", None, message=message, code=error)]
 
 
-def thread_frames(thread_id: str, run_id: str, state: StateSnapshot) -> Iterator[str]:
+class ThreadEncoder(AgUiEncoder):
+    """For a graph that keeps the chat. It ends a run by putting the client's messages right.
+
+    `held` and `partial` are those of a `ClientChat`. Subagents' messages and the provider's own
+    calls are no messages of the thread, so they make no difference.
+    """
+
+    def __init__(
+        self,
+        thread_id: str,
+        run_id: str,
+        history: Sequence[Message] = (),
+        held: Iterable[Sequence[Any]] = (),
+        partial: bool = False,
+    ) -> None:
+        super().__init__(thread_id, run_id, history)
+        self._chat = ClientChat((Held(*item) for item in held), partial=partial)
+        self._is_unknown = self._has_suspended = False
+
+    def encode(self, event: ProtocolEvent) -> Iterator[str]:
+        self._is_unknown |= event["method"] == EVENTS_LOST
+        return super().encode(event)
+
+    def reply_ended(self, reply: ChatMessage) -> Iterator[str]:
+        if reply.subagent is None:
+            self._chat.add_reply(reply.id, "".join(reply.pieces), reply.calls)
+        return super().reply_ended(reply)
+
+    def call_appeared(self, call: Call) -> Iterator[str]:
+        if call.subagent is None and not call.earlier:
+            self._chat.add_reply(call.id, "", [call])  # the client makes a message for it
+        return super().call_appeared(call)
+
+    def _result(self, message_id: str, call: Call, output: Any, failed: bool) -> Iterable[str]:
+        if call.subagent is None and not call.by_provider:
+            self._chat.add_result(message_id, call.id, output)
+        return super()._result(message_id, call, output, failed)
+
+    def subagent_ended(self, subagent: Subagent, status: str) -> Iterable[str]:
+        self._has_suspended |= status == "interrupted"
+        return super().subagent_ended(subagent, status)
+
+    def run_ended(self, ending: Ending, questions: Sequence[Question]) -> Iterator[str]:
+        # The state lacks what an unfinished step has made, and a question may be about that.
+        paused = ending.status == "interrupted"
+        if (ending.status == "completed" or paused) and not (paused and self._has_suspended):
+            found = self._chat.compare(ending.output)
+            if found and (found.differs or self._is_unknown) and not (paused and found.is_ahead):
+                yield from _snapshots(found)
+        yield from super().run_ended(ending, questions)
+
+
+def thread_frames(
+    thread_id: str, run_id: str, state: StateSnapshot, held: Iterable[Held]
+) -> Iterator[str]:
     """A whole run that only shows a stored thread: its state, its chat and its open questions."""
-    chat = [*_with_wire_ids(add_messages([], messages_in(state.values)))]
-    encoder = AgUiEncoder(thread_id, run_id, chat)
+    found = ClientChat(held).compare({"messages": [], **state.values})
+    encoder = AgUiEncoder(thread_id, run_id, found.chat if found else ())
     yield from encoder.start()
     yield from encoder.state_changed({k: v for k, v in state.values.items() if k != "messages"})
-    yield _event("MESSAGES_SNAPSHOT", None, messages=[*map(_message, chat)])
+    yield from _snapshots(found) if found else ()
     status: Any = "interrupted" if state.interrupts else "completed"
     yield from encoder.end(Ending(status, interrupts=state.interrupts))
 
 
-def _with_wire_ids(chat: Sequence[Message]) -> Iterator[Message]:
-    """As a stream would have shown them: with no system messages, and no call's id used twice."""
-    ids, latest = Ids(), dict[str | None, str]()
-    for message in chat:
-        calls: Any = [{**call, "id": ids.unique(call["id"])} for call in message.tool_calls]
-        latest |= {old["id"]: new["id"] for old, new in zip(message.tool_calls, calls, strict=True)}
-        answered = latest.get(message.tool_call_id, message.tool_call_id)
-        if message.role != "system":
-            yield replace(message, tool_calls=calls, tool_call_id=answered)
-
-
-def _message(message: Message) -> dict[str, Any]:
-    if message.role == "ai":
-        calls = [
-            {
-                "id": call["id"],
-                "type": "function",
-                "function": {"name": call["name"], "arguments": to_json(call["args"])},
-            }
-            for call in message.tool_calls
-        ]
-        return given(id=message.id, role="assistant", content=message.text, toolCalls=calls or None)
-    has_files = any(map(is_file, message.blocks))
-    return given(
-        id=message.id,
-        role="user" if message.role == "human" else "tool",
-        content=_result_content(message.blocks) if has_files else message.text,
-        toolCallId=message.tool_call_id,
-        metadata={"failed": True} if message.status == "error" else None,
-    )
+def _snapshots(found: Comparison) -> Iterator[str]:
+    """A client puts the messages that are new to it last. So it first drops any that follow one."""
+    messages = [*map(wire_message, found.chat)]
+    if found.in_place < len(messages):
+        yield _event("MESSAGES_SNAPSHOT", None, messages=messages[: found.in_place])
+    yield _event("MESSAGES_SNAPSHOT", None, messages=messages)
 
 
 def _patch(before: dict[str, str], after: dict[str, str]) -> Iterator[dict[str, Any]]:
@@ -206,25 +237,6 @@ def _activity(part_id: str, kind: str, content: dict[str, Any], reply: ChatMessa
     """A reply is only text and calls. An activity is the message that holds anything else."""
     fields = {"activityType": kind, "content": {**content, "parentMessageId": reply.id}}
     return _event("ACTIVITY_SNAPSHOT", reply.subagent, messageId=part_id, **fields)
-
-
-def _media_part(file: dict[str, Any]) -> dict[str, Any]:
-    known = texts(file, *_SOURCES)
-    field = next(iter(known))
-    source = {"type": _SOURCES[field], "value": known[field], "mimeType": mime_type_of(file)}
-    kind = "document" if file["type"] == "file" else file["type"]
-    return given(type=kind, source=source, metadata=texts(file, "filename") or None)
-
-
-def _result_content(output: Any) -> Any:
-    if not (isinstance(output, list) and any(map(is_file, output))):
-        return as_text(output)
-    return [_media_part(item) if is_file(item) else _text_part(item) for item in output]
-
-
-def _text_part(item: Any) -> dict[str, Any]:
-    is_text = isinstance(item, dict) and item.get("type") == "text"
-    return {"type": "text", "text": as_text(item.get("text", "") if is_text else item)}
 
 
 def _interrupt(question: Question) -> dict[str, Any]:

@@ -39,6 +39,8 @@ class ChatMessage:
     blocks: dict[Any, Block] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
     has_text: bool = False
+    pieces: list[str] = field(default_factory=list)
+    """Of its text, as they were sent."""
     contents: dict[Any, dict[str, Any]] = field(default_factory=dict)
     """By index, the fields so far of each open block that does not stream in pieces."""
     newest: Any = None
@@ -60,6 +62,8 @@ class Block:
 
     def delta(self, piece: str) -> str:
         self.empty = False
+        if self.kind == "text":
+            self.reply.pieces.append(piece)
         return f"{self.delta_head}{to_json(piece)}}}"
 
 

@@ -6,6 +6,9 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from anabranch import ProtocolEvent, Usage
 from anabranch.recording import to_json
 
+EVENTS_LOST = "custom:events-lost"
+"""The method of the first event in a log that follows one which a crash has lost."""
+
 
 class Ending(NamedTuple):
     """How a run ended, as a client may know it."""
@@ -33,6 +36,8 @@ class Encoder:
     """Made once per run. It does no I/O, and sees only what the client may."""
 
     headers: ClassVar[Mapping[str, str]] = {}
+    restates = False
+    """Whether its frames repeat the whole state, which puts right a client that has missed some."""
 
     def start(self) -> Iterable[str]:
         return ()

@@ -5,7 +5,7 @@ from typing import Any
 from uuid import uuid4
 
 from anabranch import ProtocolEvent, Tracker
-from anabranch.server._formats.encoder import Encoder, Ending, frame
+from anabranch.server._formats.encoder import EVENTS_LOST, Encoder, Ending, frame
 from anabranch.server._formats.langgraph_json import wire_frame
 from anabranch.server._formats.langgraph_messages import ChunkFrames, NewResults
 from anabranch.server._formats.langgraph_modes import FlatFrames, WholeMessageFrames
@@ -48,6 +48,7 @@ class LangGraphEncoder(Encoder):
         if unknown := [mode for mode in modes if mode not in MODES]:
             raise ValueError(f"Unknown stream_mode {unknown[0]!r:.60}. Use: {', '.join(MODES)}.")
         self._modes = frozenset(modes)
+        self.restates = "values" in modes
         self._subgraphs = subgraphs
         self._run_id = run_id or str(uuid4())
         self._thread_id = thread_id
@@ -87,6 +88,8 @@ class LangGraphEncoder(Encoder):
                 elif payload is not None:
                     chunks = message.attached.last(payload)
             return chunks
+        if method == EVENTS_LOST:  # in any mode
+            return (frame({"run_id": self._run_id, "events_lost": True}, "metadata"),)
         results = self._results.of(method, data) if self._results else ()
         frames = [wire_frame(pair, "messages", namespace) for pair in results]
         if method not in _METHODS:  # a named channel, which this format has no event for

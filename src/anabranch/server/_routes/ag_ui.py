@@ -1,6 +1,7 @@
 """The endpoints for AG-UI's `HttpAgent`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -9,9 +10,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from anabranch import Message
-from anabranch.server._formats.ag_ui import AgUiEncoder, thread_frames
+from anabranch.server._formats.ag_ui import AgUiEncoder, ThreadEncoder, thread_frames
+from anabranch.server._formats.ag_ui_messages import held_of
 from anabranch.server._http.body import parse_json
 from anabranch.server._http.fields import Fields
+from anabranch.server._http.old_turns import was_shortened
 from anabranch.server._http.sse import HEADERS
 from anabranch.server._routes import chat_runs
 from anabranch.server._routes.chat_content import (
@@ -60,13 +63,20 @@ async def run(request: Request) -> Response:
         input=props.object("input").values,
         offered={**offered, **({"tools": tools} if tools else {})},
     )
-    options = {"thread_id": thread_id, "run_id": run_id, "history": [m for m, _ in history]}
+    held = held_of(own)
+    options = {
+        "thread_id": thread_id,
+        "run_id": run_id,
+        "history": [message for message, _ in history],
+        "held": held,
+        "partial": was_shortened(request),
+    }
     try:
         return await chat_runs.start(
-            request, turn, props, FORMAT, lambda o: AgUiEncoder(**o), options, ag_ui=front_end
+            request, turn, props, FORMAT, partial(_encoder, request), options, ag_ui=front_end
         )
     except NothingNew as reload:
-        frames = thread_frames(thread_id, run_id, reload.state)
+        frames = thread_frames(thread_id, run_id, reload.state, held)
         return Response("".join(f"{frame}\n\n" for frame in frames), headers=HEADERS)
 
 
@@ -75,7 +85,16 @@ async def join(request: Request) -> Response:
     if run is None or not run.logged:
         raise HTTPException(404, "This thread has no resumable run.")
     ids = {"thread_id": request.path_params["thread_id"], "run_id": run.run_id}
-    return await service_of(request).join(request, run, FORMAT, lambda o: AgUiEncoder(**o or ids))
+    return await service_of(request).join(
+        request, run, FORMAT, lambda o: _encoder(request, o or ids)
+    )
+
+
+def _encoder(request: Request, options: Mapping[str, Any]) -> AgUiEncoder:
+    graph = service_of(request).setup.graph(request.path_params["graph"])
+    if graph.storage != "none" and "messages" in graph.reduced_keys:
+        return ThreadEncoder(**options)
+    return AgUiEncoder(options["thread_id"], options["run_id"], options.get("history", ()))
 
 
 def _tool(tool: Fields) -> dict[str, Any]:

@@ -1,18 +1,25 @@
 """Decides how a run goes on, if it can, after its worker has gone in mid-attempt."""
 
 from dataclasses import replace
+from time import time_ns
 from typing import Any
 
 from anyio import sleep
 
 from anabranch import Command, Graph, ThreadBusy
 from anabranch.recording import to_json
+from anabranch.server._errors import WORKER_LOST
+from anabranch.server._formats.encoder import EVENTS_LOST
+from anabranch.server._formats.entries import EntryWriter, Opening, new_event
+from anabranch.server._log.interface import LogWriter
 from anabranch.server._runner.setup import Setup
+from anabranch.server._runner.shown import shown
 from anabranch.server._runner.spec import NO_ANSWER, RunSpec
 from anabranch.server._runner.states import load_state, place
-from anabranch.server._runner.tickets import Progress
+from anabranch.server._runner.tickets import Progress, Ticket
 
 _RETRY = 0.1
+_NUMBERS_PER_LOG = 10**9
 
 
 async def mark(graph: Graph[Any], key: str) -> str:
@@ -24,6 +31,37 @@ async def mark(graph: Graph[Any], key: str) -> str:
 
 def carried_on(spec: RunSpec) -> RunSpec:
     return replace(spec, input=None, checkpoint_id=None)
+
+
+async def restore_log(
+    setup: Setup, progress: Progress, writer: LogWriter, ticket: Ticket
+) -> Progress:
+    """Fill the new log of a run that the old one has lost, or has left in its ticket."""
+    entries = progress.entries or await _in_place_of_lost_entries(setup, progress)
+    # Of the last entries, only the ending itself can be read without those before.
+    ending = progress.ending and (progress.ending[0], progress.ending[1][-1:])
+    progress = replace(progress, logs=progress.logs + 1, entries=(), ending=ending)
+    await ticket.save(progress)  # first, so that no later log has these numbers
+    await writer.append(entries)
+    return progress
+
+
+async def _in_place_of_lost_entries(setup: Setup, progress: Progress) -> list[str]:
+    """Frames get numbers that no earlier log had, so that no old cursor seems to fit."""
+    spec, now = progress.spec, time_ns() // 1_000_000
+    if not progress.started_at:
+        return [Opening(spec.options).entry()]
+    writer, opening = EntryWriter(), Opening(spec.options, progress.logs * _NUMBERS_PER_LOG)
+    lost = new_event(EVENTS_LOST, [], now, {"reason": WORKER_LOST[0]})
+    entries = [opening.entry(), *writer.encode(lost)]
+    if progress.ending is not None:  # so no attempt will show the state
+        graph = setup.graph(spec.graph)
+        stored = await load_state(graph, spec.key or "")
+        state = await shown(graph, setup.transformers, stored, spec.thread_id or "")
+        values = new_event("values", [], now, state.values)
+        values["params"]["interrupts"] = state.interrupts
+        entries += writer.encode(values)
+    return entries
 
 
 async def next_attempt(setup: Setup, progress: Progress) -> RunSpec | None:

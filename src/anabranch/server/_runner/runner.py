@@ -13,7 +13,7 @@ from anabranch.server._formats.entries import Opening
 from anabranch.server._log.interface import LogWriter, RunInfo, RunStatus
 from anabranch.server._runner.inputs import admissible, prepare, record_thread
 from anabranch.server._runner.job import Job, record
-from anabranch.server._runner.recovery import next_attempt
+from anabranch.server._runner.recovery import next_attempt, restore_log
 from anabranch.server._runner.setup import Setup
 from anabranch.server._runner.spec import RunSpec
 from anabranch.server._runner.tickets import Progress, Ticket
@@ -24,7 +24,6 @@ _POLL, _SCAN, _RARE_SCAN = 0.2, 2, 30
 """Seconds between looks at the log's queue, and at the saver's: seldom if the log is shared."""
 _PATIENCE = 5
 """Seconds that runs get to let go of their threads, once the grace time is over."""
-_NUMBERS_PER_LOG = 10**9
 
 
 class Runner:
@@ -281,7 +280,7 @@ class Runner:
             else:
                 run = self._info(progress, "running" if progress.started_at else "pending")
                 writer = await logging.enter_async_context(setup.log.open(run))
-                progress = await _restore_log(progress, writer, ticket)
+                progress = await restore_log(setup, progress, writer, ticket)
             async with self._job(replace(progress, entries=()), writer, holding, ticket) as job:
                 job.in_request = False
                 if run.stopping:
@@ -301,18 +300,6 @@ class Runner:
                 await next_attempt(setup, replace(progress, crashes=setup.limits.max_attempts))
             if await setup.threads.get(run.owner, progress.spec.thread_id or ""):
                 await record(setup, progress, run.status)
-
-
-async def _restore_log(progress: Progress, writer: LogWriter, ticket: Ticket) -> Progress:
-    """With the old entries gone, frames get new numbers, so that no old cursor seems to fit."""
-    first = progress.logs * _NUMBERS_PER_LOG if progress.started_at else 0
-    entries = progress.entries or [Opening(progress.spec.options, first).entry()]
-    # Of the last entries, only the ending itself can be read without those before.
-    ending = progress.ending and (progress.ending[0], progress.ending[1][-1:])
-    progress = replace(progress, logs=progress.logs + 1, entries=(), ending=ending)
-    await ticket.save(progress)
-    await writer.append(entries)
-    return progress
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from anabranch.server._http.fields import Fields
 from anabranch.server._http.guards import identity_of
 from anabranch.server._log.interface import FramesGone, RunInfo
 from anabranch.server._runner.runner import Runner
+from anabranch.server._runner.shown import shown
 from anabranch.server._runner.spec import RunSpec
 from anabranch.server._runner.states import load_state, place
 from anabranch.server._runner.threads import ThreadInfo, ThreadRecord, state_key
@@ -26,7 +27,6 @@ from anabranch.server._service.access import access_of
 from anabranch.server._service.configs import safe_config
 from anabranch.server._service.runs import NO_RUN, Runs
 from anabranch.server._service.search import ran_on
-from anabranch.server._service.states import shown
 from anabranch.server._service.threads import Threads
 from anabranch.server._streaming.joining import Follower, JoinResponse
 from anabranch.server._streaming.starting import StartResponse

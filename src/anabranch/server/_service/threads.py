@@ -16,10 +16,10 @@ from anabranch.server._log.interface import BUSY
 from anabranch.server._runner.inputs import check_input, check_values
 from anabranch.server._runner.pump import MISFITS
 from anabranch.server._runner.setup import Setup
+from anabranch.server._runner.shown import shown
 from anabranch.server._runner.states import load_state, place, time_of
 from anabranch.server._runner.threads import ThreadRecord, labels_of, passing_over, state_key
 from anabranch.server._service.search import Index, Standing
-from anabranch.server._service.states import shown
 
 type Test = Callable[[Standing], Awaitable[bool]]
 

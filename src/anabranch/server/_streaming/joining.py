@@ -36,13 +36,18 @@ class Follower:
         self._ready: list[str] = []
         self._number = 0
         """Of the frame before those that are ready."""
+        self._first = 0
         self._read_all = self._ended = False
 
     async def skip_to(self, cursor: int) -> None:
-        """Pass over the frames that the client has. Raises `FramesGone` if it has others."""
+        """Pass over the frames that the client has. Raises `FramesGone` if it has others.
+
+        A client of a log that a crash has lost starts on this one, if that will put it right.
+        """
         while self._number + len(self._ready) < cursor and await self._make_more(wait=False):
             self._number, self._ready = self._skipping(cursor)
-        if cursor and self._number != cursor:
+        starts_again = cursor < self._first and self.encoder.restates
+        if cursor and self._number != cursor and not starts_again:
             raise FramesGone(f"The log of this run does not have the events after {cursor}.")
 
     def _skipping(self, cursor: int) -> tuple[int, list[str]]:
@@ -94,7 +99,8 @@ class Follower:
             if isinstance(item, dict):
                 frames = encoder.encode(item)
             elif isinstance(item, Opening):
-                self._number, frames = item.first, encoder.start()
+                self._number = self._first = item.first
+                frames = encoder.start()
             elif isinstance(item, Ending):
                 self._ended, frames = True, encoder.end(item)
             for frame in frames:
