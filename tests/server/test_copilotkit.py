@@ -1,4 +1,4 @@
-"""CopilotKit's runtime. It is too large for CI to install, so this skips there as well."""
+"""CopilotKit's runtime. It has a folder of its own, as it is large."""
 
 from pathlib import Path
 
@@ -9,14 +9,12 @@ from serving import serving
 from anabranch.server import create_app
 
 FOLDER = Path(__file__).with_name("copilotkit")
-pytestmark = pytest.mark.skipif(
-    not (FOLDER / "node_modules").is_dir(),
-    reason="CopilotKit is missing: run `npm install` in tests/server/copilotkit.",
-)
 
 
 @pytest.mark.parametrize("engine", ["ours", "bridged"])
-def test_a_front_end_tool_and_context(engine, node, monkeypatch):
+def test_a_front_end_tool_and_context(engine, node, require, monkeypatch):
+    missing = "CopilotKit is missing: run `npm install` in tests/server/copilotkit."
+    require((FOLDER / "node_modules").is_dir(), missing)
     monkeypatch.setenv("COPILOTKIT_TELEMETRY_DISABLED", "true")
     monkeypatch.setenv("DO_NOT_TRACK", "1")
 
