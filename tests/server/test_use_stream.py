@@ -47,5 +47,6 @@ def test_send_answer_edit_stop_and_regenerate(engine, node, require):
     assert seen["answered"] == seen["firstBranch"] == ["a", "A", "ask", "yes"]
     assert seen["edited"] == ["a", "A", "edit", "EDIT"]
     assert seen["afterStop"] == [*seen["edited"], "slow", "Wait", "b", "B"]
+    assert seen["afterResumableStop"] == [*seen["afterStop"], "slow", "Wait", "c", "C"]
     assert seen["regenerated"] == ["weather", "Looking", "Sun", "Reply 2"]
     assert "Regenerate the first reply" in seen["midTurn"]

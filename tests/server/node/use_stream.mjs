@@ -47,6 +47,13 @@ await until(() => !stream.isLoading);
 stream.submit(say("b"));
 seen.afterStop = await settled("B");
 
+stream.submit(say("slow"), { streamResumable: true, onDisconnect: "cancel" });
+await until(() => texts().at(-1) === "Wait");
+await stream.stop();
+await until(() => !stream.isLoading);
+stream.submit(say("c"));
+seen.afterResumableStop = await settled("C");
+
 stream.submit(say("weather"));
 await settled("Reply 1");
 const before = (message) => stream.getMessagesMetadata(message)?.firstSeenState?.parent_checkpoint;
