@@ -9,16 +9,19 @@ from typing import Any, TypedDict
 import httpx
 import langgraph.graph
 import pytest
+from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver as TheirSqliteSaver
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import interrupt
 from langgraph_sdk import Auth, get_sync_client
 from pydantic import BaseModel, Field
+from services import PostgresServer
 from serving import SERVERS, serving
 
 import anabranch
-from anabranch.checkpoint import SqliteSaver
+from anabranch.checkpoint import PostgresSaver, SqliteSaver
+from anabranch.integrations.langgraph.project.stores import postgres_saver
 from anabranch.server import create_app
 
 both_engines = pytest.mark.parametrize("engine", [anabranch, langgraph.graph], ids=["ours", "lg"])
@@ -294,3 +297,52 @@ async def test_adopted_threads_keep_their_history_and_a_subgraphs_question():
         assert len((await bob.post("/threads/of-bob/history", json={})).json()) == steps
         resumed = await run(bob, "of-bob", input=None, command={"resume": "yes"})
         assert json.dumps({"messages": ["bob"], "out": "yes"}, separators=",:") in resumed.text
+
+
+def count_visits(state, runtime):
+    seen = runtime.store.get(("visits",), "count")
+    runtime.store.put(("visits",), "count", {"n": (n := seen.value["n"] + 1 if seen else 1)})
+    return {"out": n}
+
+
+def visit(graph, **options):
+    with serving(create_app({"g": graph}, **options)) as url, get_sync_client(url=url) as client:
+        out = client.runs.wait(None, "g", input={"messages": []})["out"]
+        assert client.store.get_item(["visits"], "count")["value"] == {"n": out}
+    return out
+
+
+@pytest.mark.parametrize("ours_too", [False, True])
+def test_the_default_store_lasts_as_the_threads_do(tmp_path, ours_too):
+    for count in (1, 2):
+        with (
+            TheirSqliteSaver.from_conn_string(str(tmp_path / "states.db")) as theirs,
+            SqliteSaver(tmp_path / "threads.db") as ours,
+        ):
+            graph = graph_of(count_visits, checkpointer=theirs)
+            assert visit(graph, checkpointer=ours if ours_too else None) == count
+    [file] = tmp_path.glob("*.store.db")
+    assert file.name == ("threads.store.db" if ours_too else "states.store.db")
+
+
+def test_the_default_store_is_in_the_threads_postgres(tmp_path, require):
+    require(PostgresServer.available(), "PostgreSQL is not installed")
+    with PostgresServer(tmp_path) as server:
+        for count in (1, 2):
+            with postgres_saver(server.url) as theirs, PostgresSaver(server.url) as ours:
+                graph = graph_of(count_visits, checkpointer=theirs)
+                assert visit(graph, checkpointer=ours) == count
+
+
+def test_threads_in_memory_have_a_store_in_memory():
+    with TheirSqliteSaver.from_conn_string(":memory:") as theirs:
+        assert [visit(graph_of(count_visits, checkpointer=s)) for s in (theirs, None)] == [1, 1]
+
+
+def test_a_store_that_would_not_last_is_not_given():
+    class Elsewhere(BaseCheckpointSaver):
+        pass
+
+    store = create_app({"g": graph_of(count_visits, checkpointer=Elsewhere())}).state.store
+    with pytest.raises(anabranch.CheckpointError, match="as store="):
+        store.put(("visits",), "count", {})

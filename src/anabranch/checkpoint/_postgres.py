@@ -50,6 +50,7 @@ class PostgresSaver(SqlSaver):
     """
 
     def __init__(self, url: str, *, lease: float = 30.0, timeout: float = 10.0) -> None:
+        self.url = url
         patience, idle_limit = (min(max(_STALLED_AFTER, span), _DAY) for span in (timeout, lease))
         size = 1 + _WRITERS + _READERS  # one each, so that no worker waits for another's
         pool, schema = Pool(read_url(url), size, patience), _Schema()

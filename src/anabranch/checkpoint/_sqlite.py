@@ -60,7 +60,8 @@ class SqliteSaver(SqlSaver):
     ) -> None:
         if os.fspath(path) in ("", ":memory:"):
             raise ValueError("SqliteSaver needs a file. To keep nothing, use InMemorySaver().")
-        super().__init__(lease, timeout, writers=[_SqliteFile(os.path.abspath(path))])
+        self.path = os.path.abspath(path)
+        super().__init__(lease, timeout, writers=[_SqliteFile(self.path)])
 
 
 class _SqliteFile(Database):

@@ -130,7 +130,7 @@ def open_store(
     if postgres is not None:
         return _entered(langgraph_stores.postgres_store(postgres, settings), stack)
     if db is not None:
-        return _entered(langgraph_stores.sqlite_store(_beside(Path(db), "store"), settings), stack)
+        return _entered(langgraph_stores.sqlite_store(db, settings), stack)
     return _entered(langgraph_stores.memory_store(settings), stack)
 
 

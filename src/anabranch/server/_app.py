@@ -140,7 +140,8 @@ def create_app(
     has the identities that can, or is a function that says so of an identity, or of None.
 
     `context` is a function from a caller's identity to the keys of the context that they cannot
-    set. `auth` is a `langgraph_sdk.Auth`, and `store` one of LangGraph's stores.
+    set. `auth` is a `langgraph_sdk.Auth`, and `store` one of LangGraph's stores. By default
+    the Store lasts as long as the threads.
     """
     if not heartbeat > 0:
         raise ValueError(f"heartbeat= takes a number of seconds above 0, not {heartbeat!r}.")
@@ -158,7 +159,7 @@ def create_app(
             raise ValueError("Give auth= or authenticate=, but not both.")
         authenticate, routes = Authenticator(auth).identify, [*map(authorized, routes)]
     served, saver = prepare(graphs, checkpointer)
-    store = share_store(served, store)
+    store = share_store(served, store, saver)
     log = InMemoryLog() if log is None else log
     setup = Setup(
         served,

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 lazy from langgraph.store.base import BaseStore
-lazy from langgraph.store.memory import InMemoryStore
 
 from anabranch import CheckpointError, Graph
 from anabranch.checkpoint import InMemorySaver, Saver
 from anabranch.integrations import as_graph
+lazy from anabranch.integrations.langgraph.project.default_store import default_store
 
 
 def prepare(
@@ -35,13 +35,15 @@ def prepare(
     return graphs, records
 
 
-def share_store(graphs: dict[str, Graph[Any]], store: Any) -> Any:
+def share_store(graphs: dict[str, Graph[Any]], store: Any, records: Saver) -> Any:
     """Give a Store to each LangGraph graph that has none. Gives the Store that clients reach."""
     bridges: dict[str, Any] = {n: g for n, g in graphs.items() if g.storage_format == "LangGraph"}
     if store is not None and not isinstance(store, BaseStore):
         raise TypeError("store= takes one of LangGraph's stores, such as InMemoryStore().")
+    if store is None:
+        store = next(filter(None, (b.graph.store for b in bridges.values())), None)
     if store is None and bridges:
-        store = next(filter(None, (b.graph.store for b in bridges.values())), InMemoryStore())
+        store = default_store([b.graph.checkpointer for b in bridges.values()], records)
     for name, bridge in bridges.items():
         if bridge.graph.store is None:
             graphs[name] = bridge.with_store(store)

@@ -9,11 +9,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from inspect import iscoroutinefunction
+from pathlib import Path
 from typing import Any
 
 from anyio import to_thread
 from anyio.from_thread import start_blocking_portal
-from langgraph.store.base import BaseStore, Op, Result
+from langgraph.store.base import BaseStore, Op
 from langgraph.store.memory import InMemoryStore
 from langgraph.store.sqlite import SqliteStore
 lazy from langgraph.checkpoint.postgres import PostgresSaver
@@ -38,7 +39,7 @@ async def call_store(store: BaseStore, method: str, *arguments: Any, **options: 
 
 
 class _SqliteStore(SqliteStore):
-    async def abatch(self, ops: Iterable[Op]) -> list[Result]:
+    async def abatch(self, ops: Iterable[Op]) -> list[Any]:
         return await to_thread.run_sync(self.batch, ops)
 
 
@@ -49,7 +50,9 @@ def memory_store(settings: Mapping[str, Any]) -> Iterator[BaseStore]:
 
 
 @contextmanager
-def sqlite_store(path: str, settings: Mapping[str, Any]) -> Iterator[BaseStore]:
+def sqlite_store(db: str, settings: Mapping[str, Any]) -> Iterator[BaseStore]:
+    """In a file beside `db`, which has the threads."""
+    path = str(Path(db).with_stem(f"{Path(db).stem}.store"))
     with ExitStack() as stack:
         if index := _index(settings, stack):
             index["text_fields"] = index.get("fields")  # SqliteStore's name for them
