@@ -4,14 +4,14 @@ import asyncio  # noqa: TID251
 import os
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from functools import cache
 from threading import Lock, Thread
 from typing import Any
 
 from anyio import CancelScope, Event, get_cancelled_exc_class
 from anyio.lowlevel import checkpoint_if_cancelled, current_token
-from langchain_core.runnables.config import var_child_runnable_config
+from langchain_core.runnables.config import ensure_config, set_config_context
 
 from anabranch import RunAborted
 from anabranch.integrations.langgraph._strays import Strays
@@ -55,6 +55,14 @@ async def on_loop[T](coroutine: Coroutine[Any, Any, T]) -> T:
     return future.result()
 
 
+def _outside_any_node() -> Context:
+    """A copy of this context. In another graph's node, LangGraph would tie a run to that graph."""
+    if "checkpoint_ns" not in ensure_config()["configurable"]:
+        return copy_context()
+    with set_config_context({}) as context:
+        return context.copy()
+
+
 class Job[T]:
     """LangGraph at work in a plain asyncio task, out of the reach of any cancel scope.
 
@@ -71,7 +79,7 @@ class Job[T]:
 
     def start(self) -> asyncio.Task[None]:
         if self._task is None:
-            self._task = asyncio.create_task(self._work())
+            self._task = asyncio.create_task(self._work(), context=_outside_any_node())
         return self._task
 
     def result(self) -> T:
@@ -89,8 +97,6 @@ class Job[T]:
 
     async def _work(self) -> None:
         self._strays.watch()
-        if "checkpoint_ns" in (var_child_runnable_config.get() or {}).get("configurable", ()):
-            var_child_runnable_config.set(None)  # inside another graph's node, stay a run apart
         try:
             self._value = await self._function()
         except asyncio.CancelledError:

@@ -56,11 +56,14 @@ def _overrides(kind: type, *hooks: str) -> bool:
 
 
 def _check(kind: type) -> None:
-    if _overrides(kind, "_on_register"):
-        raise TypeError(
-            f"{kind.__name__} needs LangGraph's own mux, as it overrides _on_register(), so this "
-            "graph cannot be bridged. Write it on anabranch.StreamTransformer, with on_register()."
-        )
+    for name, value in vars(theirs.StreamTransformer).items():
+        is_private_hook = callable(value) and name.startswith("_") and not name.endswith("__")
+        if is_private_hook and _overrides(kind, name):
+            raise TypeError(
+                f"{kind.__name__} needs LangGraph's own mux, as it overrides {name}(), so this "
+                "graph cannot be bridged. Write it on anabranch.StreamTransformer, with "
+                "on_register()."
+            )
 
 
 class _Factory:

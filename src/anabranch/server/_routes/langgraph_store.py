@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-lazy from langgraph.store.base import InvalidNamespaceError
+lazy from langgraph.store.memory import InMemoryStore
 
 from anabranch.server._http.fields import Fields
 from anabranch.server._http.guards import identity_of
@@ -89,12 +89,20 @@ async def _call(
             return await call_store(store, action, namespace, **options), home
         options["max_depth"] = options["max_depth"] and options["max_depth"] + len(home)
         return await call_store(store, action, prefix=namespace or None, **options), home
-    except InvalidNamespaceError as error:
-        raise HTTPException(422, str(error)) from None
     except ValueError:
+        if action == "put":
+            _check_namespace(namespace)
         if not options.get("filter"):
             raise
         raise HTTPException(422, "The Store cannot search by this `filter`.") from None
+
+
+def _check_namespace(namespace: Labels) -> None:
+    """By LangGraph's rules. Any other `ValueError` of a real Store may hold private text."""
+    try:
+        InMemoryStore().put(namespace, "key", {})
+    except ValueError as error:
+        raise HTTPException(422, str(error)) from None
 
 
 def _is_scoped(namespace: Labels, sent: Labels, identity: str | None) -> bool:

@@ -9,20 +9,39 @@ from contextlib import (
     asynccontextmanager,
 )
 from copy import copy
+from dataclasses import dataclass
 from functools import partial
 from inspect import isawaitable, iscoroutinefunction, signature
-from typing import Any, get_args
+from typing import Any, Self
 
 from anyio import to_thread
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 from langgraph.store.memory import InMemoryStore
-from langgraph_sdk.runtime import ServerRuntime
 
 from anabranch import PartFeeder
 from anabranch.integrations.langgraph import LangGraphBridge
 
-_RunRuntime, _ReadRuntime = get_args(ServerRuntime.__value__)
+
+@dataclass(frozen=True, kw_only=True)
+class _Runtime:
+    """What `langgraph_sdk.runtime.ServerRuntime` describes. The SDK's own classes are private."""
+
+    access_context: str
+    store: Any
+    user: Any = None
+    context: Any = None
+
+    @property
+    def execution_runtime(self) -> Self | None:
+        return self if self.access_context == "threads.create_run" else None
+
+    def ensure_user(self) -> Any:
+        if self.user is None:
+            raise PermissionError(
+                f"This call of the factory, for {self.access_context}, has no user."
+            )
+        return self.user
 
 
 class Factory:
@@ -46,7 +65,7 @@ class Factory:
 
     async def graph(self) -> LangGraphBridge:
         """Builds one graph now, with no settings. It gives the keys, and reads stored threads."""
-        runtime = _ReadRuntime(access_context="threads.read", store=InMemoryStore())
+        runtime = _Runtime(access_context="threads.read", store=InMemoryStore())
         async with self.built({"configurable": {}}, runtime) as graph:
             bridge = _Rebuilt(graph, None, {"durability": None})
         bridge.factory = self
@@ -77,7 +96,7 @@ class _Rebuilt(LangGraphBridge):
     async def produce(self, input: Any, config: Any, feeder: PartFeeder) -> None:
         config = config or {}
         configurable = config.get("configurable", {})
-        runtime = _RunRuntime(
+        runtime = _Runtime(
             access_context="threads.create_run",
             user=configurable.get("langgraph_auth_user"),
             store=self.graph.store,
