@@ -2,6 +2,7 @@
 
 import signal
 
+import anyio
 from checkpoint.saver_support import on, three_steps
 
 from anabranch import CheckpointError
@@ -28,3 +29,19 @@ def freeze_in_step_b(pipe, url, moment, lease):
             pipe.send(three_steps(saver, arm).invoke({}, on("t")))
         except CheckpointError as error:
             pipe.send(error)
+
+
+def die_at_statement(pipe, url, number):
+    """Opens a database, and is killed once the server has run this many of its statements."""
+    real, left = _postgres.exchange, number
+
+    def exchange(connection, queries, patience):
+        nonlocal left
+        answers = real(connection, queries[:left], patience) if left else []
+        if (left := left - len(queries)) <= 0:
+            signal.raise_signal(signal.SIGKILL)
+        return answers
+
+    _postgres.exchange = exchange
+    with PostgresSaver(url) as saver:
+        anyio.run(saver.alist_threads)

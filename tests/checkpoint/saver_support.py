@@ -1,16 +1,27 @@
 """Graphs for the tests of the stores, and what their child processes run."""
 
 import itertools
+import multiprocessing
 import operator
 import os
 import signal
 import sqlite3
+from contextlib import contextmanager
 from typing import Annotated, TypedDict
 
 import anyio
 from support import chain
 
-from anabranch import END, START, CheckpointError, Send, StateGraph, add_messages
+from anabranch import (
+    END,
+    START,
+    CheckpointError,
+    Message,
+    Overwrite,
+    Send,
+    StateGraph,
+    add_messages,
+)
 from anabranch.checkpoint import InMemorySaver, Saver, SqliteSaver
 
 ROUNDS = 4
@@ -18,6 +29,25 @@ ROUNDS = 4
 
 def on(thread):
     return {"configurable": {"thread_id": thread}, "recursion_limit": 1000}
+
+
+@contextmanager
+def child(job, *args):
+    context = multiprocessing.get_context("forkserver")
+    stores = ["anabranch.checkpoint._sqlite", "anabranch._engine.store", "psycopg"]
+    backends = ["anyio._backends._asyncio", "anyio._backends._trio"]
+    context.set_forkserver_preload(["pytest", *stores, *backends])
+    ours, theirs = context.Pipe()
+    process = context.Process(target=job, args=(theirs, *args))
+    with ours:
+        with theirs:
+            process.start()
+        try:
+            yield process, ours
+        finally:
+            process.kill()
+            process.join()
+            process.close()
 
 
 class FourMethods(Saver):
@@ -155,3 +185,31 @@ def die_at_statement(pipe, path, number):
     sqlite3.connect = traced
     with SqliteSaver(path) as saver:
         anyio.run(saver.alist_threads)
+
+
+async def check_items_are_stored_once(saver):
+    """Whatever becomes of a message or a large value, and whichever process sees to it."""
+
+    class State(TypedDict):
+        messages: Annotated[list, add_messages]
+        notes: list
+        text: str
+
+    def graph():
+        return chain(State, keep=lambda state: None).compile(saver)
+
+    message, large = Message("human", "<short>"), "<large>" + "." * 300
+    first = await graph().aupdate_state(on("t"), {"messages": [message], "text": large})
+    for turn in range(60):
+        chat = Overwrite([message] * (turn % 3 > 0))
+        await graph().aupdate_state(on("t"), {"messages": chat, "notes": [turn, large]})
+    await graph().acopy_thread("t", "copy")
+    await graph().ainvoke({"notes": []}, first)
+    records = await saver.read("t", history=True)
+    assert sum(record.base for record in records) > 2
+    assert [sum(mark in r.body for r in records) for mark in ("<short>", "<large>")] == [1, 1]
+    kept = {"messages": [message], "text": large}
+    assert (await graph().aget_state(on("t"))).values == {**kept, "notes": []}
+    await saver.adelete_thread("t")
+    assert await saver.read("t", history=True) == []
+    assert (await graph().aget_state(on("copy"))).values == {**kept, "notes": [59, large]}

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypedDict
 import anyio
 import pytest
 from checkpoint.release_samples import agent, one
-from checkpoint.saver_support import on
+from checkpoint.saver_support import FourMethods, on
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import chain
@@ -37,7 +37,7 @@ class Metered(InMemorySaver):
 
     def __init__(self):
         super().__init__()
-        self.written, self.got = [], []
+        self.written, self.got, self.items = [], [], []
 
     def _append(self, claim, record, prune):
         self.written.append(record.body)
@@ -49,6 +49,10 @@ class Metered(InMemorySaver):
 
     async def read_page(self, *args):
         self.got += (found := await super().read_page(*args))
+        return found
+
+    async def read_items(self, *args):
+        self.items += (found := await super().read_items(*args))
         return found
 
 
@@ -89,6 +93,37 @@ async def calls_agent(state):
 async def test_each_message_is_written_once(node):
     await talk(one(node, saver := Metered()), 20)
     assert re.findall(r'"<(\d+)> word', "".join(saver.written)) == [*map(str, range(20))]
+
+
+async def test_bases_and_forks_write_no_message_again_and_opening_reads_few():
+    await talk(graph := one(trims, saver := Metered()), 200)
+    early = (await history(graph))[-11]
+    assert sum(record.base for record in await saver.read("t", history=True)) > 3
+    saver.items.clear()
+    assert len((await one(trims, saver).aget_state(T)).values["messages"]) == 11
+    assert len(saver.items) <= 9 * 11
+    await one(trims, saver).ainvoke({"messages": [f"<200> {LONG}"]}, early.config)
+    assert re.findall(r'"<(\d+)> word', "".join(saver.written)) == [*map(str, range(201))]
+    forked = (await one(trims, saver).aget_state(T)).values["messages"]
+    assert forked[:-2] == [early.values["messages"][0], *early.values["messages"][-8:]]
+
+
+async def test_a_thread_that_is_deleted_while_it_is_read_is_empty():
+    class Deleting(InMemorySaver):
+        async def read_items(self, thread_id, paths):
+            await self.adelete_thread(thread_id)
+            return await super().read_items(thread_id, paths)
+
+    await talk(one(reply, saver := Deleting()), 1)
+    assert (await one(reply, saver).aget_state(T)).values == {}
+
+
+async def test_a_saver_without_read_items_gets_none_and_can_read_them():
+    await talk(one(trims, FourMethods(store := InMemorySaver())), 50)
+    assert {record.path for record in await store.read("t", history=True)} == {""}
+    for saver in store, FourMethods(store), store:
+        output = await talk(one(trims, saver), 1)
+        assert (await one(trims, saver).aget_state(T)).values == output
 
 
 async def test_an_entry_of_a_dict_is_written_once():
@@ -316,6 +351,7 @@ async def test_a_subgraph_s_old_pause_can_be_answered_again(later_steps):
     output = await one(inner, saver).ainvoke(Command(resume="ok"), T)
     assert [message.text for message in output["messages"]] == ["hi", "draft of hi", "no", "ok"]
     assert ran == ["draft"]
+    assert sum('"hi' in record.body for record in await saver.read("t", history=True)) == 1
 
 
 @pytest.mark.parametrize("has_reducer", [False, True])

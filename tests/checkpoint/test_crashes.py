@@ -1,7 +1,6 @@
 """Real processes on one file: killed, frozen, racing and out of room."""
 
 import itertools
-import multiprocessing
 import os
 import random
 import shutil
@@ -9,13 +8,13 @@ import signal
 import sqlite3
 import sys
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 
 import anyio
 import pytest
 from checkpoint import saver_support as jobs
-from checkpoint.saver_support import ROUNDS, busy_graph, on, start_or_resume, three_steps
+from checkpoint.saver_support import ROUNDS, busy_graph, child, on, start_or_resume, three_steps
 
 from anabranch import CheckpointError, ThreadBusy
 from anabranch.checkpoint import InMemorySaver, SqliteSaver
@@ -29,25 +28,6 @@ KILLS = int(os.environ.get("ANABRANCH_KILLS", 30))
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "threads.db"
-
-
-@contextmanager
-def child(job, *args):
-    context = multiprocessing.get_context("forkserver")
-    stores = ["anabranch.checkpoint._sqlite", "anabranch._engine.store"]
-    backends = ["anyio._backends._asyncio", "anyio._backends._trio"]
-    context.set_forkserver_preload(["pytest", *stores, *backends])
-    ours, theirs = context.Pipe()
-    process = context.Process(target=job, args=(theirs, *args))
-    with ours:
-        with theirs:
-            process.start()
-        try:
-            yield process, ours
-        finally:
-            process.kill()
-            process.join()
-            process.close()
 
 
 def unbroken():

@@ -13,6 +13,7 @@ from typing import Any
 import anyio
 import pytest
 from checkpoint.format_samples import V1_VALUES, Box, Page, approval, chat, exactly, holder, thread
+from checkpoint.saver_support import FourMethods
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field, create_model, field_validator
@@ -38,7 +39,8 @@ async def round_trip(value):
 
 
 async def stored_text(value):
-    first, *_ = await (await saved(value)).read("t", history=True)
+    await holder(saver := FourMethods(), Any).ainvoke({"value": value}, thread())
+    first, *_ = await saver.read("t")
     return json.loads(first.body)["values"]["value"]
 
 

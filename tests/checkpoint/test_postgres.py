@@ -1,5 +1,6 @@
 """`PostgresSaver` on a real server."""
 
+import itertools
 import logging
 import multiprocessing
 import os
@@ -12,14 +13,22 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from uuid import uuid4
 
 import anyio
 import psycopg
 import pytest
 from checkpoint.catalog_support import check_catalog
-from checkpoint.postgres_support import freeze_in_step_b
-from checkpoint.saver_support import busy_graph, on, start_or_resume, three_steps
+from checkpoint.postgres_support import die_at_statement, freeze_in_step_b
+from checkpoint.saver_support import (
+    busy_graph,
+    check_items_are_stored_once,
+    child,
+    on,
+    start_or_resume,
+    three_steps,
+)
 from services import PgBouncer, PostgresServer, PostgresStandby, Proxy
 
 from anabranch import CheckpointError, ThreadBusy
@@ -58,6 +67,11 @@ async def test_it_conforms(url):
         expected = await start_or_resume(busy_graph(InMemorySaver()), "t")
         await start_or_resume(busy_graph(saver), "t")
         assert (await busy_graph(saver).aget_state(on("t"))).values == expected
+
+
+async def test_items_are_stored_once(url):
+    async with PostgresSaver(url) as saver:
+        await check_items_are_stored_once(saver)
 
 
 def test_it_conforms_whatever_the_encoding_and_collation(server):
@@ -104,6 +118,30 @@ def test_a_newer_schema_is_refused(url):
     query(url, "UPDATE anabranch_schema SET version = 3")
     with PostgresSaver(url) as saver, pytest.raises(CheckpointError, match=r"version 3.*Upgrade"):
         saver.delete_thread("t")
+
+
+def test_a_kill_at_any_statement_of_the_schemas_upgrade_loses_nothing(server):
+    def contents():
+        return query(url, "SELECT * FROM anabranch_records ORDER BY id")
+
+    server.start()
+    query(server.url, "CREATE DATABASE released")
+    url = f"{server.url}?dbname=released"
+    query(url, (Path(__file__).parent / "fixtures" / "v1_release.sql").read_text())
+    expected = contents()
+    tables = "SELECT tablename FROM pg_tables WHERE schemaname = 'public' ORDER BY 1"
+    old_tables = query(url, tables)
+    for number in itertools.count():  # each attempt starts on what the last one has left
+        with child(die_at_statement, url, number) as (process, _):
+            process.join()
+            assert process.exitcode == -signal.SIGKILL and contents() == expected
+        if query(url, "SELECT version FROM anabranch_schema") == [(2,)]:
+            break
+        assert query(url, tables) == old_tables
+    assert expected and number > 9
+    with PostgresSaver(url) as saver:
+        assert "chat" in anyio.run(saver.alist_threads)
+        anyio.run(check_catalog, saver)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from contextlib import closing
 import anyio
 import pytest
 from checkpoint.catalog_support import check_catalog
-from checkpoint.saver_support import logs, on, three_steps
+from checkpoint.saver_support import check_items_are_stored_once, logs, on, three_steps
 from support import chain, parallel
 
 from anabranch import CheckpointError, ThreadBusy
@@ -38,6 +38,10 @@ def other(path):
     """Another program's connection to the file."""
     with closing(sqlite3.connect(path, isolation_level=None)) as connection:
         yield connection
+
+
+async def test_items_are_stored_once(saver):
+    await check_items_are_stored_once(saver)
 
 
 async def test_the_stores_conform(saver):

@@ -293,7 +293,9 @@ async def test_a_message_that_could_not_be_loaded_is_not_stored():
         ("UPDATE records SET path = path || 'x' WHERE body LIKE '%writes%'", "checksum"),
         ("UPDATE records SET body = CAST(body AS BLOB)", "not text"),
         ("UPDATE records SET path = CAST(path AS BLOB)", "not text"),
-        ("DELETE FROM records WHERE id = 2", "missing or out of place"),
+        ("DELETE FROM records WHERE path = '' AND base", "missing or out of place"),
+        ("DELETE FROM records WHERE path LIKE '#%'", "an item that a step refers to is missing"),
+        ("UPDATE records SET body = replace(body, 'm', 'n') WHERE path LIKE '#%'", "checksum"),
         ("DELETE FROM records WHERE path = ''", "no step"),
     ],
 )

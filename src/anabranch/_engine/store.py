@@ -20,7 +20,7 @@ from anabranch._protocol.sink import Outcome
 from anabranch.checkpoint._codec import Codec
 from anabranch.checkpoint._history import Cache, Latest, Walk
 from anabranch.checkpoint._journal import Journal
-from anabranch.checkpoint._saver import Claim, Record, Saver, check_limit
+from anabranch.checkpoint._saver import Claim, Record, Saver, check_limit, keeps_items
 from anabranch.checkpoint._step_log import StepLog
 from anabranch.checkpoint._steps import Checkpoint
 from anabranch.checkpoint._thread import Thread
@@ -118,7 +118,8 @@ class Threads:
     async def _claimed(
         self, context: GraphContext, replacing: Set[str] = frozenset()
     ) -> AsyncIterator[ThreadSteps]:
-        thread_id, log = _thread_id_of(context.config), StepLog(self._codec, writes=True)
+        thread_id = _thread_id_of(context.config)
+        log = StepLog(self._codec, writes=True, by_path=keeps_items(self.saver))
         async with self.saver.claim(thread_id) as claim:
             latest, walk = await self._find(context.config)
             try:

@@ -8,7 +8,7 @@ from uuid import uuid4
 import anyio
 
 from anabranch._protocol.errors import ThreadBusy
-from anabranch.checkpoint._saver import Record, Saver
+from anabranch.checkpoint._saver import Record, Saver, keeps_items
 
 
 async def check_saver(saver: Saver) -> None:
@@ -78,6 +78,20 @@ async def _reads_the_latest_steps_and_pages(saver: Saver, thread: str) -> None:
         paged[:0] = [record for _, record in page]
         before = page[0][0]
     _expect(paged, steps)
+
+
+async def _keeps_each_item_once_if_it_defines_read_items(saver: Saver, thread: str) -> None:
+    if not keeps_items(saver):
+        return
+    a, b, step = Record("#a", "1"), Record("#b", "2"), Record("", "step", True)
+    await _write(saver, thread, a, a, step, b, a, step, prune=True)
+    _expect(await saver.read(thread, history=True), [a, step, b, step])
+    _expect((await saver.read(thread), await saver.read_latest(thread, 1)), ([step], [step]))
+    _expect(await saver.read_items(thread, {"#b", "#c"}), [b])
+    _expect(sorted(await saver.read_items(thread, {"#a", "#b"})), [a, b])
+    _expect(await saver.read_items(thread + "-other", {"#a"}), [])
+    await saver.adelete_thread(thread)
+    _expect(await saver.read_items(thread, {"#a"}), [])
 
 
 async def _prunes_only_below_the_path(saver: Saver, thread: str) -> None:
@@ -176,6 +190,7 @@ _CHECKS: list[Callable[[Saver, str], Awaitable[None]]] = [
     _returns_records_as_they_were_written,
     _reads_from_the_last_base,
     _reads_the_latest_steps_and_pages,
+    _keeps_each_item_once_if_it_defines_read_items,
     _gives_a_thread_to_one_holder,
     _lets_one_of_many_claimants_win,
     _prunes_only_below_the_path,

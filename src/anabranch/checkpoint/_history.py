@@ -11,8 +11,9 @@ from threading import Lock
 from typing import NamedTuple
 
 from anabranch._protocol.errors import CheckpointError
+from anabranch.checkpoint._item_records import MissingItem, items_of
 from anabranch.checkpoint._records import damaged, read_body
-from anabranch.checkpoint._saver import Record, Saver
+from anabranch.checkpoint._saver import ITEM, Record, Saver
 from anabranch.checkpoint._steps import Checkpoint, Pause, read_steps
 
 _MOST_CACHED = 64 * 2**20
@@ -39,6 +40,12 @@ class Cache:
         self._weight = 0
 
     async def read(self, thread_id: str) -> Latest:
+        try:
+            return await self._read(thread_id)
+        except MissingItem:  # items are read after steps, and a deletion may have come between
+            return await self._read(thread_id)
+
+    async def _read(self, thread_id: str) -> Latest:
         known = self._threads.get(thread_id)
         for count in (1, _CATCH_UP) if known else ():
             steps, within = _split(await self._saver.read_latest(thread_id, count))
@@ -49,10 +56,10 @@ class Cache:
         latest = None
         for at in reversed(range(len(steps))):
             if known is not None and known.is_in(steps[at]):
-                latest = read_steps(steps[at + 1 :], known)
+                latest = await _load(self._saver, thread_id, steps[at + 1 :], known)
                 break
             if steps[at].base or not at:
-                latest = read_steps(steps[at:])
+                latest = await _load(self._saver, thread_id, steps[at:])
                 break
         self.keep(thread_id, latest)
         return Latest(latest, within)
@@ -69,7 +76,18 @@ class Cache:
 
 
 def _split(records: Sequence[Record]) -> tuple[list[Record], list[Record]]:
-    return [r for r in records if r.path == ""], [r for r in records if r.path != ""]
+    return [r for r in records if r.path == ""], [r for r in records if _is_within(r)]
+
+
+def _is_within(record: Record) -> bool:
+    """A saver that knows nothing of items gives those that were copied into it with the rest."""
+    return record.path != "" and not str(record.path).startswith(ITEM)
+
+
+async def _load(
+    saver: Saver, thread_id: str, steps: Sequence[Record], known: Checkpoint | None = None
+) -> Checkpoint:
+    return read_steps(steps, await items_of(saver, thread_id, steps), known)
 
 
 class Walk:
@@ -132,7 +150,7 @@ class Walk:
                     raise damaged("a step builds on one that is missing or out of place")
                 return None
             records.append(record)
-        return read_steps(records[::-1])
+        return await _load(self._saver, self._thread_id, records[::-1])
 
     async def _next_record(self) -> Record | None:
         if not self._page:

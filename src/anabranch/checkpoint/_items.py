@@ -37,10 +37,14 @@ class _Unfrozen(Sealable):
 
 
 class Item:
-    __slots__ = ("fingerprint", "fixed", "look", "private", "text")
+    __slots__ = ("fingerprint", "fixed", "is_stored", "look", "path", "private", "text")
 
     def __init__(self, text: str) -> None:
         self.text = text
+        self.path: str | None = None
+        """That of its own record, if it is to have one."""
+        self.is_stored = False
+        """Whether the thread is known to have that record."""
         self.private: Any = NOTHING
         self.look: Any = NOTHING
         """The parts of `private` that can be edited."""

@@ -78,20 +78,22 @@ class Journal:
     ) -> None:
         pauses = () if self.path else self.thread.take_pauses()
         # The records of tasks that carry on may build on earlier steps, which a base would hide.
-        may_rebase = not (self.path or same_plan)
-        record = self.log.record(step, values, pauses, written=written, may_rebase=may_rebase)
-        if record.base and same_plan:
-            self.thread.stand_alone()
+        may_rebase = not (self.path or (same_plan and self.thread.mid_step))
+        step_record, items = self.log.record(
+            step, values, pauses, written=written, may_rebase=may_rebase
+        )
+        if step_record.base and same_plan:
+            self.thread.move_to_base()
         # If nothing at all was stored since the last step, there is nothing below it.
         needed = prune and self._clean_at != self.thread.appended
         if prune:
             self._clean_at = self.thread.appended + 1
-        await self.thread.append(record, prune=needed)
+        await self.thread.append(step_record, items, prune=needed)
 
     async def amend(self, step: Step, changes: Mapping[str, Any]) -> None:
         """Change keys of a waiting subgraph's state. This run carries it on from there."""
         edited = step._replace(id=new_id(), parent=step.id, source="update", at=time())
-        record = self.log.record(edited, changes)
+        record, _ = self.log.record(edited, changes)  # a subgraph's steps hold their items
         await self.thread.append(record)
         self.thread.stored[self.path].append(record)
         assert self.log.at is not None

@@ -2,7 +2,7 @@
 
 import threading
 from bisect import bisect_left
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Set
 from contextlib import asynccontextmanager
 from heapq import nsmallest
 from itertools import count
@@ -10,6 +10,7 @@ from operator import itemgetter
 
 from anabranch.checkpoint._catalog import MemoryCatalog
 from anabranch.checkpoint._saver import (
+    ITEM,
     Claim,
     ListedRecord,
     Record,
@@ -27,13 +28,14 @@ def _last_base(steps: _Numbered) -> int:
 
 
 class _Branch:
-    """The numbered records at one path, and the paths below it."""
+    """The numbered records at one path, and the paths below it. The root has the items too."""
 
-    __slots__ = ("below", "records")
+    __slots__ = ("below", "items", "records")
 
     def __init__(self) -> None:
         self.records: _Numbered = []
         self.below: dict[str, _Branch] = {}
+        self.items: dict[str, tuple[int, Record]] = {}
 
 
 class InMemorySaver(Saver):
@@ -61,7 +63,7 @@ class InMemorySaver(Saver):
             del self._claims[thread_id]
 
     async def read(self, thread_id: str, *, history: bool = False) -> list[Record]:
-        return self._read(thread_id, (lambda steps: 0) if history else _last_base)
+        return self._read(thread_id, None if history else _last_base)
 
     async def read_latest(self, thread_id: str, steps: int) -> list[Record]:
         return self._read(thread_id, lambda _: -steps)
@@ -74,11 +76,18 @@ class InMemorySaver(Saver):
             end = len(steps) if before is None else bisect_left(steps, before, key=itemgetter(0))
             return steps[max(end - limit, 0) : end]
 
-    def _read(self, thread_id: str, start: Callable[[_Numbered], int]) -> list[Record]:
+    async def read_items(self, thread_id: str, paths: Set[str]) -> list[Record]:
+        with self._lock:
+            items = self._threads.get(thread_id, _Branch()).items
+            return [items[path][1] for path in paths if path in items]
+
+    def _read(self, thread_id: str, start: Callable[[_Numbered], int] | None) -> list[Record]:
+        """From the step that `start` chooses, or else everything."""
         with self._lock:
             if (root := self._threads.get(thread_id)) is None:
                 return []
-            found, branches = root.records[start(root.records) :], list(root.below.values())
+            steps, branches = root.records, list(root.below.values())
+            found = steps[start(steps) :] if start else [*steps, *root.items.values()]
             for branch in branches:
                 found += branch.records
                 branches += branch.below.values()
@@ -105,6 +114,9 @@ class InMemorySaver(Saver):
                 self._catalog.put(record.listing)
                 record = Record(*record)
             branch = self._threads.get(thread_id) or self._threads.setdefault(thread_id, _Branch())
+            if record.path.startswith(ITEM):
+                branch.items.setdefault(record.path, (next(self._numbers), record))
+                return
             for name in record.path.split("|")[1:]:
                 branch = branch.below.get(name) or branch.below.setdefault(name, _Branch())
             branch.records.append((next(self._numbers), record))

@@ -114,6 +114,7 @@ class _Postgres(Database):
 
     now = dialect.NOW
     next_thread = dialect.NEXT_THREAD
+    at_paths = dialect.AT_PATHS
     among = "item = ANY (ARRAY ({}))"
     has_mark = "position(? IN marks) > 0"
     name_order = dialect.NAME_ORDER

@@ -54,6 +54,13 @@ SELECT CASE WHEN length(thread) < {_INDEXED} THEN thread ELSE (
 ) END AS thread
 FROM (SELECT thread FROM records WHERE thread >= $1 ORDER BY {_start("thread")} LIMIT 1) AS near
 """
+AT_PATHS = f"""
+SELECT found.* FROM json_array_elements_text(convert_from(?, 'UTF8')::json) AS wanted (name),
+LATERAL (
+    SELECT path, body FROM records
+    WHERE thread = ? AND {_start("path")} = convert_to(name, 'UTF8') LIMIT 1
+) AS found
+"""
 
 _LOCKS = int.from_bytes(b"anab")
 NOW = "date_part('epoch', clock_timestamp())"
@@ -108,6 +115,8 @@ def translate_for_each(sql: str) -> str:
     sql = re.sub(r"\$(\d+)", r"v\1", translate(sql)).strip()
     if insert := re.fullmatch(r"(INSERT INTO .+) VALUES \((.+)\)(.*)", sql):
         return f"{insert[1]} SELECT {insert[2]} FROM {sets} ORDER BY n{insert[3]}"
+    if insert := re.fullmatch(r"(INSERT INTO .+) (WHERE NOT EXISTS .+)", sql):
+        return f"{insert[1]} FROM {sets} {insert[2]} ORDER BY n"
     if delete := re.fullmatch(r"(DELETE FROM \w+) (WHERE .+)", sql):
         return f"{delete[1]} USING {sets} {delete[2]}"
     if update := re.fullmatch(r"(UPDATE .+) (WHERE .+)", sql):
@@ -121,12 +130,12 @@ def translate(sql: str) -> str:
     numbers = count(1)
     sql = re.sub(r"\?", lambda _: f"${next(numbers)}", sql)
     sql = re.sub(r"\b(records|claims|listings|labels)\b", r"anabranch_\1", sql)
-    return re.sub(r"\b(thread|path) (=|>=|>|<) (\$\d+|'')", _with_index, sql)
+    return re.sub(r"\b(thread|path) (=|>=|>|<) (\$\d+|'\$?')", _with_index, sql)
 
 
 def _with_index(comparison: re.Match[str]) -> str:
     column, operator, value = comparison.groups()
-    if value == "''":  # the start alone decides
-        return f"{_start(column)} {operator} ''"
+    if value.startswith("'"):  # the start alone decides
+        return f"{_start(column)} {operator} {value}"
     loosely = operator.rstrip("=") + "="
     return f"{comparison[0]} AND {_start(column)} {loosely} {_start(value)}"

@@ -1,6 +1,7 @@
 """The interface of a store. It keeps text, and knows nothing of graphs or of state."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Set
 from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple, Protocol
 
@@ -9,12 +10,18 @@ from anyio.from_thread import start_blocking_portal
 from anabranch._protocol.errors import ThreadBusy
 from anabranch.checkpoint._catalog import Catalog, Listing
 
+ITEM = "#"
+"""Starts the path of a record that holds one item, such as a message, for steps to refer to."""
+
 
 class Record(NamedTuple):
     """One entry in the log of a thread."""
 
     path: str
-    """`""` for the graph's own steps. Work within a step is at `"|a"`, `"|a|b"` and so on."""
+    """`""` for the graph's own steps. Work within a step is at `"|a"`, `"|a|b"` and so on.
+
+    A saver that defines `read_items` also gets paths that start with `"#"`.
+    """
     body: str
     base: bool = False
     """Whether it stands alone, so that earlier records at its path are only history."""
@@ -81,6 +88,19 @@ class Saver(ABC):
         steps = [record for record in await self.read(thread_id, history=True) if not record.path]
         return [*enumerate(steps)][:before]
 
+    async def read_items(self, thread_id: str, paths: Set[str]) -> list[Record]:
+        """The records at those of `paths` that the thread has, in any order.
+
+        Define it so that each message or other large item is stored once. It then comes as a
+        record whose path starts with `"#"`, just before the step that refers to it. For these:
+
+        - keep only the first at each path;
+        - `append` may put off storing one until the next record at path `""`, and no longer;
+        - `read` gives them only with `history`, and `read_latest` never.
+        """
+        records = await self.read(thread_id, history=True)
+        return [record for record in records if record.path in paths]
+
     @abstractmethod
     async def alist_threads(self, *, after: str | None = None, limit: int = 100) -> list[str]:
         """The ids of the first `limit` threads that have records and sort after `after`."""
@@ -93,6 +113,10 @@ class Saver(ABC):
         """`adelete_thread`, for sync code."""
         with start_blocking_portal() as portal:  # this thread may have a loop, as in a notebook
             portal.call(self.adelete_thread, thread_id)
+
+
+def keeps_items(saver: Saver) -> bool:
+    return type(saver).read_items is not Saver.read_items
 
 
 def thread_busy(thread_id: str) -> ThreadBusy:

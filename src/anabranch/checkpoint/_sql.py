@@ -14,6 +14,7 @@ database must not cost each of them a round trip. So:
 A "write" does no harm if it is committed twice.
 """
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -69,6 +70,10 @@ class Database(ABC):
     now: str
     """SQL for the database's clock, in seconds."""
     next_thread = "SELECT thread FROM records WHERE thread >= ? ORDER BY thread LIMIT 1"
+    at_paths = (
+        "SELECT records.path, body FROM json_each(?) AS wanted CROSS JOIN records "
+        "WHERE thread = ? AND records.path = wanted.value"
+    )
     among = "item IN ({})"
     has_mark = "instr(marks, ?) > 0"
     name_order = "name"
@@ -160,7 +165,20 @@ def release(db: Database, key: bytes, owner: Owner) -> None:
         db.claims[key] = Standing(locked=True)
 
 
-def append(db: Database, key: bytes, owner: Owner, record: Record, prune: bool) -> bool:
+_ADD_ITEM = (
+    "INSERT INTO records (thread, path, base, body) SELECT ?, ?, false, ? "
+    "WHERE NOT EXISTS (SELECT 1 FROM records WHERE thread = ? AND path = ? LIMIT 1 OFFSET 0)"
+)
+
+
+def append(
+    db: Database,
+    key: bytes,
+    owner: Owner,
+    record: Record,
+    prune: bool,
+    items: Sequence[Record] = (),
+) -> bool:
     if not _holds(db, key, owner):
         return False
     if not db.claims[key].intact:  # the next step would build on one that is missing
@@ -169,6 +187,8 @@ def append(db: Database, key: bytes, owner: Owner, record: Record, prune: bool) 
             "The thread can carry on from the last step that it has."
         )
     db.claims[key].appended = record
+    for item in items:
+        db.change(_ADD_ITEM, key, item.path, item.body, key, item.path)
     path, body, base = record
     if prune:  # "}" is the character after "|"
         below = "DELETE FROM records WHERE thread = ? AND path >= ? AND path < ?"
@@ -185,13 +205,11 @@ def delete(db: Database, key: bytes, owner: Owner) -> bool:
 
 
 _RECORDS = "SELECT id, path, body, base FROM records WHERE thread = ?"
+_WITHIN = f"{_RECORDS} AND path >= '$'"  # the character after that of items
 _LAST_BASE = (
     "SELECT id FROM records WHERE thread = ? AND path = '' AND base ORDER BY id DESC LIMIT 1"
 )
-_CURRENT = (
-    f"{_RECORDS} AND path = '' AND id >= COALESCE(({_LAST_BASE}), 0) "
-    f"UNION ALL {_RECORDS} AND path > ''"
-)
+_CURRENT = f"{_RECORDS} AND path = '' AND id >= COALESCE(({_LAST_BASE}), 0) UNION ALL {_WITHIN}"
 
 
 def read(db: Database, key: bytes, history: bool) -> Reading[list[Record]]:
@@ -200,7 +218,7 @@ def read(db: Database, key: bytes, history: bool) -> Reading[list[Record]]:
 
 
 _LAST_STEPS = f"{_RECORDS} AND path = '' AND id < ? ORDER BY id DESC LIMIT ?"
-_LATEST = f"SELECT * FROM ({_LAST_STEPS}) AS steps UNION ALL {_RECORDS} AND path > ''"
+_LATEST = f"SELECT * FROM ({_LAST_STEPS}) AS steps UNION ALL {_WITHIN}"
 _END = 2**63 - 1
 
 
@@ -212,6 +230,10 @@ def read_page(
     db: Database, key: bytes, before: int | None, limit: int
 ) -> Reading[list[tuple[int, Record]]]:
     return _numbered((yield _LAST_STEPS, key, _END if before is None else before, limit))
+
+
+def read_items(db: Database, key: bytes, paths: Iterable[str]) -> Reading[list[Record]]:
+    return [Record(*row) for row in (yield db.at_paths, json.dumps(sorted(paths)), key)]
 
 
 def _numbered(rows: Iterable[Any]) -> list[tuple[int, Record]]:

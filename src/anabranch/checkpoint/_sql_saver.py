@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence, Set
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from itertools import batched
@@ -19,6 +19,7 @@ from anabranch.checkpoint import _sql, _sql_catalog
 from anabranch.checkpoint._catalog import Catalog
 from anabranch.checkpoint._owners import Owner, in_use
 from anabranch.checkpoint._saver import (
+    ITEM,
     ListedRecord,
     Record,
     Saver,
@@ -92,6 +93,9 @@ class SqlSaver(Saver):
     ) -> list[tuple[int, Record]]:
         return await self._read(_sql.read_page, _sql.key_of(thread_id), before, limit)
 
+    async def read_items(self, thread_id: str, paths: Set[str]) -> list[Record]:
+        return await self._read(_sql.read_items, _sql.key_of(thread_id), paths)
+
     async def alist_threads(self, *, after: str | None = None, limit: int = 100) -> list[str]:
         check_limit(limit)
         return await self._read(_sql.list_threads, after, limit)
@@ -154,15 +158,23 @@ class _Lease:
         self._writer = saver._writers[crc32(self.key) % len(saver._writers)]
         self._failing = False
         self._doubt: CheckpointError | None = None
+        self._items: dict[str, Record] = {}
+        """Those that wait to share the next step's commit."""
 
     async def append(self, record: Record, *, prune: bool = False) -> None:
         if self._doubt is not None:  # the run no longer knows what its thread holds
             raise CheckpointError(*self._doubt.args) from self._doubt.__cause__
-        work: tuple[Any, ...] = _sql.append, record, prune
+        if record.path.startswith(ITEM) and not self.ended:
+            self._items.setdefault(record.path, record)
+            return
+        items = [] if record.path else [*self._items.values()]
+        work: tuple[Any, ...] = _sql.append, record, prune, items
         if isinstance(record, ListedRecord):
             work = _replace, self._thread_id, record
         if self.ended or not await self.write("durable", *work):
             raise claim_lost(self._thread_id)
+        for item in items:
+            self._items.pop(item.path, None)
 
     async def write[T](self, access: _sql.Access, work: Callable[..., T], *args: Any) -> T:
         # A run that is failing on a lock does not wait all over again to tidy up.

@@ -10,7 +10,8 @@ from typing import Any
 
 from anabranch._protocol.errors import CheckpointError
 from anabranch.checkpoint._codec import Codec
-from anabranch.checkpoint._items import NOTHING
+from anabranch.checkpoint._item_records import give_paths
+from anabranch.checkpoint._items import NOTHING, Item
 from anabranch.checkpoint._records import make_record
 from anabranch.checkpoint._saver import Record
 from anabranch.checkpoint._steps import Checkpoint, Pause, Step, encode
@@ -29,7 +30,13 @@ class StepLog:
     """Reads the steps at one path. One that `writes`, under a claim, adds those that follow."""
 
     def __init__(
-        self, codec: Codec, *, writes: bool, path: str = "", root: StepLog | None = None
+        self,
+        codec: Codec,
+        *,
+        writes: bool,
+        by_path: bool = False,
+        path: str = "",
+        root: StepLog | None = None,
     ) -> None:
         self.codec = codec
         self.at: Checkpoint | None = None
@@ -41,6 +48,8 @@ class StepLog:
         self._path = path
         self._root = root
         self._writes = writes
+        self._by_path = by_path
+        """Whether large items get records of their own."""
         self._held: dict[str, Held] = {}
         # A subgraph shares its objects with the graphs around it, which must see its edits too.
         self._edited_below: set[str] = root._edited_below if root else set()
@@ -72,8 +81,11 @@ class StepLog:
         *,
         written: Written | None = None,
         may_rebase: bool = False,
-    ) -> Record:
-        """The record of the next step. Without `written`, every value is looked at."""
+    ) -> tuple[Record, list[Item]]:
+        """The record of the next step, and the items to store before it.
+
+        Without `written`, every value is looked at.
+        """
         over = self._root if self.at is None else None
         old, held = (over or self)._held, self._held.copy()
         changes: dict[str, Change | None] = {}
@@ -94,12 +106,14 @@ class StepLog:
             fields["over"] = builds_on.id
         if pauses:
             fields["pauses"] = [[[*record] for record in pause] for pause in pauses]
-        texts = {key: change and change.to_json() for key, change in changes.items()}
+        items = (item for change in changes.values() if change for item in change.items())
+        unstored = give_paths(items) if self._by_path else []
+        texts = {key: c and c.to_json(by_path=self._by_path) for key, c in changes.items()}
         record = make_record(self._path, {**fields, "values": texts}, base=base)
         made = Checkpoint(record, fields, changes, builds_on, latest, step)
         made.become_latest(stored, latest)
         self.at, self.latest, self._held = made, made, held
-        return record
+        return record, unstored
 
     def _follow(
         self, key: str, value: Any, old: Held | None, written: Written | None

@@ -1,8 +1,8 @@
 """The stored form of a step, and the checkpoints that are read from it.
 
 A step's record has only what changed since its parent, which is any step since the last base. A
-base has the whole state, which bounds the work of loading. A subgraph's first step is a base `over`
-a step of the outermost graph, and has only what differs from that.
+base lists the whole state, which bounds the work of loading. A subgraph's first step is a base
+`over` a step of the outermost graph, and has only what differs from that.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -114,7 +114,9 @@ class Checkpoint:
         self.previous = None if record.base and not record.path else previous
         """The one stored before it at its path. For the outermost graph, None at a base."""
         weight = len(record.body) + _WEIGHT_OF_A_RECORD
-        weight += _WEIGHT_OF_AN_ITEM * sum([len(c.pieces) for c in changes.values() if c])
+        for change in filter(None, changes.values()):
+            weight += _WEIGHT_OF_AN_ITEM * len(change.pieces)
+            weight += sum([len(item.text) for item in change.items() if item.path])
         self.weight: int = weight + (self.previous.weight if self.previous else 0)
         """What it costs to load and to keep, with those before it, in characters."""
         self.since_base: int = 0 if record.base or not previous else previous.since_base + weight
@@ -181,14 +183,20 @@ class Checkpoint:
         _check_fields(body, ["pauses"])
         return [[Record(*fields) for fields in pause] for pause in body["pauses"]]
 
-    def alone(self, path: str) -> Record:
-        """A subgraph's step as a base that needs no other record."""
-        values = {key: value.whole().to_json() for key, value in self.values().items()}
-        return make_record(path, {**self.step._asdict(), "values": values}, base=True)
+    def over(self, root: Checkpoint, path: str) -> Record:
+        """A subgraph's step as a base over another step of the outermost graph."""
+        shared = root.values()
+        changes = {key: value.since(shared.get(key)) for key, value in self.values().items()}
+        texts = {key: change and change.to_json() for key, change in changes.items()}
+        fields = {**self.step._asdict(), "over": root.id, "values": texts}
+        return make_record(path, fields, base=True)
 
 
 def read_steps(
-    records: Sequence[Record], known: Checkpoint | None = None, root: Checkpoint | None = None
+    records: Sequence[Record],
+    items: dict[str, Record],
+    known: Checkpoint | None = None,
+    root: Checkpoint | None = None,
 ) -> Checkpoint:
     """The last of `records`, which follow `known`. For a subgraph's, give the thread's `root`."""
     latest = known
@@ -197,7 +205,7 @@ def read_steps(
         if unknown := body.keys() - _STEP_FIELDS:
             raise damaged(f"a step has the unknown field {min(unknown)!r:.80}")
         _check_fields(body, ("id", "values"))
-        changes = {key: read_change(change) for key, change in body.pop("values").items()}
+        changes = {key: read_change(change, items) for key, change in body.pop("values").items()}
         builds_on: Checkpoint | None
         if "over" in body:
             builds_on = _find(root if record.base else None, body["over"])

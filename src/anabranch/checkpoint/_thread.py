@@ -5,13 +5,15 @@ tasks, answers, the steps of subgraphs) is stored at paths below it, and pruned 
 So that a pause can be answered again later, the next step holds a copy of those records.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from functools import cached_property
 from typing import Any
 
 from anabranch._protocol.commands import Command
 from anabranch._protocol.interrupts import Interrupt
 from anabranch._protocol.messages import Message
+from anabranch.checkpoint._item_records import record_of
+from anabranch.checkpoint._items import Item
 from anabranch.checkpoint._records import damaged, is_version_1, make_record, read_body
 from anabranch.checkpoint._saver import Claim, Record
 from anabranch.checkpoint._step_log import StepLog
@@ -134,7 +136,7 @@ class Thread:
             elif path == _PAUSES:
                 self._answered_pauses = [*map(_read_pause, found)]
             elif found[0].base:
-                self.subgraphs[path] = read_steps(found, root=last)
+                self.subgraphs[path] = read_steps(found, {}, root=last)
                 self.children.setdefault(path.rpartition("|")[0], []).append(path)
             else:
                 self.noted_below.setdefault(path.rpartition("|")[0], []).append(path)
@@ -189,11 +191,12 @@ class Thread:
         paths = (path for path in self.stored if path != _PAUSES)
         return [record for path in paths for record in self.stored[path]]
 
-    def stand_alone(self) -> None:
-        """Give subgraphs their whole state, to be stored where `last` is not loaded with them."""
+    def move_to_base(self) -> None:
+        """Have subgraphs build on the base just made, as `last` will not be loaded with them."""
+        assert self.steps.at is not None
         for path, checkpoint in self.subgraphs.items():
             if not is_version_1(self.stored[path][0]):
-                self.stored[path][0] = checkpoint.first().alone(path)
+                self.stored[path][0] = checkpoint.first().over(self.steps.at, path)
 
     def take_pauses(self) -> list[Pause]:
         pauses, self.pauses_left = self.pauses_left, []
@@ -221,7 +224,13 @@ class Thread:
         await self.append(make_record(_ANSWERS, {"answers": encoded}))
         self.answers.update(encoded)
 
-    async def append(self, record: Record, *, prune: bool = False) -> None:
+    async def append(
+        self, record: Record, items: Sequence[Item] = (), *, prune: bool = False
+    ) -> None:
         assert self._claim is not None  # only a run or an update writes, and each has a claim
         self.appended += 1
+        for item in items:
+            await self._claim.append(record_of(item))
         await self._claim.append(record, prune=prune)
+        for item in items:
+            item.is_stored = True

@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 
 from anabranch._protocol.messages import Message
 from anabranch.checkpoint._codec import Codec
+from anabranch.checkpoint._item_records import LARGE, read_item
 from anabranch.checkpoint._items import NOTHING, Item, edited, fresh_copies, is_up_to_date
 from anabranch.checkpoint._records import damaged
+from anabranch.checkpoint._saver import Record
 
 _MISFIT = "a change does not fit the value before it"
 
@@ -32,14 +34,34 @@ class Value(NamedTuple):
         """The change that makes this from nothing."""
         return Change(self.kind, (0, *self.items) if self.kind == "text" else self.items)
 
+    def since(self, old: Value | None) -> Change | None:
+        """The change that makes this from any other value. None if they are the same."""
+        if old is None or old.kind != self.kind:
+            return self.whole()
+        if [item.text for item in old.items] == [item.text for item in self.items]:
+            return None
+        if self.kind == "text":
+            return self.whole()
+        known = {item.text: [at, at + 1] for at, item in enumerate(old.items)}
+        return Change(self.kind, [known.get(item.text, item) for item in self.items])
+
 
 class Change(NamedTuple):
     kind: str
     pieces: Sequence[Any]
     """Each `[start, stop]` or an `Item`. For `text`, a count and an `Item` with what follows."""
 
-    def to_json(self) -> Any:
-        pieces = [piece.text if type(piece) is Item else piece for piece in self.pieces]
+    def items(self) -> list[Item]:
+        """Its pieces that are whole items, as the end of a text is not."""
+        if self.kind == "text" and self.pieces[0]:
+            return []
+        return [piece for piece in self.pieces if type(piece) is Item]
+
+    def to_json(self, *, by_path: bool = False) -> Any:
+        pieces = [
+            ((by_path and piece.path) or piece.text) if type(piece) is Item else piece
+            for piece in self.pieces
+        ]
         return pieces if self.kind == "text" else {self.kind: pieces}
 
 
@@ -47,21 +69,21 @@ type Changes = Mapping[str, Change | None]
 """By state key. None says that a subgraph has the key as the outermost graph has it."""
 
 
-def read_change(found: Any) -> Change | None:
+def read_change(found: Any, items: dict[str, Record]) -> Change | None:
     match found:
         case None:
             return None
         case [int(kept), str(tail)]:
-            return Change("text", (kept, Item(tail)))
+            return Change("text", (kept, Item(tail) if kept else read_item(tail, items)))
         case {"list": [*pieces], **more} | {"dict": [*pieces], **more} if not more:
-            return Change(next(iter(found)), [*map(_read_piece, pieces)])
+            return Change(next(iter(found)), [_read_piece(piece, items) for piece in pieces])
     raise damaged("a step's 'values' has the wrong form")
 
 
-def _read_piece(found: Any) -> Any:
+def _read_piece(found: Any, items: dict[str, Record]) -> Any:
     match found:
         case str():
-            return Item(found)
+            return read_item(found, items)
         case [int(), int()]:
             return found
     raise damaged("a step's 'values' has the wrong form")
@@ -215,6 +237,7 @@ def _follow_text(old: Held | None, value: Any, codec: Codec) -> tuple[Value, Cha
     if old is not None and text == before:
         return old.stored, None
     item, kept = Item(text).keep(value, codec), _shared_start(before, text)
+    kept = kept if kept >= LARGE else 0  # a whole item is stored once, and a part is not
     return Value("text", [item], len(text)), Change(
         "text", (kept, Item(text[kept:]) if kept else item)
     )
