@@ -8,6 +8,7 @@ from typing import Any, cast
 from anabranch._protocol.assembler import DELTA_FIELDS, MessageAssembler
 from anabranch._protocol.blocks import checked_blocks, kind_of
 from anabranch._protocol.errors import ErrorText
+from anabranch._protocol.events import dict_maker
 from anabranch._protocol.ids import new_id
 from anabranch._protocol.messages import Message
 from anabranch._protocol.values import Walker
@@ -15,6 +16,8 @@ from anabranch._protocol.values import Walker
 type MessageData = tuple[dict[str, Any], dict[str, Any]]
 
 _DELTA_TYPES = {field: kind for kind, field in DELTA_FIELDS.items()}
+_new_delta_event = dict_maker(event="content-block-delta", index=None, delta=None)
+_new_text_delta = dict_maker(type="text-delta", text=None)
 
 
 class _GoOn:
@@ -59,8 +62,9 @@ class BlockWriter(ABC):
                 self._texts[index] = self._indexes["text", index]
             return pace
         self._assembler.blocks[at].pieces.append(delta)  # three calls fewer for each token
-        piece = {"type": "text-delta", "text": delta}
-        return self._send({"event": "content-block-delta", "index": at, "delta": piece})
+        payload, piece = _new_delta_event(), _new_text_delta()
+        payload["index"], payload["delta"], piece["text"] = at, piece, delta
+        return self._send(payload)
 
     def reasoning(self, delta: str = "", *, index: Hashable = 0, **fields: Any) -> Awaitable[None]:
         """The next piece of a reasoning block, or `fields` for it, such as its signature."""

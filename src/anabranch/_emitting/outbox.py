@@ -79,7 +79,7 @@ class Outbox:
             finally:
                 self._waits.discard(wait)
         self.full = False
-        self.flush()
+        self._arrive()  # the thread is about to post
 
     async def _collect(self) -> None:
         while self._collecting:

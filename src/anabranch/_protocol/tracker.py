@@ -44,6 +44,7 @@ type Change = tuple[Literal["start", "progress", "end"], Span, Any]
 """What happened, to which span, and the payload that said so (None if it was only implied)."""
 
 _INNERMOST_FIRST: tuple[Kind, ...] = ("graph", "message", "tool", "task")
+_MESSAGE_EDGES = frozenset({"message-start", "message-finish", "error"})
 _ID_REUSED = {
     "task": "Another task started with the same id.",
     "message": "The source never finished this message.",
@@ -113,7 +114,7 @@ class Tracker:
         if method == "messages":
             data, metadata = data
             key = ("message", metadata.get("run_id"), *params["namespace"])
-            if data["event"] not in ("message-start", "message-finish", "error"):
+            if data["event"] not in _MESSAGE_EDGES:
                 span = self._open.get(key)
                 return () if span is None else (("progress", span, data),)
         namespace = tuple(params["namespace"])

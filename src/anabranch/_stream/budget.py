@@ -16,7 +16,8 @@ from weakref import ref
 
 from anabranch._protocol.values import Scale
 
-_SMALL_DEPTH, _SMALL_LENGTH, _SHORT_TEXT = 3, 8, 128
+_FEW_PARTS, _SHORT_TEXT = 32, 128
+_CONTAINERS = frozenset({dict, list, tuple})
 _NUMBERS = frozenset({int, float, bool, type(None)})
 
 
@@ -47,9 +48,31 @@ class Budget:
         self.tab = min(limit / 16_384, 2048)
         """The bytes that a projection may run up before it is charged. Most never get there."""
         self._scale = Scale()
+        self._last_small: Any = None
+        self._last_size = 0
         self._accounts: dict[ref[Keeper], Account] = {}
         self.dropped: list[ref[Keeper]] = []
         """Keepers can be freed in any thread, so their accounts are closed later, on the loop."""
+
+    def size_if_small(self, value: Any) -> int:
+        """The bytes of a few numbers and short texts, or else 0.
+
+        The scale's record of such a value would take more memory than the value does.
+        """
+        if value is self._last_small:  # a projection and each raw log ask in turn
+            return self._last_size
+        size, parts = 0, [value]
+        for part in parts:
+            kind = type(part)
+            if kind is str and len(part) < _SHORT_TEXT:
+                size += len(part)
+            elif kind in _CONTAINERS and len(parts) + len(part) <= _FEW_PARTS:
+                size += 150
+                parts += part.values() if kind is dict else part
+            elif kind not in _NUMBERS:
+                return 0
+        self._last_small, self._last_size = value, size + 45 * len(parts)
+        return self._last_size
 
     def open(self, keeper: Keeper) -> Account:
         account = Account(ref(keeper, self.dropped.append))
@@ -101,24 +124,3 @@ class Budget:
         for account in self._accounts.values():
             account.weighed = sum(map(self._scale.add, account.values))
             self._room -= account.size
-
-
-def size_if_small(value: Any, depth: int = _SMALL_DEPTH) -> int:
-    """The bytes of a few numbers and short texts, or else 0.
-
-    The scale's record of such a value would take more memory than the value does.
-    """
-    kind = type(value)
-    if kind is str:
-        return 50 + len(value) if len(value) < _SHORT_TEXT else 0
-    if kind is not dict and kind is not list and kind is not tuple:
-        return 32 if kind in _NUMBERS else 0
-    if not depth or len(value) > _SMALL_LENGTH:
-        return 0
-    total = 200
-    for part in value.values() if kind is dict else value:
-        if type(part) not in _NUMBERS:
-            if not (size := size_if_small(part, depth - 1)):
-                return 0
-            total += size
-    return total

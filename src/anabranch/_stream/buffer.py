@@ -49,10 +49,12 @@ from anabranch._stream.flow import Flow
 class Buffer:
     """The writing side: the open batch, and the cursors that it has been sent to."""
 
-    def __init__(self, flow: Flow, *, bounded: bool) -> None:
+    def __init__(self, flow: Flow, *, replay: bool) -> None:
         self.flow = flow
         self.batch: list[Any] = []
-        self.max_backlog = flow.limits.max_backlog if bounded else math.inf
+        self.replay = replay
+        """Whether its channel keeps every item anyway, so that no reader is a burden."""
+        self.max_backlog = math.inf if replay else flow.limits.max_backlog
         self.sealed = 0
         """How many items were in the batches before the open one."""
         self.cursors: list[Cursor] = []
@@ -98,7 +100,7 @@ class Buffer:
             signal = self.signal = Semaphore(0)  # unlike an event, it can be used again
         self.parked += 1
         flow.waiting += 1
-        if self.parked == len(self.cursors):
+        if not self.replay and self.parked == len(self.cursors):
             self._forget_what_all_have_read()
         if flow.gate is not None:
             flow.open_gate()

@@ -23,7 +23,7 @@ from anyio.streams.memory import MemoryObjectStreamStatistics
 
 from anabranch._protocol.errors import OpenedTooLate
 from anabranch._protocol.events import ProtocolEvent
-from anabranch._stream.budget import Account, size_if_small
+from anabranch._stream.budget import Account
 from anabranch._stream.buffer import Buffer
 from anabranch._stream.flow import Blocking, Flow
 from anabranch._stream.reader import Reader
@@ -175,7 +175,7 @@ class Projection[T](ObjectReceiveStream[T]):
 
     def _buffered(self) -> Buffer:
         if self._buffer is None:
-            self._buffer = Buffer(self._bound_flow(), bounded=not self._replay)
+            self._buffer = Buffer(self._bound_flow(), replay=self._replay)
             if self._finished:
                 self._buffer.end(self._error)
         return self._buffer
@@ -256,12 +256,8 @@ class StreamChannel[T](Projection[T]):
 
         Call it when a handle has grown since it was pushed.
         """
-        if self._keeping and (flow := self._flow) is not None:
-            if value is not None and (small := size_if_small(value)):
-                size, value = size + small, None
-            self._owed += size
-            if value is not None or self._owed > flow.budget.tab:
-                self._pay(flow, value)
+        if self._keeping and self._flow is not None:
+            self._owe(self._flow, size, value)
 
     def close(self) -> None:
         """End the channel. Readers still get what was pushed."""
@@ -277,11 +273,9 @@ class StreamChannel[T](Projection[T]):
         if len(self._kept) > flow.limits.keep:
             self._lapse(f"it passed {flow.limits.keep} items")
         elif self._size_of is None:
-            self.count(item)
+            self._owe(flow, 0, item)
         else:
-            self._owed += self._size_of(item)
-            if self._owed > flow.budget.tab:
-                self._pay(flow, None)
+            self._owe(flow, self._size_of(item), None)
 
     def _charge_all(self) -> None:
         """Count what was pushed before the channel belonged to a run."""
@@ -289,11 +283,15 @@ class StreamChannel[T](Projection[T]):
             self._arrivals = [next(_ARRIVALS) for _ in self._kept]
             self.count(self._kept.copy())
 
-    def _pay(self, flow: Flow, value: Any) -> None:
-        if self._account is None:
-            self._account = flow.budget.open(self)
-        owed, self._owed = self._owed, 0
-        flow.budget.charge(self._account, owed, value)
+    def _owe(self, flow: Flow, size: int, value: Any) -> None:
+        if value is not None and (small := flow.budget.size_if_small(value)):
+            size, value = size + small, None
+        size += self._owed
+        if value is None and size <= flow.budget.tab:
+            self._owed = size
+        else:
+            self._account, self._owed = self._account or flow.budget.open(self), 0
+            flow.budget.charge(self._account, size, value)
 
     def _divert(self, push: Callable[[T], None], end: Ending) -> None:
         """Send further items and the end to these, in place of a reader."""
@@ -338,8 +336,8 @@ class ReplayChannel[T](StreamChannel[T]):
         return self._kept.copy()
 
 
-_ENVELOPE = 500
-"""The bytes of an event without its data."""
+_ENVELOPE, _PAYLOAD = 400, 300
+"""The bytes of an event without its data, and of the data of a token or a lifecycle event."""
 
 
 class RawLog(StreamChannel[ProtocolEvent]):
@@ -350,19 +348,13 @@ class RawLog(StreamChannel[ProtocolEvent]):
     def _charge(self, item: ProtocolEvent, flow: Flow) -> None:
         if len(self._kept) > flow.keep_events:
             self._lapse(f"it passed {flow.keep_events} items")
-        elif (size := _estimate(item)) is not None:
-            self.count(size=_ENVELOPE + size)
-        else:
-            self.count(item["params"]["data"], size=_ENVELOPE)
-
-
-def _estimate(event: ProtocolEvent) -> int | None:
-    """The bytes in the data of the commonest events, which are not worth weighing."""
-    if event["method"] == "lifecycle":
-        return 300
-    try:
-        if event["method"] == "messages":
-            return 450 + len(event["params"]["data"][0]["delta"]["text"])
-    except LookupError, TypeError:
-        pass  # no token
-    return None
+            return
+        # The commonest events are not worth weighing.
+        method, data = item["method"], item["params"]["data"]
+        size = _PAYLOAD if method == "lifecycle" else 0
+        if method == "messages":
+            try:  # noqa: SIM105
+                size = _PAYLOAD + len(data[0]["delta"]["text"])
+            except LookupError, TypeError:
+                pass  # no token
+        self._owe(flow, _ENVELOPE + size, None if size else data)

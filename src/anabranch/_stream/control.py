@@ -13,6 +13,7 @@ from anyio import CancelScope, get_cancelled_exc_class
 from anabranch._protocol.errors import RunAborted, as_one
 from anabranch._stream.channel import current_owner
 from anabranch._stream.flow import Flow
+from anabranch._stream.setbacks import Setbacks
 
 
 class Control:
@@ -24,6 +25,7 @@ class Control:
         self.context.run(current_owner.set, None)
         self.source_scope = CancelScope()
         self.on_stop: list[Callable[[BaseException], object]] = []
+        self.setbacks = Setbacks()
         self.ended = False
         self.failure: BaseException | None = None
         self._failures: list[BaseException] = []

@@ -95,7 +95,7 @@ class StreamMux:
         token = current_owner.set(None)
         try:
             self._root = root = Scope(tree, None, plan.info, plan.modes)
-            control.on_stop += root.cancel_work, tree.setbacks.settle
+            control.on_stop += root.cancel_work, control.setbacks.settle
             try:
                 root.register_all()
             except BaseException as error:

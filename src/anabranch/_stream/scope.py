@@ -37,9 +37,7 @@ from anabranch._protocol.events import (
     Namespace,
     ProtocolEvent,
     Status,
-    StreamPart,
     check_modes,
-    convert_to_protocol_event,
     envelope,
 )
 from anabranch._protocol.interrupts import as_output
@@ -49,7 +47,7 @@ from anabranch._protocol.snapshot import snapshot
 from anabranch._stream.channel import RawLog, StreamChannel, this_thread
 from anabranch._stream.control import Control
 from anabranch._stream.lane import Delivery, Lane
-from anabranch._stream.setbacks import Setbacks, place_of
+from anabranch._stream.setbacks import place_of
 from anabranch._stream.stage import BUILTIN, FRONT, USER, Stage
 from anabranch._stream.transformer import StreamTransformer, TransformerFactory
 from anabranch._stream.work import Work
@@ -74,25 +72,21 @@ class Tree:
         self.scopes: dict[Namespace, Scope] = {}
         """Those that have not ended."""
         self.lane: Lane | None = None
-        self.setbacks = Setbacks()
         self.seq = 0
         self.source_time: int | None = None
         """The time of the latest part, if the source has times of its own."""
 
 
-class _Nursery:
-    """Owns the channels that a transformer makes in `__init__`, before it has a stage."""
+class _Nursery(list[StreamChannel[Any]]):
+    """Has the channels that a transformer makes in `__init__`, before it has a stage."""
 
-    channels: tuple[StreamChannel[Any], ...] = ()
-
-    def adopt(self, channel: StreamChannel[Any]) -> None:
-        self.channels += (channel,)
+    adopt = list.append
 
 
 class Scope:
     __slots__ = (
         "_announced", "_closed", "_filtered", "_kept_by", "_logs", "_required_modes", "_routes",
-        "_snapshotted", "_state", "channels", "children", "control", "depth", "ended", "error_text",
+        "_snapshotted", "_state", "channels", "children", "control", "ended", "error_text",
         "extensions", "factories", "flow", "info", "interrupts", "modes", "namespace", "natives",
         "parent", "raw_log", "run_ended", "stages", "status", "tree", "usage", "work",
     )  # fmt: skip
@@ -106,7 +100,6 @@ class Scope:
         self.info = info
         self.namespace = info.namespace
         self.parent = parent
-        self.depth: int = parent.depth + 1 if parent else 0
         self.children: dict[Scope, None] = {}
         self.modes = self._required_modes = modes
         inherited = parent.factories if parent else ()
@@ -194,7 +187,7 @@ class Scope:
     def close(self, outcome: Outcome) -> None:
         self._closed = True
         if self.parent is None:
-            self.tree.setbacks.settle(self._settle(outcome).error)
+            self.control.setbacks.settle(self._settle(outcome).error)
         if outcome.error is not None:
             self.cancel_work(outcome.error)
         self.work.run_when_idle(self._ending_steps(outcome))
@@ -208,12 +201,20 @@ class Scope:
 
     def register_all(self) -> None:
         """If a transformer cannot be built, this fails the run, ends the scope, and raises."""
-        builtins, owners = self.tree.builtins, dict[str, StreamTransformer]()
-        turn = this_thread.turn
+        builtins, turn, nursery = self.tree.builtins, this_thread.turn, _Nursery()
         outer = turn.owner
+        owners: dict[str, StreamTransformer] = {}
         try:
             for factory in (*builtins, *[f for f in self.factories if f not in builtins]):
-                self._register(factory, owners, builtin=factory in builtins)
+                turn.owner = nursery
+                transformer = factory(self.namespace)
+                if factory in builtins:
+                    stage = turn.owner = Stage(self, transformer, BUILTIN)
+                else:
+                    stage = turn.owner = self._admit(factory, transformer)
+                while nursery:
+                    stage.adopt(nursery.pop(0))
+                self._register(stage, owners)
         except BaseException as error:
             self.control.fail(error)
             self.close(Outcome("failed", error=error))
@@ -222,34 +223,25 @@ class Scope:
             turn.owner = outer
         self._routes.clear()
 
-    def _register(
-        self, factory: TransformerFactory, owners: dict[str, StreamTransformer], *, builtin: bool
-    ) -> None:
-        turn = this_thread.turn
-        turn.owner = nursery = _Nursery()
-        transformer = factory(self.namespace)
-        stage = Stage(self, transformer, BUILTIN) if builtin else self._admit(factory, transformer)
+    def _register(self, stage: Stage, owners: dict[str, StreamTransformer]) -> None:
+        transformer = stage.transformer
         transformer._anabranch_emitter = stage
         self.stages.append(stage)
-        for channel in nursery.channels:
-            stage.adopt(channel)
-        turn.owner = stage
-        projections = transformer.init()
+        projections, native = transformer.init(), transformer._native
         if not isinstance(projections, dict):
             raise TypeError(
                 f"{type(transformer).__name__}.init() must return a dict of projections, "
                 f"not {type(projections).__name__}."
             )
         for key, projection in projections.items():
-            if key in owners or (transformer._native and key in _RUN_ATTRIBUTES):
+            if key in owners or (native and key in _RUN_ATTRIBUTES):
                 owner = type(owners[key]).__name__ if key in owners else "the run itself"
                 raise ValueError(
                     f"{type(transformer).__name__} has the projection key {key!r}, "
                     f"which {owner} has taken. Rename it."
                 )
-            owners[key] = transformer
-            self.extensions[key] = projection
-            if transformer._native:
+            owners[key], self.extensions[key] = transformer, projection
+            if native:
                 self.natives[key] = projection
             if hasattr(type(projection), "_conclude"):  # quicker than asking an abstract class
                 stage.adopt(projection)._label = f"`{key}`"
@@ -282,10 +274,7 @@ class Scope:
     # The way of an event
 
     def event(self, method: str, data: Any) -> ProtocolEvent:
-        part: StreamPart = {"type": method, "ns": self.namespace, "data": data}
-        if self.tree.source_time:
-            part["timestamp"] = self.tree.source_time
-        return convert_to_protocol_event(part)
+        return envelope(method, self.namespace, data, self.tree.source_time)
 
     def _route(self, method: str) -> tuple[Stage, ...]:
         if (route := self._routes.get(method)) is None:
@@ -341,7 +330,7 @@ class Scope:
         finally:
             turn.owner = outer
         if log:
-            if event["method"] in _TALLIED or self.tree.setbacks.waiting:
+            if event["method"] in _TALLIED or self.control.setbacks.waiting:
                 self._tally(event)
             if self._logs:
                 self._log(event, hidden)
@@ -368,16 +357,10 @@ class Scope:
                     self._state = snapshot(params["data"])
                 for interrupt in params.get("interrupts", ()):
                     self.interrupts[getattr(interrupt, "id", len(self.interrupts))] = interrupt
-            if self.tree.setbacks.waiting:
-                self._watch_setbacks(event)
+            if self.control.setbacks.waiting:
+                self.control.setbacks.watch(self.namespace, event)
         except Exception as error:  # a transformer has made nonsense of it
             self.control.fail(error)
-
-    def _watch_setbacks(self, event: ProtocolEvent) -> None:
-        if event["method"] != "lifecycle":
-            self.tree.setbacks.watch(self.namespace, event)
-        elif self.parent is not None and event["params"]["data"]["event"] == "started":
-            self.tree.setbacks.go_on(place_of(self.namespace, self.parent.namespace))
 
     def _log(self, event: ProtocolEvent, hidden: Collection[RawLog]) -> None:
         tree = self.tree
@@ -398,19 +381,13 @@ class Scope:
         key = sender, event["method"]
         if (later := scope._routes.get(key)) is None:
             route = scope._route(event["method"])
-            later = scope._routes[key] = tuple(s for s in route if s.rank > sender.rank)
+            later = scope._routes[key] = tuple(s for s in route if s.rank() > sender.rank())
         scope._dispatch(event, later, [], sender=sender)
 
     def log_push(self, method: str, data: Any) -> None:
         """Log a push to a named channel. No transformer sees it."""
         if self._logs:
             self._log(self.event(method, data), ())
-
-    def cut_short(
-        self, channel: StreamChannel[Any], error: BaseException, task_id: str | None
-    ) -> None:
-        if channel._conclude(error):
-            self.tree.setbacks.add((self.namespace, task_id), [channel])
 
     def subgraph(self, namespace: Namespace, kept_by: StreamChannel[Any] | None) -> Scope:
         child = self.tree.scopes[namespace]
@@ -451,7 +428,7 @@ class Scope:
                 if tier == FRONT and text is not None:
                     text = self._filtered_text(event)
                 for stage in _of_tier(self.stages, tier):
-                    stage.end(self._settle(reported).error)
+                    stage.end(self._settle(reported))
                     yield True
             outcome = self._settle(reported)
             if outcome.status != told:
@@ -489,7 +466,7 @@ class Scope:
             channel.count(self._state)
         for stage in self.stages:
             if stage.tier == BUILTIN:
-                stage.end(outcome.error)
+                stage.end(outcome)
             stage.release()
         self.stages, self._logs, self._routes, self._kept_by = [], [], {}, ()
         self._end_channels(outcome.error)
@@ -504,15 +481,14 @@ class Scope:
             self.control.on_stop.clear()
 
     def _end_channels(self, error: BaseException | None) -> None:
-        setbacks, channels = self.tree.setbacks, list(self.channels)
+        setbacks, channels = self.control.setbacks, list(self.channels)
         if error is None or self.parent is None:
             setbacks.clear(self.namespace)
             for channel in channels:
                 channel._end(error)
         else:
             cut = [channel for channel in channels if channel._conclude(error)]
-            place = place_of(self.namespace, self.parent.namespace)
-            setbacks.add(place, cut + setbacks.take(self.namespace))
+            setbacks.add(place_of(self.namespace), cut + setbacks.take(self.namespace))
 
     def _lifecycle(self, status: Status, error: str | None = None) -> ProtocolEvent:
         data: LifecyclePayload = {"event": status, "namespace": [*self.namespace]}

@@ -16,16 +16,16 @@ A waiting iterator is demand like any other, so one of these does come.
 from collections.abc import Iterable
 from typing import Any
 
-from anabranch._protocol.events import Namespace, ProtocolEvent
+from anabranch._protocol.events import Namespace, ProtocolEvent, caller_of
 from anabranch._stream.channel import StreamChannel
 
 type Place = tuple[Namespace, str | None]
 """A graph, and the id of a task in it if that is known."""
 
 
-def place_of(namespace: Namespace, parent: Namespace) -> Place:
-    """Where a subgraph runs. Its first own segment is `node:task_id`."""
-    return parent, namespace[len(parent)].partition(":")[2].partition(":")[0] or None
+def place_of(subgraph: Namespace) -> Place:
+    parent, _, task_id = caller_of(subgraph)
+    return parent, task_id
 
 
 class Setbacks:
@@ -44,15 +44,17 @@ class Setbacks:
         match event["method"], event["params"]["data"]:
             case "values", _:
                 self.clear(namespace)
+            case "lifecycle", {"event": "started"} if namespace:
+                self._go_on(place_of(namespace))
             case "tasks", {"id": task, "result": _} as data if data.get("error") is None:
-                self.go_on((namespace, task))
+                self._go_on((namespace, task))
             case ("messages", [{"event": "message-start"}, origin]) | (
                 "tools",
                 {"event": "tool-started"} as origin,
             ):
-                self.go_on((namespace, origin.get("task_id")))
+                self._go_on((namespace, origin.get("task_id")))
 
-    def go_on(self, place: Place) -> None:
+    def _go_on(self, place: Place) -> None:
         if tasks := self.waiting.get(place[0]):
             _finish([*tasks.pop(place[1], ()), *tasks.pop(None, ())], None)
             if not tasks:

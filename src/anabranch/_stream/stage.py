@@ -7,7 +7,8 @@ from typing import Any, Final, Protocol
 
 from anyio import CancelScope, TaskHandle
 
-from anabranch._protocol.events import Namespace, ProtocolEvent
+from anabranch._protocol.events import Namespace, ProtocolEvent, Status
+from anabranch._protocol.sink import Outcome
 from anabranch._stream.channel import RawLog, StreamChannel, this_thread
 from anabranch._stream.control import Control
 from anabranch._stream.flow import Flow
@@ -35,7 +36,7 @@ class Host(Protocol):
     control: Control
     work: Work
     raw_log: RawLog
-    depth: int
+    namespace: Namespace
     stages: list[Stage]
     channels: dict[StreamChannel[Any], None]
 
@@ -45,55 +46,40 @@ class Host(Protocol):
 
     def log_push(self, method: str, data: Any) -> None: ...
 
-    def cut_short(
-        self, channel: StreamChannel[Any], error: BaseException, task_id: str | None
-    ) -> None: ...
-
     def subgraph(self, namespace: Namespace, kept_by: StreamChannel[Any] | None) -> Any: ...
 
 
 class Stage:
     """Also the transformer's `Emitter`, and the owner of the channels that its hooks make."""
 
-    __slots__ = (
-        "awaits",
-        "broken",
-        "methods",
-        "position",
-        "reach",
-        "registered",
-        "scope",
-        "sync_refusal",
-        "tier",
-        "transformer",
-    )
+    status: Status = "started"
+    sync_refusal: str | None = None
+    awaits = awaits_end = False
+    """Whether it overrides `aprocess`, and `afinalize`."""
 
     def __init__(self, scope: Host, transformer: StreamTransformer, tier: int) -> None:
         self.scope = scope
         self.transformer = transformer
         self.tier = tier
-        self.position = len(scope.stages)
         self.methods = transformer.routed_methods
         self.reach = 0 if tier == FRONT else transformer.routed_depth
-        self.awaits = type(transformer).aprocess is not StreamTransformer.aprocess
         self.broken = True  # until it is registered: a half-built transformer gets no calls
         self.registered = False
-        self.sync_refusal: str | None = None
 
-    @property
     def rank(self) -> tuple[int, int, int]:
-        return self.tier, -self.scope.depth, self.position
+        return self.tier, -len(self.scope.namespace), self.scope.stages.index(self)
 
     def check(self, *, sync: bool) -> None:
-        """Refuse a transformer that could not work, and say why."""
+        """Refuse a user's transformer that could not work, and say why."""
         transformer, name = self.transformer, type(self.transformer).__name__
         for hook in ("process", "finalize", "fail"):
             if iscoroutinefunction(getattr(transformer, hook)):
                 raise TypeError(
                     f"{name}.{hook}() is async, so it would never be awaited. Name it a{hook}()."
                 )
+        hooks = async_hooks(transformer)
+        self.awaits, self.awaits_end = "aprocess" in hooks, "afinalize" in hooks
         if sync and transformer_requires_async(transformer):
-            hooks = async_hooks(transformer)
             reason = f"overrides {hooks[0]}()" if hooks else "sets requires_async"
             raise RuntimeError(
                 f"{name} {reason}, so it cannot join a sync run. Use `async with`, "
@@ -115,21 +101,21 @@ class Stage:
         self.broken = True
         return self.tier != FRONT
 
-    def end(self, error: BaseException | None) -> None:
+    def end(self, outcome: Outcome) -> None:
         """Call the transformer's one ending hook."""
         if not self.registered:
             return
-        transformer, work = self.transformer, self.scope.work
-        awaits = error is None and type(transformer).afinalize is not StreamTransformer.afinalize
-        if awaits and work.cancelled is not None:
-            error, work.cut = work.cancelled, True  # it would be cancelled as it began
+        transformer, self.status, error = self.transformer, outcome.status, outcome.error
+        if self.awaits_end and error is None and (work := self.scope.work).cancelled is not None:
+            # It would be cancelled as it began.
+            self.status, error, work.cut = "cancelled", work.cancelled, True
         turn = this_thread.turn
         outer, turn.owner = turn.owner, self
         try:
-            if error is None:
-                self.schedule(
-                    transformer.afinalize(), "raise"
-                ) if awaits else transformer.finalize()
+            if error is None and self.awaits_end:
+                self.schedule(transformer.afinalize(), "raise")
+            elif error is None:
+                transformer.finalize()
             elif overrides(transformer, "afail"):
                 self.schedule(self._afail(error), "raise")
             else:
@@ -187,7 +173,8 @@ class Stage:
     def cut_short(
         self, channel: StreamChannel[Any], error: BaseException, task_id: str | None = None
     ) -> None:
-        self.scope.cut_short(channel, error, task_id)
+        if channel._conclude(error):
+            self.scope.control.setbacks.add((self.scope.namespace, task_id), [channel])
 
     def subgraph[T](
         self,

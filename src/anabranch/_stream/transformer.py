@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Protocol
 
 from anyio import TaskHandle
 
-from anabranch._protocol.events import Namespace, ProtocolEvent
+from anabranch._protocol.events import Namespace, ProtocolEvent, Status
 from anabranch._stream.channel import StreamChannel
 
 type OnError = Literal["log", "raise"]
@@ -14,6 +14,10 @@ type OnError = Literal["log", "raise"]
 
 class Emitter(Protocol):
     """A transformer's line back to the mux, given to `on_register`."""
+
+    @property
+    def status(self) -> Status:
+        """`started`, and from the transformer's ending hook on, how its scope has ended."""
 
     def emit(self, method: str, data: Any) -> None:
         """Inject a new event in this scope. Only later transformers see it."""

@@ -130,13 +130,11 @@ class ChatModelStream:
     def _then[WholeT](self, result: Callable[[], WholeT]) -> Promise[WholeT]:
         return Promise(self._events, result)
 
-    def _take(self, payload: MessagePayload) -> None:
+    def _take(self, payload: Any, delta: Any = None) -> None:
         self._events.push(payload)
-        if payload["event"] != "content-block-delta":
+        if delta is None:
             self._assembler.mark(payload)
-            return
-        index, delta = payload["index"], payload["delta"]
-        if (field := self._assembler.add(index, delta)) == "text":
+        elif (field := self._assembler.add(index := payload["index"], delta)) == "text":
             self.text.push(delta["text"])
         elif field == "reasoning":
             self.reasoning.push(delta["reasoning"])
@@ -161,8 +159,7 @@ class MessagesTransformer(SpanTransformer):
     """Builds `run.messages` and `run.tokens`. Every run has it."""
 
     noun = "message"
-    required_stream_modes = ("messages",)
-    routed_methods = ("messages", "lifecycle")
+    required_stream_modes = routed_methods = ("messages",)
 
     def init(self) -> dict[str, Any]:
         self._messages: StreamChannel[ChatModelStream] = StreamChannel(
@@ -185,13 +182,12 @@ class MessagesTransformer(SpanTransformer):
 
     def progress(self, attached: _Outlets, payload: MessagePayload) -> None:
         message, origin = attached
+        delta = payload["delta"] if payload["event"] == "content-block-delta" else None
         if message is not None:
-            message._take(payload)
-        if origin and payload["event"] == "content-block-delta":
-            delta = payload["delta"]
-            if delta["type"] == "text-delta":
-                # Half the cost of Token(...).
-                self._tokens.push(tuple.__new__(Token, (delta["text"],) + origin))  # noqa: RUF005
+            message._take(payload, delta)
+        if origin is not None and delta is not None and delta["type"] == "text-delta":
+            # Half the cost of Token(...).
+            self._tokens.push(tuple.__new__(Token, (delta["text"],) + origin))  # noqa: RUF005
 
     def end(self, span: Span, payload: MessagePayload | None, error: BaseException | None) -> None:
         if (message := span.attached[0]) is None:

@@ -4,18 +4,17 @@ from abc import abstractmethod
 from typing import Any, ClassVar
 
 from anabranch._protocol.errors import SourceError, exception_behind
-from anabranch._protocol.events import ProtocolEvent, Status
+from anabranch._protocol.events import ProtocolEvent
 from anabranch._protocol.tracker import Span, Tracker
 from anabranch._stream.transformer import Emitter
 from anabranch._transformers.modes import NativeTransformer
 
 
 class SpanTransformer(NativeTransformer):
-    """A `Tracker` tells it what starts and ends. Route it one method, and `lifecycle`."""
+    """A `Tracker` tells it what starts and ends in the events that are routed to it."""
 
     noun: ClassVar[str]
     _tracker: Tracker | None = None
-    _status: Status = "completed"
 
     @abstractmethod
     def start(self, span: Span, payload: Any) -> Any:
@@ -32,22 +31,20 @@ class SpanTransformer(NativeTransformer):
         self._emitter = emitter
 
     def process(self, event: ProtocolEvent) -> bool:
-        if event["method"] == "lifecycle":
-            self._status = event["params"]["data"]["event"]  # the last is its own scope's end
-            return True
         if self._tracker is None:
             self._tracker = Tracker(self.scope)
         for phase, span, payload in self._tracker.feed(event):
-            if phase == "start":
+            if phase == "progress":
+                if span.attached is not None:
+                    self.progress(span.attached, payload)
+            elif phase == "start":
                 span.attached = self.start(span, payload)
-            elif phase == "end":
+            else:
                 self._end(span, payload, None)
-            elif span.attached is not None:
-                self.progress(span.attached, payload)
         return True
 
     def finalize(self) -> None:
-        for _, span, _ in self._tracker.close(self._status) if self._tracker else ():
+        for _, span, _ in self._tracker.close(self._emitter.status) if self._tracker else ():
             self._end(span, None, None)
 
     def fail(self, err: BaseException) -> None:

@@ -45,8 +45,7 @@ class ToolCallStream:
 
 class ToolCallTransformer(SpanTransformer):
     noun = "tool call"
-    required_stream_modes = ("tools",)
-    routed_methods = ("tools", "lifecycle")
+    required_stream_modes = routed_methods = ("tools",)
     routed_depth = 0
 
     def init(self) -> dict[str, Any]:
