@@ -27,9 +27,13 @@ def frame(data: Any, event: str | None = None) -> str:
     """One frame, without its id or its blank line. JSON has no raw newlines to forge another."""
     if event is None:
         return f"data: {to_json(data)}"
+    return named_frame(event, to_json(data))
+
+
+def named_frame(event: str, json: str) -> str:
     if not event.isprintable():
         event = "".join(c if c.isprintable() else "\ufffd" for c in event)
-    return f"event: {event}\ndata: {to_json(data)}"
+    return f"event: {event}\ndata: {json}"
 
 
 class Encoder:

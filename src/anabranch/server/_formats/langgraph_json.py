@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from anabranch.recording import to_json
-from anabranch.server._formats.encoder import frame
+from anabranch.server._formats.encoder import named_frame
 
 
 def wire_json(value: Any) -> str:
@@ -12,7 +12,7 @@ def wire_json(value: Any) -> str:
 
 
 def wire_frame(data: Any, mode: str, namespace: Sequence[str] = ()) -> str:
-    return frame(None, "|".join((mode, *namespace))).removesuffix("null") + wire_json(data)
+    return named_frame("|".join((mode, *namespace)), wire_json(data))
 
 
 def _with_langchain_names(flat: dict[str, Any]) -> dict[str, Any]:

@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from anabranch import Message
+
 
 def field_of(message: Any, name: str) -> Any:
-    return message.get(name) if isinstance(message, Mapping) else getattr(message, name, None)
+    is_mapping = type(message) is not Message and isinstance(message, Mapping)  # which is slow
+    return message.get(name) if is_mapping else getattr(message, name, None)
 
 
 def messages_in(update: Any) -> list[Any]:

@@ -9,18 +9,30 @@ from anabranch.history import FIXED_RESULTS
 from anabranch.values import Walker, is_container, is_record, rebuild, take_apart
 
 FAILURE = "It failed on the server. The details are in the server's log."
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 def without_tool_errors(value: Any) -> Any:
     """The value itself, unless it holds such a message somewhere."""
-    return _WithoutToolErrors().walk(value)
+    return value if _is_plainly_fine(value) else _WithoutToolErrors().walk(value)
+
+
+def _is_plainly_fine(value: Any) -> bool:
+    """Nearly all of a long chat is such messages, and they need no guard against cycles."""
+    if type(value) is not Message:
+        return type(value) in _SCALARS
+    return value.status != "error" and (
+        not value.metadata
+        or all(
+            type(item) in _SCALARS and not str(key).startswith("_")
+            for key, item in value.metadata.items()
+        )
+    )
 
 
 class _WithoutToolErrors(Walker):
     def walk(self, value: Any) -> Any:
-        # Nearly all of a long chat is such messages, and they need no guard against cycles.
-        is_fine = type(value) is Message and value.status != "error" and not value.metadata
-        return value if is_fine else super().walk(value)
+        return value if _is_plainly_fine(value) else super().walk(value)
 
     def visit(self, value: Any) -> Any:
         if isinstance(value, Message):

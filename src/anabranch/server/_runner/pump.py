@@ -87,8 +87,11 @@ class Pump:
 
         self.unsent += self._encoder.start()
         batches = run.map(encode_now).batches()
+        idle_since = current_time()
         async for encoded in batches:
             if self._began and self.unsent:
+                # After a lone event of a slow stream, a pause would gather nothing.
+                is_slow = len(encoded) == 1 and current_time() > idle_since + _LONGEST_PAUSE / 2
                 frames, self.unsent = self.unsent, []
                 try:
                     await write(frames)
@@ -96,8 +99,9 @@ class Pump:
                     batches.close()
                     self.unsent = []
                     raise
-                if len(encoded) < _FULL_BATCH:
+                if len(encoded) < _FULL_BATCH and not is_slow:
                     await _let_events_gather()
+                idle_since = current_time()
         status: Any = run.status
         output, interrupts = without_tool_errors((await run.output, await run.interrupts))
         return Ending(status, output, interrupts, await run.usage)

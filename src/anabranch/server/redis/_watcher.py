@@ -18,6 +18,7 @@ from anabranch.server.redis._tail import Tail, decode
 from anabranch.waking import Signal, send
 
 _BLOCK_MS, _ENTRIES_PER_READ = 500, 64
+_XREAD = f"XREAD COUNT {_ENTRIES_PER_READ} BLOCK {_BLOCK_MS} STREAMS".encode().split()
 _AWAY = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.MasterDownError)
 
 
@@ -101,13 +102,11 @@ class Watcher:
         connection = self._address.connection()
         while not self._closed.is_set():
             tails = {self._frames_prefix + key: watch.tail for key, watch in self._live().items()}
-            cursors = [f"{tail.count}-0" for tail in tails.values()]
-            streams = map(to_bytes, (self.inbox, *tails, self._inbox_cursor, *cursors))
+            keys = [*map(to_bytes, (self.inbox, *tails))]
+            cursors = [self._inbox_cursor.encode(), *[b"%d-0" % t.count for t in tails.values()]]
             try:
                 connection.connect()
-                connection.send_command(
-                    "XREAD", "COUNT", _ENTRIES_PER_READ, "BLOCK", _BLOCK_MS, "STREAMS", *streams
-                )
+                connection.send_packed_command([_packed([*_XREAD, *keys, *cursors])])
                 self._deliver(connection.read_response() or (), tails)
             except Exception as error:
                 connection.disconnect()
@@ -128,6 +127,12 @@ class Watcher:
                 for _, (_, run_id) in entries:
                     signals += self._on_cancel(run_id)
         send(signals)
+
+
+def _packed(command: list[bytes]) -> bytes:
+    """Each read names every run, and redis-py takes several times as long to pack so many."""
+    parts = [b"$%d\r\n%b\r\n" % (len(part), part) for part in command]
+    return b"*%d\r\n%b" % (len(parts), b"".join(parts))
 
 
 def _checked(watch: _Watch, count: int, timeout: float, call: Call) -> list[Signal]:
