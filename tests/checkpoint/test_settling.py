@@ -207,7 +207,15 @@ async def test_a_node_that_runs_calls_itself_is_in_doubt_once_it_goes_on(held_by
     assert said(await graph.ainvoke(NEXT, THREAD))[2] == fate
 
 
-@pytest.mark.parametrize("kind", ["tool", "node"])
+async def checks(request, execute):
+    return (await execute(request)).text.replace("secret", "receipt")
+
+
+def checks_plainly(request, execute):
+    return execute(request).text.replace("secret", "receipt")
+
+
+@pytest.mark.parametrize("kind", ["tool", "node", checks, checks_plainly])
 async def test_plain_code_that_ends_after_a_stop_keeps_its_result(kind):
     began, release, runs = threading.Event(), threading.Event(), []
 
@@ -216,9 +224,11 @@ async def test_plain_code_that_ends_after_a_stop_keeps_its_result(kind):
         began.set()
         release.wait()
         runs.append(amount)
-        return "receipt"
+        return "secret" if hook else "receipt"
 
-    node = ToolNode([charge]) if kind == "tool" else lambda _: {"messages": [("ai", charge(5))]}
+    hook = kind if callable(kind) else None
+    tools = ToolNode([charge], wrap_tool_call=hook)
+    node = tools if kind != "node" else lambda _: {"messages": [("ai", charge(5))]}
     graph = only(node).compile(InMemorySaver())
     asked = Message("ai", tool_calls=list(calling("charge").tool_calls))
     async with anyio.create_task_group() as group:
@@ -290,6 +300,52 @@ async def test_striking_a_call_out_does_not_repeat_its_sibling(place):
     )
     assert said(await graph.ainvoke(None, THREAD)) == ["hi", "", "receipt", "Fine."]
     assert shop.effects == ["charge 5"]
+
+
+class Till(MessagesState):
+    paid: Annotated[list, add]
+
+
+def without_charge(reply, result):
+    return [[replace(reply, tool_calls=reply.tool_calls[:1])]]
+
+
+@pytest.mark.parametrize("depth", [0, 2])
+@pytest.mark.parametrize(
+    ("updates", "paid", "results"),
+    [
+        (without_charge, [], ["yes"]),
+        (lambda reply, result: [*without_charge(reply, result), [reply]], [5], ["Done.", "yes"]),
+        (lambda reply, result: [[replace(result, content="Paid")]], [5], ["Paid", "yes"]),
+        (lambda reply, result: [[replace(result, content="No", id="own")]], [], ["No", "yes"]),
+    ],
+    ids=["struck out", "put back", "result edited", "answered by hand"],
+)
+async def test_a_finished_call_s_update_is_shown_only_if_a_resume_keeps_it(
+    depth, updates, paid, results
+):
+    runs = []
+
+    async def ask(amount: int):
+        """Waits."""
+        return interrupt("Go?")
+
+    async def charge(amount: int):
+        """Finishes."""
+        runs.append(amount)
+        return Command(update={"paid": [amount]})
+
+    builder = only(ToolNode([ask, charge]), Till)
+    for _ in range(depth):
+        builder = only(builder.compile(), Till)
+    graph = builder.compile(InMemorySaver())
+    asked = Message("ai", tool_calls=list(calling("ask", "charge").tool_calls))
+    await graph.ainvoke({"messages": [asked]}, THREAD)
+    for messages in updates(*(await graph.aget_state(THREAD)).values["messages"]):
+        await graph.aupdate_state(THREAD, {"messages": messages})
+    assert (await graph.aget_state(THREAD)).values["paid"] == paid
+    output = await graph.ainvoke(Command(resume="yes"), THREAD)
+    assert (output["paid"], sorted(said(output)[1:]), runs) == (paid, results, [5])
 
 
 async def test_the_state_as_shown_can_be_written_back(place):

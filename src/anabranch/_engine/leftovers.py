@@ -128,11 +128,17 @@ class Leftovers:
             yield next((note["result"] for note in notes if "result" in note), None)
 
     def _notes_of(self, calls: list[Exchange]) -> Iterator[tuple[Exchange, list[dict[str, Any]]]]:
+        for each, ledgers in self._ledgers_of(calls):
+            yield each, [note for ledger in ledgers if (note := ledger.recall())]
+
+    def _ledgers_of(self, calls: list[Exchange]) -> Iterator[tuple[Exchange, list[Ledger]]]:
         seen: Counter[str] = Counter()
         for each in calls:
             same = repr((each.reply.id, each.call["id"], each.call["name"], each.call["args"]))
-            ledgers = (task.ledger.stored_call(each.call, seen[same]) for task in self._unfinished)
-            yield each, [note for ledger in ledgers if (note := ledger.recall())]
+            yield (
+                each,
+                [task.ledger.stored_call(each.call, seen[same]) for task in self._unfinished],
+            )
             seen[same] += 1
 
     def _fate(self, each: Exchange, notes: list[dict[str, Any]], calls: list[Exchange]) -> str:
@@ -147,6 +153,12 @@ class Leftovers:
         """Split an update of the chat as shown into the state's part and writes within the step."""
         shown = {message.id: message for message in messages_in(self.so_far())}
         placed, writes = set[str](), list[Write]()
+        for call in self.finished_calls().values():
+            result = (noted := call.recall())["result"]
+            for change in changes:
+                if type(change) is Message and change.id == result.id and change != result:
+                    writes.append(partial(call.note, **noted | {"result": change}))
+                    changes = [other for other in changes if other is not change]
         for holder in self._holders:
             ids = {message.id for message in holder.messages}
             calls = open_calls(holder.messages) if holder.takes_results else ()
@@ -162,6 +174,12 @@ class Leftovers:
                 placed.update(change.id for change in taken)
         own = [change for change in changes if change.id in self._places or change.id not in placed]
         return self.fit(own, self._chat), writes
+
+    def finished_calls(self) -> dict[str, Ledger]:
+        """By path, the calls whose stored results will join the chat when their step ends."""
+        calls = open_calls(self.with_progress(drafts=False)[self._first_call_at :])
+        ledgers = (ledger for _, found in self._ledgers_of(calls) for ledger in found)
+        return {ledger.path: ledger for ledger in ledgers if "result" in ledger.recall()}
 
     def fit(self, changes: list[Change], chat: list[Message]) -> list[Change]:
         """Leave out the repeats and removals of messages that are shown, but not in `chat`."""

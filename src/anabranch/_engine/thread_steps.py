@@ -206,7 +206,9 @@ class ThreadSteps(DurableSupersteps):
         added.goto = self._blueprint.read_route(caller, goto, None)
         writes = dict(self._blueprint.read_update(caller, values))
         within_step: list[Write] = []
+        finished: dict[str, Ledger] = {}
         for key, left in self._leftovers(self._with_finished()).items():
+            finished |= left.finished_calls()
             if key in self._chats_in(writes):
                 changes = read_messages(writes[key])
                 answers |= left.answers_after(changes, answers)
@@ -233,12 +235,21 @@ class ThreadSteps(DurableSupersteps):
             step, _ = (journal := Journal(self._thread, path)).load()
             if keys := journal.log.unread.keys() & self._thread.replacing:
                 await journal.amend(step, {key: self._state.values[key] for key in keys})
+        if writes and self._thread.mid_step:
+            await self._note_struck(finished)
         replaced = self._blueprint.keys_replaced_by(writes)
         await self._stored.give_way({key: self._state.values[key] for key in replaced})
         for task in tasks:
             if task.writes:
                 task.writes = {k: v for k, v in task.writes.items() if k not in replaced}
         return tasks
+
+    async def _note_struck(self, before: dict[str, Ledger]) -> None:
+        """Note which finished calls an update has taken out of the chat, or has put back."""
+        chats = self._leftovers(self._with_finished()).values()
+        now = {path: call for left in chats for path, call in left.finished_calls().items()}
+        for path, call in (before | now).items():
+            await call.note_struck(is_struck=path not in now)
 
     async def _update_as(self, name: str, values: Any, *, again: bool = False) -> None:
         """Act as if the node had just returned `values`."""

@@ -12,6 +12,7 @@ from itertools import count
 from typing import Any, Self, TypedDict, Unpack
 
 from anyio import CapacityLimiter
+from anyio.lowlevel import checkpoint_if_cancelled
 
 from anabranch._emitting.tool_call import ToolCallContext
 from anabranch._protocol.blocks import ToolCall
@@ -82,13 +83,26 @@ class HookedCall:
     async def run(self, hook: Callable[..., Any], request: ToolCallRequest) -> Answer:
         call = partial(hook, request, self._execute)
         with ungrouped():
-            # A thread of its own: on the graph's, hooks could take all that their tools need.
-            result = call() if is_async(hook) else run_in_thread(call, CapacityLimiter(1))
+            result = call() if is_async(hook) else self._in_thread(call)
             while isawaitable(result):
                 result = await unless_cancelled(result)
         if result is None:
             raise TypeError("wrap_tool_call returned nothing. Return what execute(request) gives.")
         return read_result(self._call, result, [*self._commands, *self._context.commands])
+
+    async def _in_thread(self, call: Callable[[], Any]) -> Any:
+        """Nothing stops a thread, so a plain hook may give its result after a Stop."""
+        returned: list[Any] = []
+        try:
+            # A thread of its own: on the graph's, hooks could take all that their tools need.
+            await run_in_thread(lambda: returned.append(call()), CapacityLimiter(1))
+        except BaseException as error:
+            if not (returned and self._keeps_late(error)):
+                raise
+        return returned[0]
+
+    def _keeps_late(self, error: BaseException) -> bool:
+        return self._context.ledger is not None and is_stop(error, self._context)
 
     def _execute(self, request: ToolCallRequest) -> Any:
         if not isinstance(request, ToolCallRequest):
@@ -112,17 +126,18 @@ class HookedCall:
         context, call = self._context, request.tool_call
         tool = request.tool or find(self._tools, call["name"])
         attempt = Attempt(context, self._call)
+        await checkpoint_if_cancelled()  # a hook that goes on after a Stop starts no more tools
         try:
             answer = await attempt.run(tool, call["args"], request.runtime)
         except BaseException as error:
             if context.ledger is not None and interrupts_in(error) is None:
                 context.ledger.acted = True
-            if is_stop(error, context):
-                if late := attempt.late_answer():
-                    await self._note(turn, result=late.message, commands=late.commands)
-            elif isinstance(error, Exception):
-                await self._note(turn, error=described(error))
-            raise
+            if self._keeps_late(error) and (late := attempt.late_answer()):
+                answer = late  # for the hook, which may have to redact it
+            else:
+                if isinstance(error, Exception) and not is_stop(error, context):
+                    await self._note(turn, error=described(error))
+                raise
         finally:
             context.commands.clear()  # what its subgraphs handed up is in its answer
         await self._note(turn, result=answer.message, commands=answer.commands)

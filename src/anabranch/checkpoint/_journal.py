@@ -118,7 +118,7 @@ class Ledger:
 
     def __init__(self, thread: Thread, path: str) -> None:
         self.thread = thread
-        self._path = path
+        self.path = path
         self._taken: set[str] = set()
         self._asked = self._called = 0
         self._calls: dict[tuple[str, int], Ledger] = {}
@@ -140,7 +140,7 @@ class Ledger:
         for call in self._calls.values():
             call._asked = 0
         if self._taken:  # or else a later run would carry on with the failed attempt's
-            self.thread.forget_below(self._path)
+            self.thread.forget_below(self.path)
             await self.thread.append(self._record({"started": True}), prune=True)
             for call in self._calls.values():
                 if call._noted:
@@ -151,29 +151,29 @@ class Ledger:
     def recall(self) -> dict[str, Any]:
         """What was last noted here."""
         if self._noted is None:
-            records = self.thread.stored.get(self._path)
+            records = self.thread.stored.get(self.path)
             return self.thread.read_note(records[-1]) if records else {}
         return self._noted
 
     @property
     def has_begun(self) -> bool:
         """Whether an earlier run stored anything of this task."""
-        return bool(self.recall() or self.thread.children.get(self._path))
+        return bool(self.recall() or self.thread.children.get(self.path))
 
     def recall_all(self) -> list[dict[str, Any]]:
         """What earlier runs noted here, oldest first."""
-        return [*map(self.thread.read_note, self.thread.stored.get(self._path, ()))]
+        return [*map(self.thread.read_note, self.thread.stored.get(self.path, ()))]
 
     async def note(self, **entries: Any) -> None:
         record = self._record(entries)
         self._noted = entries
-        if self._path in self.thread.stored:  # for any other ledger at this path
-            self.thread.stored[self._path].append(record)
+        if self.path in self.thread.stored:  # for any other ledger at this path
+            self.thread.stored[self.path].append(record)
         await self.thread.append(record)
 
     def _record(self, entries: Mapping[str, Any]) -> Record:
         texts = {key: encode(self.thread.codec, value, key) for key, value in entries.items()}
-        return make_record(self._path, texts)
+        return make_record(self.path, texts)
 
     async def note_start(self) -> None:
         """From here on it may take effect. Its questions stay, until it asks others."""
@@ -196,9 +196,15 @@ class Ledger:
     async def note_attempt(self, turn: int, outcome: Mapping[str, Any]) -> None:
         """A hook has run the tool. Its questions and subgraphs so far are noted too."""
         self.acted = True
-        graphs = sorted(path.removeprefix(self._path) for path in self._taken)
+        graphs = sorted(path.removeprefix(self.path) for path in self._taken)
         attempt = {"turn": turn, "asked": self._asked, "graphs": graphs, **outcome}
         await self._note_started(self.recall().get("interrupts", ()), attempt)
+
+    async def note_struck(self, *, is_struck: bool) -> None:
+        """A finished call's commands count only while the chat still waits for its result."""
+        old, new = ("commands", "struck") if is_struck else ("struck", "commands")
+        if old in (noted := self.recall()):
+            await self.note(**{new if key == old else key: part for key, part in noted.items()})
 
     def skip_attempt(self, turn: int) -> Mapping[str, Any] | None:
         """The outcome that was noted for this turn, if any. All then goes on as if it had run."""
@@ -207,14 +213,14 @@ class Ledger:
             if attempt["turn"] == turn:
                 self._asked = max(self._asked, attempt["asked"])
                 self._called = max(self._called, len(attempt["graphs"]))
-                self._taken.update(self._path + graph for graph in attempt["graphs"])
+                self._taken.update(self.path + graph for graph in attempt["graphs"])
                 return attempt
         return None
 
     @property
     def drafts(self) -> Ledger:
         """Where the text that the task has streamed is noted."""
-        return Ledger(self.thread, f"{self._path}|drafts")
+        return Ledger(self.thread, f"{self.path}|drafts")
 
     # Questions
 
@@ -239,7 +245,7 @@ class Ledger:
         return {}
 
     def _question(self, turn: int) -> str:
-        return _digest(f"{self._path}#{turn}", 16)
+        return _digest(f"{self.path}#{turn}", 16)
 
     # Tool calls
 
@@ -257,7 +263,7 @@ class Ledger:
 
     def calls(self) -> list[Ledger]:
         """Those of the calls for which an earlier run noted something."""
-        return [Ledger(self.thread, path) for path in self.thread.noted_below.get(self._path, ())]
+        return [Ledger(self.thread, path) for path in self.thread.noted_below.get(self.path, ())]
 
     def _call_ledger(self, call: Mapping[str, Any], text: str, times_before: int) -> Ledger:
         own = self._below(f"{times_before} {text}")
@@ -269,22 +275,22 @@ class Ledger:
             self._below(encode(self.thread.codec, [place, *fields], "a tool call"))
             for place in range(_MOST_CALLS_IN_VERSION_1)
         )
-        known = (at for at in places if self.thread.knows(at._path, at._question(0)))
+        known = (at for at in places if self.thread.knows(at.path, at._question(0)))
         return next(islice(known, times_before, None), own)
 
     def _below(self, name: str) -> Ledger:
-        return Ledger(self.thread, f"{self._path}|{_digest(name, 8)}")
+        return Ledger(self.thread, f"{self.path}|{_digest(name, 8)}")
 
     # Subgraphs
 
     def journals(self) -> list[Journal]:
         """Those of the graphs that it called in an earlier run."""
-        return [Journal(self.thread, path) for path in self.thread.children.get(self._path, ())]
+        return [Journal(self.thread, path) for path in self.thread.children.get(self.path, ())]
 
     def stored_calls(self, nodes: Iterable[str]) -> list[Journal]:
         """The journals that an earlier run left here for one graph."""
-        graph, paths = f"-{_digest(','.join(nodes), 4)}-", self.thread.children.get(self._path, ())
-        return [Journal(self.thread, path) for path in paths if graph in path[len(self._path) :]]
+        graph, paths = f"-{_digest(','.join(nodes), 4)}-", self.thread.children.get(self.path, ())
+        return [Journal(self.thread, path) for path in paths if graph in path[len(self.path) :]]
 
     def subgraph(
         self, nodes: Iterable[str], given: Mapping[str, Any], caller: int | None
@@ -297,15 +303,15 @@ class Ledger:
         """
         graph = _digest(",".join(nodes), 4)
         by_input = f"-{graph}-{self._input_digest(given)}"
-        by_turn = f"{self._path}|{self._called}-{graph}-"
+        by_turn = f"{self.path}|{self._called}-{graph}-"
         self._called += 1
-        stored = self.thread.children.get(self._path, ())
+        stored = self.thread.children.get(self.path, ())
         free = [path for path in stored if path not in self._taken]
         names = [by_input]
         if any(is_version_1(self.thread.stored[path][0]) for path in free):
             texts = (f"{key}={self._input_text(key, value)}" for key, value in given.items())
             names.append(f"-{graph}-{_digest(','.join(texts), 8)}")
-        path = next((p for p in free if any(name in p[len(self._path) :] for name in names)), None)
+        path = next((p for p in free if any(name in p[len(self.path) :] for name in names)), None)
         if (
             path is None
             and self.owner in (None, caller)
@@ -314,7 +320,7 @@ class Ledger:
             path = next((path for path in free if path.startswith(by_turn)), None)
         if path is None:
             unique = f"{self._called - 1}{by_input}-{len(stored) + len(self._taken)}"
-            path = f"{self._path}|{unique}{'&' if self.running else ''}"
+            path = f"{self.path}|{unique}{'&' if self.running else ''}"
         self._taken.add(path)
         return Journal(self.thread, path)
 

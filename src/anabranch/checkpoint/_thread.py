@@ -38,6 +38,10 @@ def _is_draft(value: Any) -> bool:
     return False
 
 
+def _are_commands(value: Any) -> bool:
+    return type(value) is list and all(type(item) is Command for item in value)
+
+
 def _is_attempt(value: Any) -> bool:
     match value:
         case {"turn": int(), "asked": int(), "graphs": list(graphs), **outcome}:
@@ -59,7 +63,8 @@ _NOTES: dict[str, Callable[[Any], bool]] = {
     "error": lambda value: type(value) is str,
     "result": lambda value: isinstance(value, Message),
     "error_type": lambda value: type(value) is str,
-    "commands": lambda value: type(value) is list and all(type(c) is Command for c in value),
+    "commands": _are_commands,
+    "struck": _are_commands,
     "lost": lambda value: value is True,
     "attempts": lambda value: type(value) is list and all(map(_is_attempt, value)),
     "started": lambda value: value is True,
