@@ -9,9 +9,40 @@ import anyio
 from anthropic import AsyncAnthropic
 from openai import AsyncOpenAI
 
+from anabranch.integrations import anthropic, openai
 from benchmarks import agents
 from benchmarks.harness import Workload
-from benchmarks.provider import provider, question
+from benchmarks.provider import WORD, provider, question
+
+
+def floor(api, client):
+    """The two requests of our turn through the SDK, with their bytes only read and dropped."""
+    build, field = {
+        "chat": (openai.chat_request, "messages"),
+        "responses": (openai.responses_request, "input"),
+        "anthropic": (anthropic.messages_request, "messages"),
+    }[api]
+    sample = {}  # the request that would follow a real turn
+
+    async def ask(messages):
+        request, options = sample | {field: messages}, {"model": "m", "stream": True}
+        if api == "anthropic":
+            stream = await client.messages.create(max_tokens=1000, **options, **request)
+        else:
+            resource = client.chat.completions if api == "chat" else client.responses
+            stream = await resource.create(**options, **{field: []}, extra_body=request)
+        return b"".join([chunk async for chunk in stream.response.aiter_bytes()])
+
+    async def turn(history, question):
+        if not sample:
+            _, messages = await agents.anabranch_agent(api, client)([], question)
+            sample.update(build(messages, [agents.weather]))
+        added = [{"role": "user", "content": question}, *sample[field][1:]]
+        await ask([*history, added[0]])
+        return (await ask([*history, *added[:3]])).count(f'"{WORD}"'.encode()), added
+
+    return turn
+
 
 TITLE = "Whole turns"
 AGENTS_SDK = "OpenAI Agents SDK"
@@ -21,6 +52,7 @@ PEERS = {
     "LangGraph create_agent": agents.langgraph_agent,
     "pydantic-ai": agents.pydantic_agent,
     "the SDK, bare": agents.bare_sdk,
+    "the floor: bytes only": floor,
 }
 MESSAGES_IN_A_TURN = 4
 

@@ -162,20 +162,18 @@ class _Batches:
             raise self._raised
 
     async def _gather(self, chunks: AsyncIterator[bytes]) -> None:
-        held, broken = self._held, None
-        while not self._reading.cancel_called:
-            try:
-                chunk = await anext(chunks)
-            except StopAsyncIteration:
-                break
-            except Exception as error:
-                broken = error
-                break
-            await self._ready()
-            held += chunk
-            while len(held) >= _BATCH_BYTES:
-                self._flush()
-                await self._ready()
+        held, ready, broken = self._held, self._ready, None
+        try:
+            async for chunk in chunks:
+                await ready()  # for what was flushed while this chunk was awaited
+                held += chunk
+                while len(held) >= _BATCH_BYTES:
+                    self._flush()
+                    if self._reading.cancel_called:
+                        return
+                    await ready()
+        except Exception as error:
+            broken = error
         self._flush()
         if not self._over:
             self._framing.fault = broken

@@ -171,9 +171,13 @@ def _carried(value: Any) -> Any:
         if value.isascii():
             return value
         return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    if isinstance(value, dict | Mapping):
-        return {_carried(str(key)): _carried(part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (dict, Mapping)):
+        carried = {}
+        for key, part in value.items():  # most of a history is ASCII, which needs no call
+            name = key if type(key) is str and key.isascii() else _carried(str(key))
+            carried[name] = part if type(part) is str and part.isascii() else _carried(part)
+        return carried
+    if isinstance(value, (list, tuple)):
         return [_carried(part) for part in value]
     if value is None or isinstance(value, int) or (isinstance(value, float) and isfinite(value)):
         return value
