@@ -2,11 +2,21 @@
 
 import operator
 from functools import wraps
+from typing import Annotated, TypedDict
 
 import pytest
+from langgraph import channels, types
 from support import chain
 
-from anabranch import InvalidGraphError, InvalidUpdateError, Message, MessagesState, add_messages
+from anabranch import (
+    START,
+    InvalidGraphError,
+    InvalidUpdateError,
+    Message,
+    MessagesState,
+    StateGraph,
+    add_messages,
+)
 from anabranch.testing import ScriptedModel
 
 QUESTION = {"messages": ["Hello?"]}
@@ -95,3 +105,27 @@ async def test_a_node_that_needs_an_argument_which_nothing_gives():
 def test_a_missing_name_says_what_to_write(mistake, advice):
     with pytest.raises(AttributeError, match=advice):
         mistake()
+
+
+def test_a_langgraph_channel_is_refused_and_not_taken_for_a_plain_key():
+    class State(TypedDict):
+        seen: Annotated[list, channels.Topic(int)]
+
+    with pytest.raises(InvalidGraphError, match="LangGraph's Topic"):
+        chain(State, node=lambda state: {}).compile()
+
+
+@pytest.mark.parametrize(
+    ("result", "route", "name"),
+    [
+        (types.Command(update={}), [], "Command"),
+        ([types.Command(update={})], [], "Command"),
+        ({"messages": types.Overwrite([])}, [], "Overwrite"),
+        ({}, [types.Send("node", {})], "Send"),
+    ],
+)
+async def test_langgraphs_namesakes_of_our_classes_are_refused(result, route, name):
+    builder = StateGraph(MessagesState).add_node("node", lambda state: result)
+    builder.add_edge(START, "node").add_conditional_edges("node", lambda state: route)
+    with pytest.raises(InvalidUpdateError, match=f"LangGraph's {name}. Import it from anabranch"):
+        await builder.compile().ainvoke(QUESTION)

@@ -1,6 +1,6 @@
 """A checked graph, and the rules that turn results into writes and next steps. No I/O."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from anabranch._engine.actions import Action
@@ -145,10 +145,12 @@ class Blueprint:
     def read_update(self, node: Node, update: Any) -> Mapping[str, Any]:
         fields = update if type(update) is dict else {} if update is None else fields_of(update)
         if fields is None:
+            _refuse_namesakes(node, update if isinstance(update, list | tuple) else ())
             raise InvalidUpdateError(
                 f"Node {node.name!r} returned {type(update).__name__} ({update!r:.80}). "
                 "Return a dict of the keys to update, a Command or a list of them, or None."
             )
+        _refuse_namesakes(node, (update, *fields.values()))
         if fields.keys() <= self.keys.keys():
             return fields
         if node.is_graph:  # the rest is the subgraph's private state
@@ -200,11 +202,25 @@ class Blueprint:
             if isinstance(name, str) and name in self.nodes:
                 destinations.append(choice)
             elif choice != END:
+                _refuse_namesakes(node, [choice])
                 raise InvalidGraphError(
                     f"{'The router' if router else 'The Command'} of {node.name!r} chose "
                     f"{name!r}, which is not a node. Use END or one of: {', '.join(self.nodes)}."
                 )
         return destinations
+
+
+def _refuse_namesakes(node: Node, values: Iterable[Any]) -> None:
+    """After a move from LangGraph, an old import would have these taken for plain values."""
+    for kind in map(type, values):
+        if kind.__module__ == "langgraph.types" and kind.__name__ in (
+            "Command",
+            "Overwrite",
+            "Send",
+        ):
+            raise InvalidUpdateError(
+                f"Node {node.name!r} gave LangGraph's {kind.__name__}. Import it from anabranch."
+            )
 
 
 def _look_up(paths: Mapping[Any, str], choice: Any, node: Node) -> str:
@@ -213,6 +229,7 @@ def _look_up(paths: Mapping[Any, str], choice: Any, node: Node) -> str:
     except KeyError, TypeError:
         if choice == END:
             return END
+        _refuse_namesakes(node, [choice])
         raise InvalidGraphError(
             f"The router of {node.name!r} chose {choice!r}, which is not in its path map: "
             f"{', '.join(map(repr, paths))}."

@@ -167,6 +167,11 @@ def _reducer(key: str, hint: Any) -> Reducer | None:
     while get_origin(hint := _known(hint)) in (Annotated, Required, NotRequired, ReadOnly):
         hint, *marks = get_args(hint)
         extras = [_known(mark) for mark in marks]
+        if channel := next(filter(_is_channel, extras), None):  # it would pass for a plain key
+            raise InvalidGraphError(
+                f"The key {key!r} is annotated with LangGraph's {type(channel).__name__}. Use a "
+                "reducer function, or keep the graph on LangGraph and call from_langgraph()."
+            )
         combine = combine or next((extra for extra in reversed(extras) if callable(extra)), None)
     if combine is None:
         return None
@@ -182,6 +187,10 @@ def _reducer(key: str, hint: Any) -> Reducer | None:
     except Exception:
         return Reducer(combine, None)
     return Reducer(combine, kind)
+
+
+def _is_channel(mark: Any) -> bool:
+    return any(base.__module__ == "langgraph.channels.base" for base in type(mark).__mro__)
 
 
 def _can_reduce(combine: Callable[..., Any]) -> bool:
