@@ -1,20 +1,11 @@
 """A streaming runtime for agent graphs, on asyncio and trio."""
 
-from anabranch._emitting.interrupt import interrupt
-from anabranch._emitting.message_writer import MessageWriter
-from anabranch._emitting.reply import Reply, stream_message
-from anabranch._emitting.runtime import Runtime, get_runtime
-from anabranch._emitting.tool_call import ToolWriter, get_tool_writer
-from anabranch._emitting.writer import StreamWriter, get_stream_writer
 from anabranch._engine.add_messages import MessagesState, add_messages
 from anabranch._engine.retry import RetryPolicy
 from anabranch._engine.snapshots import StateSnapshot, TaskSnapshot
 from anabranch._graph.compiled import CompiledGraph, StateGraph
-from anabranch._graph.external import ExternalGraph
 from anabranch._graph.interface import Graph
 from anabranch._graph.outline import GraphOutline
-from anabranch._graph.session import RunContext, project
-from anabranch._protocol.assembler import MessageAssembler
 from anabranch._protocol.blocks import (
     Block,
     Citation,
@@ -59,30 +50,47 @@ from anabranch._protocol.events import (
 )
 from anabranch._protocol.interrupts import Interrupt
 from anabranch._protocol.messages import Message, RemoveMessage, Usage, add_usage
-from anabranch._protocol.tracker import Span, Tracker
-from anabranch._stream.channel import Projection, ReplayChannel, StreamChannel
-from anabranch._stream.limits import Limits
-from anabranch._stream.mux import StreamMux
-from anabranch._stream.parts import PartFeeder
-from anabranch._stream.promise import Promise
-from anabranch._stream.reader import Reader
-from anabranch._stream.run import BaseRun
-from anabranch._stream.transformer import (
+
+# Building a graph needs none of these, so they are loaded on first use.
+lazy from anabranch._emitting.interrupt import interrupt
+lazy from anabranch._emitting.message_writer import MessageWriter
+lazy from anabranch._emitting.reply import Reply, stream_message
+lazy from anabranch._emitting.runtime import Runtime, get_runtime
+lazy from anabranch._emitting.tool_call import ToolWriter, get_tool_writer
+lazy from anabranch._emitting.writer import StreamWriter, get_stream_writer
+lazy from anabranch._graph.external import ExternalGraph
+lazy from anabranch._graph.session import RunContext, project
+lazy from anabranch._protocol.assembler import MessageAssembler
+lazy from anabranch._protocol.tracker import Span, Tracker
+lazy from anabranch._stream.channel import Projection, ReplayChannel, StreamChannel
+lazy from anabranch._stream.limits import Limits
+lazy from anabranch._stream.mux import StreamMux
+lazy from anabranch._stream.parts import PartFeeder
+lazy from anabranch._stream.promise import Promise
+lazy from anabranch._stream.reader import Reader
+lazy from anabranch._stream.run import BaseRun
+lazy from anabranch._stream.transformer import (
     Emitter,
     StreamTransformer,
     TransformerFactory,
     transformer_requires_async,
 )
-from anabranch._sync.handles import SyncChatModelStream, SyncRun, SyncToolCallStream
-from anabranch._transformers.lifecycle import LifecycleTransformer
-from anabranch._transformers.message_views import MessageView
-from anabranch._transformers.messages import (
+lazy from anabranch._sync.handles import SyncChatModelStream, SyncRun, SyncToolCallStream
+lazy from anabranch._tools.hook import ToolCallRequest
+lazy from anabranch._tools.node import ToolNode, tools_condition
+lazy from anabranch._tools.runtime import ToolRuntime
+lazy from anabranch._tools.tool import Tool
+lazy from anabranch._transformers.flat import Flattener
+lazy from anabranch._transformers.flat_events import FlatEvent, MessageChunk
+lazy from anabranch._transformers.lifecycle import LifecycleTransformer
+lazy from anabranch._transformers.message_views import MessageView
+lazy from anabranch._transformers.messages import (
     ChatModelStream,
     MessagesTransformer,
     Token,
     ToolCallChunk,
 )
-from anabranch._transformers.modes import (
+lazy from anabranch._transformers.modes import (
     CheckpointsTransformer,
     CustomTransformer,
     DebugTransformer,
@@ -90,18 +98,10 @@ from anabranch._transformers.modes import (
     UpdatesTransformer,
     ValuesTransformer,
 )
-from anabranch._transformers.run import Run, SubgraphTransformer
-from anabranch._transformers.tool_calls import ToolCallStream
-
-# Loaded on first use: they would slow every import.
-lazy from anabranch._tools.hook import ToolCallRequest
-lazy from anabranch._tools.node import ToolNode, tools_condition
-lazy from anabranch._tools.runtime import ToolRuntime
-lazy from anabranch._tools.tool import Tool
-lazy from anabranch._transformers.flat import Flattener
-lazy from anabranch._transformers.flat_events import FlatEvent, MessageChunk
 lazy from anabranch._transformers.redact import redact
+lazy from anabranch._transformers.run import Run, SubgraphTransformer
 lazy from anabranch._transformers.smooth import smooth
+lazy from anabranch._transformers.tool_calls import ToolCallStream
 
 __all__ = [
     "END",

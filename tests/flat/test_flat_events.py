@@ -155,7 +155,7 @@ async def test_leaving_stops_the_graph():
 
 
 def test_nothing_is_loaded_until_asked_for():
-    code = "import sys, anabranch; assert 'anabranch._transformers.flat' not in sys.modules"
+    code = "import sys, anabranch; assert 'anabranch._transformers' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

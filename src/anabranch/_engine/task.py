@@ -10,8 +10,6 @@ from anyio import sleep
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from anabranch._emitting.context import GraphContext, TaskContext, current_task, shared_loop_threads
-from anabranch._emitting.reply import emit_whole
-from anabranch._emitting.runtime import runtime_of
 from anabranch._engine.actions import Action
 from anabranch._engine.add_messages import messages_in, read_messages
 from anabranch._engine.blueprint import Blueprint, Node, Router
@@ -23,6 +21,8 @@ from anabranch._protocol.deadline import time_limit
 from anabranch._protocol.errors import ErrorText, InvalidGraphError, NodeTimeoutError, RunAborted
 from anabranch._protocol.interrupts import Interrupt, failures_first, interrupts_in
 from anabranch._protocol.snapshot import detach, snapshot
+lazy from anabranch._emitting.reply import emit_whole
+lazy from anabranch._emitting.runtime import runtime_of
 lazy from anabranch._emitting.workers import settle
 
 type _Decision = tuple[Mapping[str, Any], Sequence[Any]]

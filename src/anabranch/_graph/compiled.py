@@ -13,9 +13,9 @@ from anabranch._graph.outline import GraphOutline, outline_of
 from anabranch._graph.signatures import AnyState, BuiltinProjection, Context
 from anabranch._protocol.commands import RunConfig, merge_config
 from anabranch._protocol.errors import CheckpointError
-from anabranch._stream.transformer import TransformerFactory, check_factories
 lazy from anabranch._engine.drawing import draw_mermaid
 lazy from anabranch._engine.store import Threads
+lazy from anabranch._stream.transformer import TransformerFactory, check_factories
 lazy from anabranch._sync.portal import find_loop
 lazy from anabranch.checkpoint import InMemorySaver, Saver, SqliteSaver
 

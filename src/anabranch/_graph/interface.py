@@ -15,19 +15,19 @@ from anabranch._engine.blueprint import Breakpoints, read_breakpoints
 from anabranch._engine.execution import Invocable
 from anabranch._engine.snapshots import StateSnapshot
 from anabranch._graph.outline import GraphOutline
-from anabranch._graph.session import RunContext, open_chunks, open_flat, open_run
 from anabranch._graph.signatures import Context, Input
 from anabranch._protocol.commands import RunConfig
 from anabranch._protocol.control import RunControl
 from anabranch._protocol.errors import CheckpointError
 from anabranch._protocol.events import StreamMode
 from anabranch._protocol.sink import Outcome, Sink, Source
-from anabranch._stream.limits import Limits
-from anabranch._stream.reader import Reader
-from anabranch._stream.transformer import TransformerFactory
-from anabranch._sync.handles import SyncRun, run_sync
-from anabranch._transformers.chunks import ChunkFormat
-from anabranch._transformers.run import Run
+lazy from anabranch._graph.session import RunContext, open_chunks, open_flat, open_run
+lazy from anabranch._stream.limits import Limits
+lazy from anabranch._stream.reader import Reader
+lazy from anabranch._stream.transformer import TransformerFactory
+lazy from anabranch._sync.handles import SyncRun, run_sync
+lazy from anabranch._transformers.chunks import ChunkFormat
+lazy from anabranch._transformers.run import Run
 
 if TYPE_CHECKING:
     from anabranch._transformers.flat_events import FlatEvent

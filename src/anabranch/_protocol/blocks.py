@@ -5,9 +5,9 @@ a block's provider needs back, such as a signature, goes in its `id` and `extras
 more fields than its class lists, and one of a kind that is not in `KINDS` is content, kept whole.
 """
 
-import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
+lazy import json
 
 from anabranch._protocol.ids import new_id
 
