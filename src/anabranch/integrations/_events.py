@@ -165,7 +165,8 @@ class _Batches:
         held, ready, broken = self._held, self._ready, None
         try:
             async for chunk in chunks:
-                await ready()  # for what was flushed while this chunk was awaited
+                if not held:  # it was flushed while this chunk was awaited
+                    await ready()
                 held += chunk
                 while len(held) >= _BATCH_BYTES:
                     self._flush()
