@@ -1,6 +1,6 @@
 """A store in PostgreSQL. Writers take a lock for each thread, so that only rivals meet."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
@@ -50,7 +50,8 @@ class PostgresSaver(SqlSaver):
     """
 
     def __init__(self, url: str, *, lease: float = 30.0, timeout: float = 10.0) -> None:
-        self.url = url
+        # In a closure, so that a dump of the saver's attributes shows no password.
+        self._url: Callable[[], str] = lambda: url
         patience, idle_limit = (min(max(_STALLED_AFTER, span), _DAY) for span in (timeout, lease))
         size = 1 + _WRITERS + _READERS  # one each, so that no worker waits for another's
         pool, schema = Pool(read_url(url), size, patience), _Schema()
@@ -58,6 +59,11 @@ class PostgresSaver(SqlSaver):
         super().__init__(
             lease, timeout, writers=rest[:_WRITERS], readers=rest[_WRITERS:], renewer=renewer
         )
+
+    @property
+    def url(self) -> str:
+        """As it was given, with any password."""
+        return self._url()
 
 
 @dataclass(slots=True)
