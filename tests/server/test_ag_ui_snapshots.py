@@ -15,6 +15,7 @@ from anabranch import (
     StateGraph,
     ToolNode,
     interrupt,
+    redact,
     stream_message,
     tools_condition,
 )
@@ -122,3 +123,37 @@ async def test_a_chat_that_is_over_the_limit_is_not_sent_back(engine, resumable)
             assert events(response, "MESSAGES_SNAPSHOT") == []
             (start,) = events(response, "TEXT_MESSAGE_START")
             chat.append(said(start["messageId"], "x" * 400, "assistant"))
+
+
+@pytest.mark.parametrize("engine", ["ours", "bridged"])
+@pytest.mark.parametrize("resumable", [False, True])
+async def test_a_snapshot_has_only_what_a_client_may_see(engine, resumable):
+    call = {"id": "c", "name": "look", "args": {}}
+    written = [
+        ("system", "SECRET"),
+        ("user", "The key is sk-SECRET"),
+        {"role": "ai", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c", "content": "SECRET", "status": "error"},
+    ]
+    graph = graph_of(lambda state: {"messages": written}, engine)
+    async with client(graph, transformers=[redact(r"sk-\w+")]) as http:
+        props = {"resumable": resumable}
+        response = await post(http, "ag-ui", said("u", "Hi"), forwardedProps=props)
+    roles = [message["role"] for message in events(response, "MESSAGES_SNAPSHOT")[-1]["messages"]]
+    assert roles == ["user", "user", "assistant", "tool"]
+    assert "SECRET" not in response.text
+
+
+@pytest.mark.parametrize("engine", ["ours", "bridged"])
+async def test_an_attachment_and_a_result_in_blocks_are_no_difference(engine):
+    blocks = [{"type": "text", "text": "Sun"}, {"type": "text", "text": "ny"}]
+    written = [
+        {"role": "ai", "content": "", "tool_calls": [{"id": "c", "name": "look", "args": {}}]},
+        {"role": "tool", "tool_call_id": "c", "content": blocks},
+    ]
+    image = {"type": "image", "source": {"type": "data", "value": "AAAA", "mimeType": "image/png"}}
+    asked = {"id": "u", "role": "user", "content": [{"type": "text", "text": "Look"}, image]}
+    async with client(graph_of(lambda state: {"messages": written}, engine)) as http:
+        response = await post(http, "ag-ui", asked)
+    assert [event["content"] for event in events(response, "TOOL_CALL_RESULT")] == ["Sunny"]
+    assert events(response, "MESSAGES_SNAPSHOT") == []
