@@ -16,7 +16,7 @@ from anabranch._protocol.events import Namespace, StreamPart
 from anabranch._protocol.interrupts import INTERRUPT, as_output
 from anabranch._protocol.sink import Outcome, ScopeInfo, Sink, Source
 from anabranch._protocol.snapshot import snapshot
-from anabranch._stream.parts import PartFeeder, close_source, feed_all, run_producer
+from anabranch._stream.parts import PartFeeder, feed_all, run_producer
 from anabranch._stream.transformer import TransformerFactory, check_factories
 
 
@@ -47,11 +47,7 @@ class ExternalGraph[StateT](Graph[StateT]):
 
     async def produce(self, input: Any, config: Any, feeder: PartFeeder) -> None:
         """One run, pushed: `feeder.feed(part)` each, and `await feeder.ready()` when it says so."""
-        parts = aiter(self.parts(input, config, feeder.modes))
-        try:
-            await feed_all(parts, feeder)
-        finally:
-            await close_source(parts)
+        await feed_all(self.parts(input, config, feeder.modes), feeder)
 
     def for_node(self, input: Mapping[str, Any], output: Any) -> Any:
         """The output as the node that gave `input` gets it. Override it to undo a conversion."""

@@ -25,7 +25,8 @@ lazy from anabranch._graph.session import RunContext, open_chunks, open_flat, op
 lazy from anabranch._stream.limits import Limits
 lazy from anabranch._stream.reader import Reader
 lazy from anabranch._stream.transformer import TransformerFactory
-lazy from anabranch._sync.handles import SyncRun, run_sync
+lazy from anabranch._sync.handles import SyncRun
+lazy from anabranch._sync.portal import run_sync
 lazy from anabranch._transformers.chunks import ChunkFormat
 lazy from anabranch._transformers.run import Run
 

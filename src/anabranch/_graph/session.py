@@ -10,7 +10,7 @@ from anabranch._protocol.events import DEFAULT_MODES, StreamPart
 from anabranch._protocol.sink import ScopeInfo, Source
 from anabranch._stream.limits import Limits, check_limits
 from anabranch._stream.mux import Plan, StreamMux
-from anabranch._stream.parts import close_source, feed_parts
+from anabranch._stream.parts import close_source, feed_all, run_producer
 from anabranch._stream.reader import Reader
 from anabranch._stream.scope import Scope
 from anabranch._stream.transformer import TransformerFactory, check_factories
@@ -147,4 +147,5 @@ def project(
     usage = "project(source) as run"
     discard = partial(close_source, source)
     info = getattr(source, "_info", ScopeInfo())  # a recording knows its graph's name and keys
-    return open_run(partial(feed_parts, source), info, transformers, limits, usage, discard)
+    feed = partial(run_producer, partial(feed_all, source))
+    return open_run(feed, info, transformers, limits, usage, discard)

@@ -60,26 +60,25 @@ this_thread = _PerThread()
 class Projection[T](ObjectReceiveStream[T]):
     """One typed stream of a run. It has one reader; `tee` gives more."""
 
-    # Most projections of most runs are never opened, so these start as defaults of the class.
     _replay = False
-    _label = "this projection"
-    _sync_refusal: str | None = None
     _own_reader: Reader[Any] | None = None
     _opened = False
     _lapsed: str | None = None
-    _finished = False
-    _failure: BaseException | None = None
-    """What its promises raise."""
-    _error: BaseException | None = None
-    """What its iterators raise."""
-    _account: Account | None = None
 
+    _label: str
     _flow: Flow | None
     _buffer: Buffer | None
-    _keeping: bool
-    _concluded: bool
+    _account: Account | None
+    _sync_refusal: str | None
     _kept: list[T]
     _arrivals: list[int]
+    _keeping: bool
+    _concluded: bool
+    _finished: bool
+    _failure: BaseException | None
+    """What its promises raise."""
+    _error: BaseException | None
+    """What its iterators raise."""
 
     @property
     def blocks(self) -> bool:
@@ -206,16 +205,17 @@ class StreamChannel[T](Projection[T]):
 
     _owed: int
     """Bytes that are kept, and not yet charged to the budget."""
-    _siblings: dict[StreamChannel[Any], None] | None = None
+    _siblings: dict[StreamChannel[Any], None] | None
 
     def __init__(
         self, name: str | None = None, *, size_of: Callable[[T], int] | None = None
     ) -> None:
-        self.name = name
+        self.name, self._label = name, "this projection"
         self._size_of = size_of
-        self._flow = self._buffer = None
+        self._flow = self._buffer = self._account = self._siblings = self._sync_refusal = None
         self._to_log: Callable[[Any], None] | None = None
-        self._keeping, self._concluded, self._owed = True, False, 0
+        self._keeping, self._owed = True, 0
+        self._concluded = self._finished = False
         self._diverted: tuple[Callable[[Any], None], Ending] | None = None
         self._kept, self._arrivals = [], []
         if (owner := this_thread.turn.owner or current_owner.get()) is not None:
@@ -342,8 +342,6 @@ _ENVELOPE, _PAYLOAD = 400, 300
 
 class RawLog(StreamChannel[ProtocolEvent]):
     """Every event of a scope and of those below it."""
-
-    _label = "the raw log"
 
     def _charge(self, item: ProtocolEvent, flow: Flow) -> None:
         if len(self._kept) > flow.keep_events:

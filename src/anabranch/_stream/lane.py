@@ -77,7 +77,7 @@ class Lane:
         scope, event, stages, hidden, log = delivery
         for stage in stages:
             self._stage = stage
-            if stage.awaits:
+            if "aprocess" in stage.awaited:
                 verdict = await self._await(stage, event)
                 dropped = verdict is False and scope.refuse(stage, event, hidden)
             else:

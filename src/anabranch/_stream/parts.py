@@ -5,7 +5,6 @@ starts with its first part and ends with the task that its namespace names.
 """
 
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
-from functools import partial
 from typing import Any
 
 from anyio import CancelScope, get_cancelled_exc_class
@@ -213,18 +212,14 @@ def _as_namespace(segments: Any) -> Namespace:
     return tuple(segments)
 
 
-async def feed_parts(parts: AsyncIterable[Any], sink: Sink) -> Outcome:
+async def feed_all(parts: AsyncIterable[Any], feeder: PartFeeder) -> None:
     iterator = aiter(parts)
     try:
-        return await run_producer(partial(feed_all, iterator), sink)
+        async for part in iterator:
+            if feeder.feed(part):
+                await feeder.ready()
     finally:
         await close_source(iterator)
-
-
-async def feed_all(parts: AsyncIterable[Any], feeder: PartFeeder) -> None:
-    async for part in parts:
-        if feeder.feed(part):
-            await feeder.ready()
 
 
 async def run_producer(produce: Callable[[PartFeeder], Awaitable[None]], sink: Sink) -> Outcome:

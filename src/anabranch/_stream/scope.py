@@ -115,6 +115,7 @@ class Scope:
         turn = this_thread.turn
         outer, turn.owner = turn.owner, self
         self.raw_log = RawLog()
+        self.raw_log._label = "the raw log"
         self.ended: StreamChannel[None] = StreamChannel()
         """It has no items. Promises wait for its end."""
         turn.owner = outer
@@ -267,7 +268,7 @@ class Scope:
         modes = self._required_modes.union(routed, transformer.required_stream_modes)
         self.modes = self._required_modes = modes
         self._filtered |= stage.tier == FRONT
-        if stage.awaits and self.tree.lane is None:
+        if "aprocess" in stage.awaited and self.tree.lane is None:
             self.tree.lane = Lane(self.control)
         return stage
 

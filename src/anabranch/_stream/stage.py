@@ -1,6 +1,6 @@
 """A transformer as its scope holds it: its place in the pipeline, and its guarded hooks."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Collection, Coroutine
 from functools import partial
 from inspect import iscoroutinefunction
 from typing import Any, Final, Protocol
@@ -16,7 +16,6 @@ from anabranch._stream.transformer import (
     OnError,
     StreamTransformer,
     async_hooks,
-    overrides,
     transformer_requires_async,
 )
 from anabranch._stream.work import Work
@@ -52,11 +51,6 @@ class Host(Protocol):
 class Stage:
     """Also the transformer's `Emitter`, and the owner of the channels that its hooks make."""
 
-    status: Status = "started"
-    sync_refusal: str | None = None
-    awaits = awaits_end = False
-    """Whether it overrides `aprocess`, and `afinalize`."""
-
     def __init__(self, scope: Host, transformer: StreamTransformer, tier: int) -> None:
         self.scope = scope
         self.transformer = transformer
@@ -65,6 +59,10 @@ class Stage:
         self.reach = 0 if tier == FRONT else transformer.routed_depth
         self.broken = True  # until it is registered: a half-built transformer gets no calls
         self.registered = False
+        self.status: Status = "started"
+        self.sync_refusal: str | None = None
+        self.awaited: Collection[str] = ()
+        """The async hooks that it overrides."""
 
     def rank(self) -> tuple[int, int, int]:
         return self.tier, -len(self.scope.namespace), self.scope.stages.index(self)
@@ -77,8 +75,7 @@ class Stage:
                 raise TypeError(
                     f"{name}.{hook}() is async, so it would never be awaited. Name it a{hook}()."
                 )
-        hooks = async_hooks(transformer)
-        self.awaits, self.awaits_end = "aprocess" in hooks, "afinalize" in hooks
+        hooks = self.awaited = async_hooks(transformer)
         if sync and transformer_requires_async(transformer):
             reason = f"overrides {hooks[0]}()" if hooks else "sets requires_async"
             raise RuntimeError(
@@ -106,17 +103,18 @@ class Stage:
         if not self.registered:
             return
         transformer, self.status, error = self.transformer, outcome.status, outcome.error
-        if self.awaits_end and error is None and (work := self.scope.work).cancelled is not None:
+        awaits = error is None and "afinalize" in self.awaited
+        if awaits and (work := self.scope.work).cancelled is not None:
             # It would be cancelled as it began.
             self.status, error, work.cut = "cancelled", work.cancelled, True
         turn = this_thread.turn
         outer, turn.owner = turn.owner, self
         try:
-            if error is None and self.awaits_end:
+            if awaits:
                 self.schedule(transformer.afinalize(), "raise")
             elif error is None:
                 transformer.finalize()
-            elif overrides(transformer, "afail"):
+            elif "afail" in self.awaited:
                 self.schedule(self._afail(error), "raise")
             else:
                 transformer.fail(error)

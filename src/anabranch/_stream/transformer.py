@@ -120,12 +120,9 @@ type TransformerFactory = Callable[[Namespace], StreamTransformer]
 """Builds the transformer of one scope from that scope's namespace. A class is one."""
 
 
-def overrides(transformer: StreamTransformer, hook: str) -> bool:
-    return getattr(type(transformer), hook) is not getattr(StreamTransformer, hook)
-
-
 def async_hooks(transformer: StreamTransformer) -> list[str]:
-    return [hook for hook in ("aprocess", "afinalize", "afail") if overrides(transformer, hook)]
+    hooks, kind = ("aprocess", "afinalize", "afail"), type(transformer)
+    return [hook for hook in hooks if getattr(kind, hook) is not getattr(StreamTransformer, hook)]
 
 
 def transformer_requires_async(transformer: StreamTransformer) -> bool:

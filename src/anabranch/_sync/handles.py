@@ -1,7 +1,6 @@
 """Runs and their handles as sync code sees them: each promise is a plain property."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from anabranch._protocol.blocks import Citation, FileBlock
@@ -27,7 +26,6 @@ from anabranch._transformers.messages import (
 )
 from anabranch._transformers.run import Run
 from anabranch._transformers.tool_calls import ToolCallStream
-lazy from anabranch._sync.portal import find_loop
 
 
 class _SyncHandle:
@@ -147,11 +145,6 @@ _WRAPPERS: dict[type, type[_SyncHandle]] = {
     ChatModelStream: SyncChatModelStream,
     ToolCallStream: SyncToolCallStream,
 }
-
-
-def run_sync[T](function: Callable[..., Awaitable[T]], *args: Any, **options: Any) -> T:
-    """Block until `await function(...)` returns. Ctrl-C cancels and joins it."""
-    return find_loop().wait(partial(function, *args, **options))
 
 
 def wrap(item: Any) -> Any:

@@ -163,3 +163,8 @@ def find_loop() -> Loop:
         return _shared.get()
     graph = node.graph
     return Loop(graph.token, graph.loop_thread, partial(_launch_by_thread, graph.token))
+
+
+def run_sync[T](function: Callable[..., Awaitable[T]], *args: Any, **options: Any) -> T:
+    """Block until `await function(...)` returns. Ctrl-C cancels and joins it."""
+    return find_loop().wait(partial(function, *args, **options))
