@@ -195,3 +195,27 @@ async def test_a_message_whose_start_was_dropped_is_still_redacted():
         payloads = [e["params"]["data"][0] async for e in run if e["method"] == "messages"]
     assert "".join(p["delta"]["text"] for p in payloads[:-1]) == "a [REDACTED], sec"
     assert payloads[-1]["event"] == "message-finish"
+
+
+@pytest.mark.parametrize("status", ["completed", "interrupted", "cancelled"])
+async def test_an_emitter_tells_an_ending_hook_how_its_scope_ended(status):
+    seen = []
+
+    class Ending(StreamTransformer):
+        routed_methods = ()
+
+        def init(self):
+            return {}
+
+        def on_register(self, emitter):
+            self.emitter = emitter
+            seen.append(emitter.status)
+
+        def finalize(self, error=None):
+            seen.append(self.emitter.status)
+
+        fail = finalize
+
+    async with project(source(graph("started"), graph(status)), [Ending]) as run:
+        assert [each["event"] async for each in run.lifecycle] == ["started", status]
+    assert seen == ["started", status]

@@ -234,8 +234,8 @@ class StreamChannel[T](Projection[T]):
         """Add an item. This never waits: flow control acts on the source."""
         if self._keeping:
             self._kept.append(item)
-            if not self._replay and self._flow is not None:
-                self._charge(item, self._flow)
+            if not self._replay and (flow := self._flow) is not None:
+                self._charge(item, flow)
         elif self._concluded:
             raise RuntimeError(f"Cannot push to {self._label}: it has ended.")
         elif self._diverted is not None:
@@ -275,7 +275,9 @@ class StreamChannel[T](Projection[T]):
         elif self._size_of is None:
             self._owe(flow, 0, item)
         else:
-            self._owe(flow, self._size_of(item), None)
+            self._owed += self._size_of(item)
+            if self._owed > flow.budget.tab:
+                self._owe(flow, 0, None)
 
     def _charge_all(self) -> None:
         """Count what was pushed before the channel belonged to a run."""

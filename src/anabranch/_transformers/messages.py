@@ -130,13 +130,14 @@ class ChatModelStream:
     def _then[WholeT](self, result: Callable[[], WholeT]) -> Promise[WholeT]:
         return Promise(self._events, result)
 
-    def _take(self, payload: Any, delta: Any = None) -> None:
+    def _mark(self, payload: MessagePayload) -> None:
+        """Take an event that is no delta."""
         self._events.push(payload)
-        if delta is None:
-            self._assembler.mark(payload)
-        elif (field := self._assembler.add(index := payload["index"], delta)) == "text":
-            self.text.push(delta["text"])
-        elif field == "reasoning":
+        self._assembler.mark(payload)
+
+    def _show(self, field: str | None, index: int, delta: dict[str, Any]) -> None:
+        """Push a delta other than text."""
+        if field == "reasoning":
             self.reasoning.push(delta["reasoning"])
         elif field == "args":
             block = self._assembler.blocks[index]
@@ -182,10 +183,18 @@ class MessagesTransformer(SpanTransformer):
 
     def progress(self, attached: _Outlets, payload: MessagePayload) -> None:
         message, origin = attached
-        delta = payload["delta"] if payload["event"] == "content-block-delta" else None
+        if payload["event"] != "content-block-delta":
+            if message is not None:
+                message._mark(payload)
+            return
+        delta = payload["delta"]
         if message is not None:
-            message._take(payload, delta)
-        if origin is not None and delta is not None and delta["type"] == "text-delta":
+            message._events.push(payload)
+            if (field := message._assembler.add(payload["index"], delta)) == "text":
+                message.text.push(delta["text"])
+            else:
+                message._show(field, payload["index"], delta)
+        if origin is not None and delta["type"] == "text-delta":
             # Half the cost of Token(...).
             self._tokens.push(tuple.__new__(Token, (delta["text"],) + origin))  # noqa: RUF005
 
@@ -193,7 +202,7 @@ class MessagesTransformer(SpanTransformer):
         if (message := span.attached[0]) is None:
             return
         if payload is not None:
-            message._take(payload)
+            message._mark(payload)
         message.status = span.status
         self._messages.count(message._assembler, size=_EVENT_BYTES * len(message._events.so_far))
         for channel in (message.text, message.reasoning, message.tool_calls, message._events):
