@@ -25,11 +25,11 @@ from anabranch import (
     stream_message,
     tools_condition,
 )
+from anabranch._wire.states import StatePacker, StateUnpacker
 from anabranch.checkpoint import SqliteSaver
 from anabranch.history import IN_DOUBT
 from anabranch.integrations.langgraph import from_langgraph
 from anabranch.server import InMemoryLog, RunInfo, ServerLimits, create_app
-from anabranch.server._formats.entry_states import StatePacker, StateUnpacker
 from anabranch.server._formats.langgraph import MODES
 
 
@@ -159,7 +159,7 @@ VALUES = st.recursive(
 @given(st.lists(VALUES | st.dictionaries(st.sampled_from("xy"), VALUES), max_size=6))
 def test_packed_states_come_back_whole(states):
     packer, unpacker = StatePacker(), StateUnpacker()
-    assert [unpacker.unpack(json.loads(packer.pack(state))) for state in states] == states
+    assert unpacker.unpack([json.loads(packer.pack(state)) for state in states]) == states
 
 
 async def test_a_runs_record_outlasts_the_log_and_goes_with_its_thread(tmp_path):

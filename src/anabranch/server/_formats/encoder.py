@@ -1,26 +1,14 @@
 """What a wire format is: a small object that turns a run's events into SSE frames."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
 
-from anabranch import ProtocolEvent, Usage
+from anabranch import ProtocolEvent
+from anabranch._wire.entries import Ending as Ending
 from anabranch.recording import to_json
 
 EVENTS_LOST = "custom:events-lost"
 """The method of the first event in a log that follows one which a crash has lost."""
-
-
-class Ending(NamedTuple):
-    """How a run ended, as a client may know it."""
-
-    status: Literal["completed", "interrupted", "failed", "cancelled"]
-    output: Any = None
-    interrupts: Sequence[Any] = ()
-    usage: Usage | None = None
-    error: str = ""
-    """The name of the exception's class."""
-    message: str = ""
-    """Never the exception's own text, which goes to the log."""
 
 
 def frame(data: Any, event: str | None = None) -> str:

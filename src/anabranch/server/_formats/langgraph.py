@@ -5,6 +5,7 @@ from typing import Any
 from uuid import uuid4
 
 from anabranch import ProtocolEvent, Tracker
+from anabranch._wire.shown import checkpoint_metadata, checkpoint_of
 from anabranch.server._formats.encoder import EVENTS_LOST, Encoder, Ending, frame
 from anabranch.server._formats.langgraph_json import wire_frame
 from anabranch.server._formats.langgraph_messages import ChunkFrames, NewResults
@@ -127,23 +128,6 @@ class LangGraphEncoder(Encoder):
         if data["type"] != "checkpoint":
             return data
         return {**data, "payload": self._checkpoint(data["payload"])}
-
-
-def checkpoint_of(config: Mapping[str, Any] | None, thread_id: str | None) -> dict[str, Any] | None:
-    """Only what names the checkpoint: the rest of a config is the server's own."""
-    if not config:
-        return None
-    configurable = config.get("configurable", {})
-    return {
-        "thread_id": thread_id or configurable.get("thread_id"),
-        "checkpoint_ns": configurable.get("checkpoint_ns", ""),
-        "checkpoint_id": configurable.get("checkpoint_id"),
-    }
-
-
-def checkpoint_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Without the copy of the config that LangGraph keeps there."""
-    return {k: v for k, v in (metadata or {}).items() if k in ("source", "step", "parents")}
 
 
 def output_of(ending: Ending) -> Any:

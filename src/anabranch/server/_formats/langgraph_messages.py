@@ -4,12 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from anabranch import Span
+from anabranch._wire.shown import SHOWN_METADATA
 from anabranch.recording import to_json
 from anabranch.server._formats.langgraph_json import wire_frame
 from anabranch.server._formats.stored_messages import answered_call, id_of, messages_in
 
-# LangGraph copies the run's config into a message's metadata, and that is the server's own.
-SHOWN_METADATA = ("langgraph_", "ls_", "tags", "task_id", "checkpoint_ns")
 _STREAMED = ("reasoning_content", "tool_calls")
 """Keys of `additional_kwargs` that earlier chunks have carried, and a client would add twice."""
 

@@ -11,8 +11,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from anabranch import StateSnapshot
+from anabranch._wire.shown import checkpoint_metadata, checkpoint_of
 from anabranch.checkpoint import Search
-from anabranch.server._formats.langgraph import checkpoint_metadata, checkpoint_of
 from anabranch.server._formats.langgraph_json import wire_json
 from anabranch.server._http.body import parse_json
 from anabranch.server._http.fields import Fields

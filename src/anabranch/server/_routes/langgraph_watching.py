@@ -14,9 +14,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from anabranch._wire.entries import Opening
 from anabranch.server._errors import NotFound
 from anabranch.server._formats.encoder import Ending
-from anabranch.server._formats.entries import Opening
 from anabranch.server._formats.langgraph import LangGraphEncoder
 from anabranch.server._formats.langgraph_json import wire_frame
 from anabranch.server._http.sse import EventResponse, EventStream

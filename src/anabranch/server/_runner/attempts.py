@@ -12,14 +12,16 @@ from time import time_ns
 from typing import Any
 
 from anabranch import ProtocolEvent, RunControl, Span, Tracker, add_usage
+from anabranch._wire.entries import RESET, EntryReader, EntryWriter, Opening, new_event
 from anabranch.recording import to_json
 from anabranch.server._errors import WORKER_LOST
-from anabranch.server._formats.encoder import Ending
-from anabranch.server._formats.entries import RESET, EntryReader, EntryWriter, Opening, new_event
+from anabranch.server._formats.encoder import Encoder, Ending
 from anabranch.server._log.interface import EventLog, FramesGone
 
 
-class AttemptWriter(EntryWriter):
+class AttemptWriter(EntryWriter, Encoder):
+    """To the pump, the log is one more format."""
+
     def __init__(self, control: RunControl) -> None:
         super().__init__()
         self._control = control

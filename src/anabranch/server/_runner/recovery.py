@@ -7,10 +7,10 @@ from typing import Any
 from anyio import sleep
 
 from anabranch import Command, Graph, ThreadBusy
+from anabranch._wire.entries import EntryWriter, Opening, new_event
 from anabranch.recording import to_json
 from anabranch.server._errors import WORKER_LOST
 from anabranch.server._formats.encoder import EVENTS_LOST
-from anabranch.server._formats.entries import EntryWriter, Opening, new_event
 from anabranch.server._log.interface import LogWriter
 from anabranch.server._runner.setup import Setup
 from anabranch.server._runner.shown import shown

@@ -8,8 +8,8 @@ from anyio import CancelScope, Event, create_task_group, current_time, move_on_a
 from anyio.abc import TaskGroup, TaskStatus
 
 from anabranch import ThreadBusy
+from anabranch._wire.entries import Opening
 from anabranch.server._errors import Abandoned, Refused, is_outage, logger
-from anabranch.server._formats.entries import Opening
 from anabranch.server._log.interface import LogWriter, RunInfo, RunStatus
 from anabranch.server._runner.inputs import admissible, prepare, record_thread
 from anabranch.server._runner.job import Job, record

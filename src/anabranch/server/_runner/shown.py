@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from anabranch import Graph, StateSnapshot, TaskSnapshot, project
-from anabranch.server._formats.langgraph import checkpoint_of
+from anabranch._wire.shown import checkpoint_of
 from anabranch.server._privacy.events import Privacy
 from anabranch.server._privacy.tool_errors import FAILURE, without_tool_errors
 from anabranch.server._runner.states import place

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
+from anabranch._wire.entries import EntryReader
 from anabranch.server._errors import WORKER_LOST, Conflict, NotFound
 from anabranch.server._formats.encoder import Ending
-from anabranch.server._formats.entries import EntryReader
 from anabranch.server._log.interface import FramesGone, RunInfo
 from anabranch.server._privacy.tool_errors import FAILURE
 from anabranch.server._runner.job import run_record

@@ -12,8 +12,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from anabranch import StateSnapshot
+from anabranch._wire.entries import Opening
 from anabranch.server._formats.encoder import Encoder
-from anabranch.server._formats.entries import Opening
 from anabranch.server._http.body import read_body
 from anabranch.server._http.fields import Fields
 from anabranch.server._http.guards import identity_of

@@ -10,9 +10,9 @@ from anyio import CancelScope, get_cancelled_exc_class
 from anyio.lowlevel import checkpoint
 from starlette.types import Receive, Scope, Send
 
+from anabranch._wire.entries import EntryReader, Opening
 from anabranch.server._errors import WORKER_LOST, logger
 from anabranch.server._formats.encoder import Encoder, Ending
-from anabranch.server._formats.entries import EntryReader, Opening
 from anabranch.server._http.sse import EventResponse, EventStream, despite_cancellation
 from anabranch.server._log.interface import EventLog, FramesGone
 from anabranch.server._privacy.tool_errors import FAILURE

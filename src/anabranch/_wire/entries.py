@@ -1,30 +1,43 @@
-"""The event log's own format: a run's events as JSON, from which any wire format can be made.
+"""A run's events as JSON: the event log's format, from which any wire format can be made.
 
 Each entry is one array. The events in it have passed the filters and `Privacy` already.
 
     [null, "open", options, first]     first of all: see `Opening`
-    [method, namespace, time, data]    an event. Its states are packed, as `entry_states` says.
+    [method, namespace, time, data]    an event. Its states are packed, as `states` says.
     [reply, delay, text]               one more piece like the last delta of that reply
     [null, "reset"]                    what follows refers to no earlier state or reply
     [null, "end", ending]
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from math import inf
+from typing import Any, Literal, NamedTuple
 
-from anabranch import Command, Interrupt, ProtocolEvent
+from anabranch import Command, Interrupt, ProtocolEvent, Usage
+from anabranch._wire.shown import SHOWN_METADATA, checkpoint_metadata, checkpoint_of
+from anabranch._wire.states import Held, StatePacker, StateUnpacker
 from anabranch.recording import from_json, to_json
-from anabranch.server._formats.encoder import Encoder, Ending
-from anabranch.server._formats.entry_states import StatePacker, StateUnpacker
-from anabranch.server._formats.langgraph import checkpoint_metadata, checkpoint_of
-from anabranch.server._formats.langgraph_messages import SHOWN_METADATA
 
 RESET = '[null,"reset"]'
 
 _PIECES = {"text-delta": "text", "reasoning-delta": "reasoning", "tool-call-delta": "args"}
 _WITH_STATES = frozenset({"values", "updates", "tasks", "checkpoints", "debug"})
 _KEPT_METADATA = (*SHOWN_METADATA, "run_id", "hidden")
+
+
+class Ending(NamedTuple):
+    """How a run ended, as a client may know it."""
+
+    status: Literal["completed", "interrupted", "failed", "cancelled"]
+    output: Any = None
+    interrupts: Sequence[Any] = ()
+    usage: Usage | None = None
+    error: str = ""
+    """The name of the exception's class."""
+    message: str = ""
+    """Never the exception's own text, which goes to the log."""
 
 
 class Opening(NamedTuple):
@@ -56,11 +69,12 @@ class _Reply:
             self.time, self.index, self.kind = time, payload["index"], payload["delta"].get("type")
 
 
-class EntryWriter(Encoder):
-    """To the pump, the log is one more format."""
+class EntryWriter:
+    """`offered` is the `Held.offer` of the one who will read the entries."""
 
-    def __init__(self) -> None:
-        self._states = StatePacker()
+    def __init__(self, offered: Collection[str] = ()) -> None:
+        self._offered = offered
+        self._states = StatePacker(offered)
         self._replies: dict[Any, _Reply] = {}
         self._count = 0
 
@@ -75,7 +89,7 @@ class EntryWriter(Encoder):
             return (to_json((method, params["namespace"], params["timestamp"], data)),)
         reset: tuple[str, ...] = ()
         if self._states.is_stale:
-            self._states, reset = StatePacker(), (RESET,)
+            self._states, reset = StatePacker(self._offered), (RESET,)
             self._replies.clear()
         states: list[str] = []
         rest = _with_states(method, data, lambda state: states.append(self._states.pack(state)))
@@ -112,8 +126,9 @@ class EntryWriter(Encoder):
 class EntryReader:
     """Gives back what an `EntryWriter` was given. It must read a log from its start."""
 
-    def __init__(self) -> None:
-        self._states = StateUnpacker()
+    def __init__(self, held: Held | None = None, max_size: float = inf) -> None:
+        self._new_states = partial(StateUnpacker, held, max_size)
+        self._states = self._new_states()
         self._replies: dict[int, _Reply] = {}
         self.output: Any = None
         """The latest state of the run's own graph."""
@@ -142,7 +157,7 @@ class EntryReader:
         if kind == "open":
             yield Opening(*fields)
         elif kind == "reset":
-            self._states, self._replies = StateUnpacker(), {}
+            self._states, self._replies = self._new_states(), {}
         else:
             ending = Ending(*fields[0])
             asked = [_interrupt(*item) for item in ending.interrupts]
@@ -162,7 +177,7 @@ class EntryReader:
     def _state(
         self, method: str, namespace: list[str], time: int, rest: Any, more: Any, packed: Any
     ) -> ProtocolEvent:
-        states = map(self._states.unpack, packed)
+        states = iter(self._states.unpack(packed))
         event = new_event(
             method, namespace, time, _with_states(method, rest, lambda _: next(states))
         )
