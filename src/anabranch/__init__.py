@@ -50,10 +50,12 @@ from anabranch._protocol.events import (
 )
 from anabranch._protocol.interrupts import Interrupt
 from anabranch._protocol.messages import Message, RemoveMessage, Usage, add_usage
+from anabranch._protocol.place import Place
 
 # Building a graph needs none of these, so they are loaded on first use.
 lazy from anabranch._emitting.interrupt import interrupt
 lazy from anabranch._emitting.message_writer import MessageWriter
+lazy from anabranch._emitting.place import current_place
 lazy from anabranch._emitting.reply import Reply, stream_message
 lazy from anabranch._emitting.runtime import Runtime, get_runtime
 lazy from anabranch._emitting.tool_call import ToolWriter, get_tool_writer
@@ -147,6 +149,7 @@ __all__ = [
     "OpenedTooLate",
     "Overwrite",
     "PartFeeder",
+    "Place",
     "Projection",
     "Promise",
     "ProtocolEvent",
@@ -207,6 +210,7 @@ __all__ = [
     "add_messages",
     "add_usage",
     "convert_to_protocol_event",
+    "current_place",
     "get_runtime",
     "get_stream_writer",
     "get_tool_writer",

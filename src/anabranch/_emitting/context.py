@@ -13,6 +13,7 @@ from anabranch._protocol.control import RunControl
 from anabranch._protocol.errors import RunAborted
 from anabranch._protocol.ids import new_id
 from anabranch._protocol.interrupts import Ledger
+from anabranch._protocol.place import Place
 from anabranch._protocol.sink import Sink
 
 # The thread machinery is a tenth of the import.
@@ -32,6 +33,8 @@ offered_thread: ContextVar[CallingThread | None] = ContextVar("anabranch_caller"
 
 class GraphContext:
     """One call of one graph: the run itself, or a subgraph."""
+
+    called_from: Place | None = None
 
     def __init__(
         self,

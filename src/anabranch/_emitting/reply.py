@@ -116,12 +116,18 @@ def _status_after(error: BaseException) -> Status:
     return "cancelled" if interrupts_in(error) is None else "interrupted"
 
 
-def stream_message(*, id: str | None = None, hidden: bool = False) -> Reply:
+def stream_message(
+    *, id: str | None = None, hidden: bool = False, requested_at: float | None = None
+) -> Reply:
     """Stream a model reply from a node, with `async with`, or `with` in a plain node.
 
-    A `hidden` reply emits no content, but its usage counts.
+    A `hidden` reply emits no content, but its usage counts. If the model was asked earlier, give
+    `time.time()` of then as `requested_at`, and traces include the wait.
     """
-    return Reply(require_task("stream_message()"), id, hidden)
+    reply = Reply(require_task("stream_message()"), id, hidden)
+    if requested_at is not None:
+        reply._metadata["requested_at"] = requested_at
+    return reply
 
 
 def emit_whole(task: TaskContext, message: Message, *, hidden: bool = False) -> None:
@@ -145,6 +151,10 @@ def emit_whole(task: TaskContext, message: Message, *, hidden: bool = False) -> 
 
 class _Returned(Reply):
     """A message that is in the state already, so readers get its calls as they stand there."""
+
+    def _opening(self) -> dict[str, Any]:
+        self._metadata["returned"] = True
+        return super()._opening()
 
     def _objection(self) -> None:
         return None

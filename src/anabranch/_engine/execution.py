@@ -8,6 +8,7 @@ from typing import Any, cast
 from anyio import create_task_group, get_cancelled_exc_class, get_current_task
 
 from anabranch._emitting.context import GraphContext, TaskContext, current_task
+from anabranch._emitting.place import current_place
 from anabranch._emitting.tool_call import cause_in, hand_up, ledger_in
 from anabranch._engine.blueprint import Blueprint
 from anabranch._engine.effect import Effect
@@ -102,6 +103,7 @@ class Invocable(ABC):
         self, sink: Sink, namespace: tuple[str, ...], config: Any, caller: TaskContext | None
     ) -> GraphContext:
         context = GraphContext(sink, namespace, config, caller, self.context)
+        context.called_from = current_place()
         context.interrupt_before = self.interrupt_before
         context.interrupt_after = self.interrupt_after
         return context

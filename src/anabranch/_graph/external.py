@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from anabranch._emitting.context import GraphContext, TaskContext
+from anabranch._emitting.place import in_other_engine
 from anabranch._engine.execution import calling_node, names_own_thread
 from anabranch._engine.schema import fields_of
 from anabranch._engine.sinks import Unwatched
@@ -14,6 +15,7 @@ from anabranch._protocol.deadline import demand
 from anabranch._protocol.errors import CheckpointError
 from anabranch._protocol.events import Namespace, StreamPart
 from anabranch._protocol.interrupts import INTERRUPT, as_output
+from anabranch._protocol.place import Place
 from anabranch._protocol.sink import Outcome, ScopeInfo, Sink, Source
 from anabranch._protocol.snapshot import snapshot
 from anabranch._stream.parts import PartFeeder, feed_all, run_producer
@@ -49,6 +51,16 @@ class ExternalGraph[StateT](Graph[StateT]):
         """One run, pushed: `feeder.feed(part)` each, and `await feeder.ready()` when it says so."""
         await feed_all(self.parts(input, config, feeder.modes), feeder)
 
+    def current_place(self) -> Place | None:
+        """Override it to tell `current_place()` which of your engine's nodes is calling."""
+        return None
+
+    async def _produce(
+        self, input: Any, config: Any, prefix: Namespace, feeder: PartFeeder
+    ) -> None:
+        with in_other_engine(self.current_place, prefix):
+            await self.produce(input, config, feeder)
+
     def for_node(self, input: Mapping[str, Any], output: Any) -> Any:
         """The output as the node that gave `input` gets it. Override it to undo a conversion."""
         return output
@@ -63,7 +75,7 @@ class ExternalGraph[StateT](Graph[StateT]):
         async def source(sink: Sink) -> Outcome:
             if calling_node() is not None:
                 return await self._execute(input, config, sink)
-            return await run_producer(partial(self.produce, input, config), sink)
+            return await run_producer(partial(self._produce, input, config, ()), sink)
 
         return source
 
@@ -78,7 +90,7 @@ class ExternalGraph[StateT](Graph[StateT]):
     async def _feed(self, input: Any, config: Any, relay: _Relay) -> Outcome:
         def produce(feeder: PartFeeder) -> Awaitable[None]:
             feeder.watched = relay.watched
-            return self.produce(input, config, feeder)
+            return self._produce(input, config, relay.prefix, feeder)
 
         sink: Any = relay
         outcome = await run_producer(produce, sink)
@@ -132,7 +144,7 @@ class _Relay:
         self.watched = bool(sink.modes)
         self.interrupts: list[Any] = []
         self._sink = sink
-        self._prefix = prefix
+        self.prefix = prefix
         self._replies = replies
 
     def __getattr__(self, name: str) -> Any:
@@ -152,8 +164,8 @@ class _Relay:
         return self._sink.emit(method, data, interrupts)
 
     def open(self, info: ScopeInfo) -> _Relay:
-        sink = self._sink.open(info._replace(namespace=(*self._prefix, *info.namespace)))
-        return _Relay(sink, self._prefix, self._replies)
+        sink = self._sink.open(info._replace(namespace=(*self.prefix, *info.namespace)))
+        return _Relay(sink, self.prefix, self._replies)
 
 
 def _ids_in(state: Any) -> list[str]:

@@ -84,6 +84,10 @@ class MessageMetadata(TypedDict, total=False):
     langgraph_node: str
     langgraph_step: int
     hidden: bool
+    requested_at: float
+    """The `time.time()` at which the model was asked, if that was before the reply began."""
+    returned: bool
+    """True for a message that a node returned whole, and did not stream."""
 
 
 class MessageStart(TypedDict):

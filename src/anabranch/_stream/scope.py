@@ -400,6 +400,8 @@ class Scope:
 
     def announce(self) -> None:
         self._announced = True
+        for stage in self.stages if self.factories else ():
+            stage.prepare_context()
         stages = self._route("lifecycle")
         if self._filtered:
             # Filters get a copy: nothing that they do to it can break the bookkeeping.

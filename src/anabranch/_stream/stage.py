@@ -88,6 +88,13 @@ class Stage:
                 "set `supports_sync = True` on it."
             )
 
+    def prepare_context(self) -> None:
+        try:
+            if not self.broken:
+                self.transformer.prepare_context()
+        except BaseException as error:
+            self.broke(error)
+
     def broke(self, error: BaseException | None) -> bool:
         """Retire the stage, and give its verdict on this event and all later ones.
 

@@ -81,6 +81,12 @@ class StreamTransformer(ABC):
     def on_register(self, emitter: Emitter) -> None:  # noqa: B027
         """Keep `emitter`, to inject events."""
 
+    def prepare_context(self) -> None:  # noqa: B027
+        """Set context variables for the graph's nodes, such as those of a logger or a tracer.
+
+        It is called in the task that runs the graph, before its first node.
+        """
+
     def process(self, event: ProtocolEvent) -> bool:
         """See an event. False keeps it out of the raw log; an exception fails the run."""
         raise NotImplementedError(f"{type(self).__name__} must override process() or aprocess().")

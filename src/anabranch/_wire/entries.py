@@ -24,7 +24,7 @@ RESET = '[null,"reset"]'
 
 _PIECES = {"text-delta": "text", "reasoning-delta": "reasoning", "tool-call-delta": "args"}
 _WITH_STATES = frozenset({"values", "updates", "tasks", "checkpoints", "debug"})
-_KEPT_METADATA = (*SHOWN_METADATA, "run_id", "hidden")
+_KEPT_METADATA = (*SHOWN_METADATA, "run_id", "hidden", "requested_at", "returned")
 
 
 class Ending(NamedTuple):

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from inspect import isawaitable, iscoroutine
+from time import time
 from typing import Any
 
 from anyio import CancelScope
@@ -67,12 +68,13 @@ def counts(**details: int | None) -> dict[str, int]:
 
 
 async def drive(source: AsyncSource, decode: Callable[[Reply], Decoder], hidden: bool) -> Message:
+    now = time()
     stream = await source if isawaitable(source) else source
     if not isinstance(stream, AbstractAsyncContextManager):
         raise _not_a_stream(stream)
     opened = await stream.__aenter__()
     try:
-        async with stream_message(hidden=hidden) as reply:
+        async with stream_message(hidden=hidden, requested_at=now) as reply:
             decoder = decode(reply)
             await aread(_beneath(stream, opened), decoder.feed, reply.ready)
             decoder.check_finished()
@@ -85,7 +87,8 @@ async def drive(source: AsyncSource, decode: Callable[[Reply], Decoder], hidden:
 def drive_sync(source: SyncSource, decode: Callable[[Reply], Decoder], hidden: bool) -> Message:
     if not isinstance(source, AbstractContextManager):
         raise _not_a_stream(source)
-    with source as opened, stream_message(hidden=hidden) as reply:
+    now = time()
+    with source as opened, stream_message(hidden=hidden, requested_at=now) as reply:
         decoder = decode(reply)
         read(_beneath(source, opened), decoder.feed)
         decoder.check_finished()

@@ -18,7 +18,7 @@ from langgraph.runtime import RunControl
 from langgraph.store.base import BaseStore
 from langgraph.types import Durability, StateSnapshot
 
-from anabranch import CheckpointError, ExternalGraph, GraphOutline, PartFeeder, checkpoint
+from anabranch import CheckpointError, ExternalGraph, GraphOutline, PartFeeder, Place, checkpoint
 from anabranch.integrations.langgraph._astream import with_handler
 from anabranch.integrations.langgraph._checking import check_input, input_keys
 from anabranch.integrations.langgraph._copying import Threads
@@ -33,7 +33,7 @@ from anabranch.integrations.langgraph._savers import with_async_saver
 from anabranch.integrations.langgraph._sqlite import sqlite_saver
 from anabranch.integrations.langgraph._transformers import adapted
 from anabranch.integrations.langgraph._unfinished import Thread
-from anabranch.integrations.langgraph._watcher import given_name
+from anabranch.integrations.langgraph._watcher import current_place, given_name
 from anabranch.integrations.langgraph._witness import Witness
 
 __all__ = ["LangGraphBridge", "from_langgraph"]
@@ -120,6 +120,9 @@ class LangGraphBridge(ExternalGraph[Any]):
                 self.control.mark_drained()
                 ending = {"event": "interrupted", "namespace": []}
                 feeder.feed({"type": "lifecycle", "ns": (), "data": ending})
+
+    def current_place(self) -> Place | None:
+        return current_place()
 
     def for_node(self, input: Mapping[str, Any], output: Any) -> Any:
         return with_originals(input, output)

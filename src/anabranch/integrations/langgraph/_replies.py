@@ -21,13 +21,18 @@ _MINTED = re.compile(r"(lc_)?[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class _OpenReply:
-    def __init__(self, key: _Key, metadata: Mapping[str, Any]) -> None:
+    def __init__(self, key: _Key, metadata: Mapping[str, Any], requested_at: float | None) -> None:
         self.key = key
         self.source = metadata
         self.task_id = task_of(metadata)
         self.nameless = False
         """Whether its chunks come with no id. Its model then sends it once more, whole."""
-        self.writer = MessageWriter(id=key[2], metadata={**metadata, "task_id": self.task_id})
+        ours = {**metadata, "task_id": self.task_id}
+        if not is_from_model(metadata):
+            ours["returned"] = True
+        elif requested_at is not None:
+            ours["requested_at"] = requested_at
+        self.writer = MessageWriter(id=key[2], metadata=ours)
         self.reader = ChunkReader(self.writer)
 
 
@@ -141,7 +146,8 @@ class Replies:
         return self._end(list(self._writing), error, stopped=True)
 
     def _start(self, key: _Key, metadata: Mapping[str, Any]) -> _OpenReply:
-        reply = _OpenReply(key, metadata)
+        call = self._model_calls.get(id(metadata))
+        reply = _OpenReply(key, metadata, call and call[2])
         # LangChain names a reply itself until the provider does, which can be after its first
         # chunk. All chunks of one call share one metadata object.
         writing = self._writing.setdefault(reply.task_id, {})

@@ -13,14 +13,16 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from time import time
 from typing import Any
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
-from langgraph.config import get_stream_writer
+from langgraph.config import get_config, get_stream_writer
 from langgraph.errors import GraphBubbleUp
 from langgraph.pregel import Pregel
 
+from anabranch import Place
 from anabranch.integrations.langgraph._strays import join_tasks, note_task, this_task
 
 Namespace = tuple[str, ...]
@@ -50,6 +52,7 @@ class _Call:
     """The tool call that it runs in, within its own node."""
     key: CallKey | None = None
     """Set for a tool."""
+    place: Place | None = None
     is_root: bool = False
     is_apart: bool = False
     """Whether it is, or runs in, a graph on a thread of its own."""
@@ -91,8 +94,8 @@ class Watcher(BaseCallbackHandler):
         """The root tasks and the tool calls of the graphs that run on threads of their own."""
         self.transformers: dict[Namespace, tuple[Any, ...]] = {}
         """Those of a graph that has started, by its caller's task, in case it gets no note."""
-        self.model_calls: dict[int, tuple[object, UUID]] = {}
-        """Each call's metadata and run id, by the `id` of that metadata."""
+        self.model_calls: dict[int, tuple[object, UUID, float]] = {}
+        """Each call's metadata, run id and time, by the `id` of that metadata."""
         self._calls: dict[UUID | None, _Call] = {}
         self._write: Callable[[Any], None] | None = None
 
@@ -111,7 +114,7 @@ class Watcher(BaseCallbackHandler):
         self, serialized: Any, messages: Any, *, run_id: UUID, **kwargs: Any
     ) -> None:
         metadata = kwargs.get("metadata")
-        self.model_calls[id(metadata)] = metadata, run_id
+        self.model_calls[id(metadata)] = metadata, run_id, time()
 
     def on_chain_start(
         self,
@@ -130,13 +133,17 @@ class Watcher(BaseCallbackHandler):
             call.is_root = True
             return
         if not (metadata and is_node(tags)):
-            call.tool_call_id = parent.tool_call_id
+            call.tool_call_id, call.place = parent.tool_call_id, parent.place
             if metadata and (factories := _transformers_of_caller()):
                 call.transformers = factories
                 task = metadata.get("langgraph_checkpoint_ns", "")
                 self.transformers[tuple(task.split("|"))] = factories
         else:
-            if parent.namespace is None and not _is_task_call(metadata):
+            is_task_call = _is_task_call(metadata)
+            caller = parent.place.caller if parent.place and is_task_call else parent.place
+            node = metadata.get("langgraph_node", "")
+            call.place = Place(namespace_of(metadata), node, task_of(metadata), None, caller)
+            if parent.namespace is None and not is_task_call:
                 self._found_graph(parent, metadata)  # only a graph is the parent of a node
             if parent.is_apart:
                 self.apart.add(_root_task(metadata))
@@ -165,7 +172,9 @@ class Watcher(BaseCallbackHandler):
         call_id, metadata = str(kwargs.get("tool_call_id") or run_id), kwargs.get("metadata") or {}
         parent = self._calls.get(kwargs.get("parent_run_id")) or _Call(None, None)
         key = namespace_of(metadata), call_id
-        self._calls[run_id] = _Call(None, call_id, key, is_apart=parent.is_apart, task=this_task())
+        place = parent.place and parent.place._replace(tool_call_id=call_id)
+        call = _Call(None, call_id, key, place, is_apart=parent.is_apart, task=this_task())
+        self._calls[run_id] = call
         if parent.is_apart:
             self.apart.add(key)
         else:
@@ -195,6 +204,19 @@ class Watcher(BaseCallbackHandler):
             # The first note is written in a node of the root, so this is the root's writer.
             self._write = self._write or get_stream_writer()
             self._write(note)
+
+
+def current_place() -> Place | None:
+    """LangGraph's config names the runnable that the calling code is in, and has its watcher."""
+    try:
+        callbacks = get_config().get("callbacks")
+    except RuntimeError:  # outside any
+        return None
+    for handler in getattr(callbacks, "handlers", ()):
+        if type(handler) is Watcher:
+            call = handler._calls.get(getattr(callbacks, "parent_run_id", None))
+            return call.place if call else None
+    return None
 
 
 def _root_task(metadata: Mapping[str, Any]) -> str:
