@@ -57,11 +57,12 @@ def anabranch_graph(api, client):
     return builder.add_conditional_edges("model", tools_condition).compile()
 
 
-def anabranch_agent(api, client):
+def anabranch_agent(api, client, transformers=()):
     graph = anabranch_graph(api, client)
 
     async def turn(history, question):
-        async with graph.stream_events({"messages": [*history, question]}) as run:
+        given = {"messages": [*history, question]}
+        async with graph.stream_events(given, transformers=transformers) as run:
             return await count(run.tokens), (await run.output)["messages"][len(history) :]
 
     return turn

@@ -8,8 +8,11 @@ from functools import cache
 import anyio
 from anthropic import AsyncAnthropic
 from openai import AsyncOpenAI
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExporter, SpanExportResult
 
 from anabranch.integrations import anthropic, openai
+from anabranch.integrations.otel import trace
 from benchmarks import agents
 from benchmarks.harness import Workload
 from benchmarks.provider import WORD, provider, question
@@ -122,3 +125,27 @@ WORKLOADS = [
         workload(api, "20 tokens after 20 messages", 10, goal=2, tokens=20, earlier=20),
     )
 ]
+
+
+class Discard(SpanExporter):
+    def export(self, spans):
+        return SpanExportResult.SUCCESS
+
+
+def traced_agent(api, client):
+    provider = TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(SimpleSpanProcessor(Discard()))
+    return agents.anabranch_agent(api, client, [trace(provider)])
+
+
+WORKLOADS.append(
+    Workload(
+        "Chat Completions: 300 tokens, burst, traced",
+        40,
+        contestant(traced_agent, "chat", 300, 0, 0),
+        {"anabranch untraced": contestant(agents.anabranch_agent, "chat", 300, 0, 0)},
+        "own",
+        {"anabranch untraced": 0.91},
+        warm_up=False,
+    )
+)

@@ -12,6 +12,7 @@ from anabranch import AnabranchError
 
 _EXTRAS = {
     "rich": "cli",
+    "prometheus_client": "server",
     "starlette": "server",
     "uvicorn": "server",
     "redis": "redis",

@@ -18,7 +18,7 @@ from anabranch.server._http.health import Health
 from anabranch.server._limits import ServerLimits
 from anabranch.server._log.interface import EventLog
 from anabranch.server._log.memory import InMemoryLog
-from anabranch.server._routes import ag_ui, ai_sdk, langgraph, langgraph_store
+from anabranch.server._routes import ag_ui, ai_sdk, langgraph, langgraph_store, metrics
 from anabranch.server._routes.authorization import authorized
 from anabranch.server._runner.context import FixContext
 from anabranch.server._runner.runner import Runner
@@ -154,6 +154,7 @@ def create_app(
     if context is not None and not callable(context):
         raise TypeError('context= takes a function, such as lambda identity: {"user": identity}.')
     routes = [*langgraph.ROUTES, *langgraph_store.ROUTES, *ag_ui.ROUTES, *ai_sdk.ROUTES]
+    routes += metrics.ROUTES
     if auth is not None:
         if authenticate is not None:
             raise ValueError("Give auth= or authenticate=, but not both.")

@@ -22,6 +22,7 @@ from anabranch.server._service.service import service_of
 
 _QUESTIONS = [
     (r"GET /info", None),
+    (r"GET /metrics", None),  # only for those in `trusted`
     # These ask for themselves, about each item, thread or run.
     (r"\w+ /store/.*|POST /(threads/prune|runs/batch|runs/cancel)", None),
     # These only say that they are not served.

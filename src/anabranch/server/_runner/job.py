@@ -16,6 +16,7 @@ from anabranch.server._logging import about_run
 from anabranch.server._runner.attempts import AttemptWriter
 from anabranch.server._runner.context import context_and_configurable
 from anabranch.server._runner.inputs import prepare
+from anabranch.server._runner.metrics import RunMeter
 from anabranch.server._runner.pump import Pump, Write
 from anabranch.server._runner.recovery import carried_on, mark, next_attempt
 from anabranch.server._runner.run_records import RunRecord
@@ -94,7 +95,8 @@ class Job:
         Raises only if a store fails, and then the run is left unfinished in the log.
         """
         spec = self.progress.spec
-        with about_run(spec.graph, spec.thread_id, spec.run_id):
+        active = self._setup.metrics.active.labels(spec.graph)
+        with about_run(spec.graph, spec.thread_id, spec.run_id), active.track_inprogress():
             logger.info("Run taken over" if found else "Run accepted")
             await self._run(outlet, found)
             if self.handed_over:
@@ -194,7 +196,10 @@ class Job:
 
     async def _attempt(self, outlet: Outlet | None) -> None:
         encoder = self._entries if outlet is None else outlet.encoder
-        pump = self._pump = Pump(self._open_run(), encoder, show_errors=self._setup.show_errors)
+        setup = self._setup
+        meter = RunMeter(setup.metrics, self.progress.spec.graph, self._graph.tool_names)
+        pump = Pump(self._open_run(), encoder, show_errors=setup.show_errors, meter=meter)
+        self._pump = pump
         pump.on_abort = outlet and outlet.on_abort
         if self._cancelled or self._cut:
             pump.abort()
@@ -260,6 +265,7 @@ class Job:
     async def _end(self, status: RunStatus, entries: Sequence[str]) -> None:
         await self._writer.append(())  # raises if the run has been taken from this worker
         await _noting(self._store_end(status, entries))
+        self._setup.metrics.runs.labels(self.progress.spec.graph, status).inc()
         await self._writer.finish(status, entries)
         self.ended = True
         logger.info("Run ended: %s", status)

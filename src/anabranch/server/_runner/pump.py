@@ -18,6 +18,7 @@ from anabranch.server._errors import Invalid, logger
 from anabranch.server._formats.encoder import Encoder, Ending
 from anabranch.server._privacy.events import Privacy
 from anabranch.server._privacy.tool_errors import FAILURE, without_tool_errors
+from anabranch.server._runner.metrics import RunMeter
 
 Write = Callable[[list[str]], Awaitable[None]]
 Finish = Callable[[Ending], Awaitable[None]]
@@ -35,10 +36,12 @@ class Pump:
         encoder: Encoder,
         *,
         show_errors: bool = False,
+        meter: RunMeter | None = None,
     ) -> None:
         self._context = context
         self._show_errors = show_errors
         self._encoder = encoder
+        self._meter = meter
         self._run: Run[Any] | None = None
         self._aborted = False
         self.unsent: list[str] = []
@@ -73,17 +76,21 @@ class Pump:
                 raise
         finally:
             self._run = None
+            if self._meter is not None:
+                self._meter.close()
             with CancelScope(shield=True):
                 await finish(ending)
 
     async def _read(self, run: Run[Any], write: Write) -> Ending:
-        shown, encode = Privacy(run.output_keys).event, self._encoder.encode
+        shown, encode, meter = Privacy(run.output_keys).event, self._encoder.encode, self._meter
 
         # At once, before a node can change the payload. And text that waits for a send, unlike
         # an event, costs the garbage collector nothing.
         def encode_now(event: ProtocolEvent) -> None:
             self._began = self._began or event["method"] != "lifecycle"
             self.unsent += encode(shown(event))
+            if meter is not None:
+                meter.feed(event)
 
         self.unsent += self._encoder.start()
         batches = run.map(encode_now).batches()

@@ -10,6 +10,7 @@ from anabranch.server._limits import ServerLimits
 from anabranch.server._log.interface import EventLog
 from anabranch.server._runner.admission import Admission
 from anabranch.server._runner.context import FixContext
+from anabranch.server._runner.metrics import Metrics
 from anabranch.server._runner.run_records import RunRecords
 from anabranch.server._runner.spec import RunSpec
 from anabranch.server._runner.threads import ThreadRecords
@@ -37,6 +38,7 @@ class Setup:
         self.show_errors = show_errors
         self.context = context
         self.admission = Admission(log, limits)
+        self.metrics = Metrics()
         self.saver = saver
         self.threads = ThreadRecords(saver)
         self.runs = RunRecords(saver)
