@@ -156,6 +156,7 @@ WITH_BODIES = [
 ]
 WITHOUT_BODIES = [
     get("/info"),
+    get("/metrics"),
     get("/threads/t"),
     Request("DELETE", "/threads/t"),
     get("/threads/t/state"),

@@ -18,7 +18,8 @@ from typing import Any
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
-from langgraph.config import get_config, get_stream_writer
+from langchain_core.runnables import ensure_config
+from langgraph.config import get_stream_writer
 from langgraph.errors import GraphBubbleUp
 from langgraph.pregel import Pregel
 
@@ -208,10 +209,7 @@ class Watcher(BaseCallbackHandler):
 
 def current_place() -> Place | None:
     """LangGraph's config names the runnable that the calling code is in, and has its watcher."""
-    try:
-        callbacks = get_config().get("callbacks")
-    except RuntimeError:  # outside any
-        return None
+    callbacks = ensure_config().get("callbacks")
     for handler in getattr(callbacks, "handlers", ()):
         if type(handler) is Watcher:
             call = handler._calls.get(getattr(callbacks, "parent_run_id", None))
