@@ -1,0 +1,83 @@
+site_name: anabranch
+strict: true
+
+theme:
+  name: material
+  font: false # nothing from other hosts
+  features: [content.code.copy, navigation.sections, navigation.footer]
+  palette:
+    - { media: "(prefers-color-scheme: light)", scheme: default, primary: teal }
+    - { media: "(prefers-color-scheme: dark)", scheme: slate, primary: teal }
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.superfences
+  - toc: { permalink: true, toc_depth: 3 }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            filters: ["!^_", "^__(aiter|iter|await|call)__$"]
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
+            show_root_full_path: true
+            show_signature_annotations: true
+            show_source: false
+
+nav:
+  - index.md
+  - tutorial.md
+  - Topics:
+      - promises.md
+      - graphs.md
+      - messages.md
+      - models.md
+      - structured-output.md
+      - tools.md
+      - pausing.md
+      - savers.md
+      - transformers.md
+      - filters.md
+      - flat-events.md
+      - testing.md
+      - recordings.md
+      - view.md
+      - cli.md
+      - observability.md
+  - Serving:
+      - server.md
+      - streams.md
+      - clients.md
+      - ag-ui-and-ai-sdk.md
+      - deployment.md
+  - LangGraph:
+      - langgraph.md
+      - projects.md
+      - migration.md
+  - Reference:
+      - reference.md
+      - api/graphs.md
+      - api/runs.md
+      - api/messages.md
+      - api/tools.md
+      - api/threads.md
+      - api/transformers.md
+      - api/events.md
+      - api/errors.md
+      - api/integrations.md
+      - api/server.md
+      - api/testing.md
+  - Inside:
+      - performance.md
+      - architecture.md
+      - checkpoint-format.md
