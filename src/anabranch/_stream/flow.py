@@ -1,7 +1,8 @@
 """Demand: the one gate between a run's producers and its readers.
 
 The gate opens when some reader is waiting and nothing holds it shut. A reader that is
-far behind holds it, and so does an `aprocess` queue that is not yet empty.
+far behind holds it, and so does an `aprocess` queue that is not yet empty. With
+`Limits.run_ahead`, the first read stands for a reader that waits from then on.
 """
 
 from collections import deque
@@ -53,6 +54,7 @@ class Flow:
         self.batch_size = max(1, min(256 if blocking is None else 1024, limits.max_backlog // 4))
         self.credit = limits.read_ahead
         self.waiting = 0
+        self.running_ahead = False
         self.gate: Event | None = None
         self.stop_reason: BaseException | None = None
         self.errors_seen: deque[BaseException] = deque(maxlen=64)
@@ -67,7 +69,7 @@ class Flow:
         await self.checkpoint()
         if self.stop_reason is not None:
             return
-        if self._holds or not self.waiting:
+        if self._holds or not (self.waiting or self.running_ahead):
             if self.gate is None:
                 self.gate = self.new_signal()
             await self.gate.wait()
@@ -78,7 +80,7 @@ class Flow:
 
     def open_gate(self, polled: bool = False) -> None:
         """Let producers through, if a reader is waiting or has just `polled` and found nothing."""
-        demanded = (self.waiting or polled) and not self._holds
+        demanded = (self.waiting or polled or self.running_ahead) and not self._holds
         if self.gate is not None and (demanded or self.stop_reason is not None):
             if self.stop_reason is None:
                 self.credit = self.limits.read_ahead  # once, however many producers wait

@@ -18,6 +18,12 @@ class Limits:
     """Items that an unopened projection keeps for a late reader."""
     keep_bytes: int = 32 * 1024 * 1024
     """About how many bytes all the unopened projections of a run may keep together."""
+    run_ahead: bool = False
+    """Whether the graph, once first read, goes on while no reader is waiting.
+
+    Use it to call tools and models while a slow reader is busy with earlier items. A reader
+    that falls `max_backlog` items behind still holds the graph back.
+    """
 
     def __post_init__(self) -> None:
         least = {"read_ahead": 1, "max_backlog": 1, "stall_timeout": 0, "keep": 0, "keep_bytes": 0}

@@ -142,6 +142,8 @@ class StreamMux:
             with self._control.source_scope:
                 if not flow.waiting:
                     await flow.ready()
+                # Not before the first read, or a sync caller would race it to open its readers.
+                flow.running_ahead = flow.limits.run_ahead
                 if flow.stop_reason is None:
                     root.announce()
                     started = True
