@@ -34,7 +34,7 @@ async def test_later_steps_run_while_the_reader_is_busy(run_ahead):
 
 async def test_a_first_read_that_comes_before_the_run_has_had_a_turn():
     async with chain(a=speak, b=speak).compile().stream_events({}, limits=AHEAD) as run:
-        await anext(aiter(run.values))
+        await anext(aiter(run.lifecycle))
         await anyio.wait_all_tasks_blocked()
         assert run.status == "completed"
 
