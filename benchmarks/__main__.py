@@ -29,6 +29,7 @@ MODULES = [
     "server",
     "served_turns",
     "workers",
+    "page",
 ]
 ROOT = Path(__file__).parent.parent
 RESULTS, PAGE = ROOT / "benchmarks" / "results.json", ROOT / "docs" / "performance.md"

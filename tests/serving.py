@@ -15,9 +15,9 @@ SERVERS = ["uvicorn", "hypercorn"]
 
 
 @contextmanager
-def serving(app, server="uvicorn"):
+def serving(app, server="uvicorn", port=0):
     """Gives the base URL. hypercorn runs on trio."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server(("127.0.0.1", port)) as listener:
         run, stop = {"uvicorn": _uvicorn, "hypercorn": _hypercorn}[server](app, listener)
         thread = threading.Thread(target=run)
         thread.start()

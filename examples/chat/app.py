@@ -1,17 +1,13 @@
-"""A chat page with tokens, tools and an approval. Reload it in mid-answer, and it carries on.
+"""A chat with tokens, tools and an approval, on the server's own page.
 
     python examples/chat/app.py        # then open http://127.0.0.1:8000
 
+Reload the page in mid-answer, or restart the program: the threads are kept in `anabranch.db`.
 It needs `anabranch[server,tools]`, and no API key: a script stands in for the model.
 """
 
-from pathlib import Path
-
 import anyio
 import uvicorn
-from starlette.applications import Starlette
-from starlette.responses import FileResponse
-from starlette.routing import Mount, Route
 
 from anabranch import (
     START,
@@ -22,7 +18,7 @@ from anabranch import (
     stream_message,
     tools_condition,
 )
-from anabranch.checkpoint import InMemorySaver
+from anabranch.checkpoint import SqliteSaver
 from anabranch.server import create_app
 
 
@@ -47,7 +43,7 @@ def script(last):
     return f"{last.text} Is there anything else that I can do for you today?", None, None
 
 
-def build_app(before_word=lambda word: anyio.sleep(0.15)):
+def build_agent(before_word=lambda word: anyio.sleep(0.15)):
     async def model(state):
         text, tool, arguments = script(state["messages"][-1])
         async with stream_message() as reply:
@@ -60,13 +56,10 @@ def build_app(before_word=lambda word: anyio.sleep(0.15)):
 
     builder = StateGraph(MessagesState).add_node(model).add_node(ToolNode([look_up, refund]))
     builder.add_edge(START, "model").add_edge("tools", "model")
-    agent = builder.add_conditional_edges("model", tools_condition).compile(InMemorySaver())
-
-    async def page(request):
-        return FileResponse(Path(__file__).with_name("index.html"))
-
-    return Starlette(routes=[Route("/", page), Mount("/api", create_app({"agent": agent}))])
+    return builder.add_conditional_edges("model", tools_condition).compile()
 
 
 if __name__ == "__main__":
-    uvicorn.run(build_app(), timeout_graceful_shutdown=1)
+    with SqliteSaver("anabranch.db") as saver:
+        app = create_app({"agent": build_agent()}, checkpointer=saver, page=True)
+        uvicorn.run(app, timeout_graceful_shutdown=1)  # an open page would hold it up

@@ -44,6 +44,8 @@ def served(folder, *options):
         try:
             greeting, _, url = child.stderr.readline().strip().partition(" at ")
             assert greeting == "Serving ours, theirs"
+            if "--no-page" not in options:
+                assert child.stderr.readline() == f"Try it in a browser: {url}/\n"
             headers = {"x-api-key": "k", "x-user": "ada"}
             with httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=30) as http:
                 yield child, http
@@ -156,3 +158,9 @@ def fails_to_serve(folder, graph, *options, env, first=""):
     )
     [line] = done.stderr.decode().splitlines()
     return done.returncode, line
+
+
+def test_the_page_is_served_unless_it_is_turned_off(tmp_path):
+    (tmp_path / "agents.py").write_text(AGENTS)
+    with served(tmp_path) as (_, http), served(tmp_path, "--no-page") as (_, bare):
+        assert (http.get("/").status_code, bare.get("/").status_code) == (200, 404)

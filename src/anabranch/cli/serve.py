@@ -1,4 +1,4 @@
-"""Serve graphs over HTTP, to LangGraph, AG-UI and AI SDK clients."""
+"""Serve graphs over HTTP, to a browser and to LangGraph, AG-UI and AI SDK clients."""
 
 import logging
 import os
@@ -49,6 +49,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--keep-threads", type=float, metavar="DAYS", help="delete threads unused for this long")
     add("--keep-runs", type=float, metavar="DAYS", help="delete the records of older runs")
     add("--show-errors", action="store_true", help="tell clients why a run failed; loopback only")
+    add("--no-page", action="store_true", help="do not serve the web page at /")
     add("--log-level", choices=_LEVELS, default="warning", help="info also logs each run")
     add_store_arguments(parser)
 
@@ -86,6 +87,7 @@ def execute(args: Namespace) -> Exit:
             limits=limits,
             retention=Retention(threads=_seconds(args.keep_threads), runs=_seconds(args.keep_runs)),
             show_errors=args.show_errors,
+            page=not args.no_page,
             **options,
         )
 
@@ -101,7 +103,9 @@ def execute(args: Namespace) -> Exit:
         listener = stack.enter_context(listen(args.host, args.port))
         url = f"http://{host}:{listener.getsockname()[1]}"
         _start_logging(args.log_level)
-        serve_until_signal(make_app, listener, f"Serving {', '.join(selection.names)} at {url}")
+        greeting = f"Serving {', '.join(selection.names)} at {url}"
+        greeting += "" if args.no_page else f"\nTry it in a browser: {url}/"
+        serve_until_signal(make_app, listener, greeting)
     return Exit.COMPLETED
 
 

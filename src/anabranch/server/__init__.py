@@ -3,6 +3,7 @@
 Each part uses only those below it:
 
     _app                  puts them together
+    _page                 the web page, and the routes that only it uses
     _routes               reads each format's requests
     _service              finds a caller's threads and runs, says what they may do, and shows them
     _streaming            the responses, which carry a run's frames to clients

@@ -19,6 +19,8 @@ from anabranch.server._limits import ServerLimits
 from anabranch.server._log.interface import EventLog
 from anabranch.server._log.memory import InMemoryLog
 from anabranch.server._routes import ag_ui, ai_sdk, langgraph, langgraph_store, metrics
+from anabranch.server._page import routes as page_routes
+from anabranch.server._page.files import PageFiles
 from anabranch.server._routes.authorization import authorized
 from anabranch.server._runner.context import FixContext
 from anabranch.server._runner.runner import Runner
@@ -129,12 +131,14 @@ def create_app(
     grace: float = 20.0,
     repeat_all: bool = False,
     show_errors: bool = False,
+    page: bool = False,
 ) -> App:
     """An ASGI app that serves each graph under its name.
 
     Without `api_key` or `authenticate`, it answers only this machine. A drain gives runs `grace`
     seconds. With `repeat_all`, any node may run again after a crash, as if it had a `RetryPolicy`.
     `show_errors` sends clients the text of the exception that fails a run, for development.
+    With `page`, the app's root is a web page on which a person can try and inspect the graphs.
 
     End users cannot write what the graph says, or go back into the middle of a turn. `trusted`
     has the identities that can, or is a function that says so of an identity, or of None.
@@ -155,6 +159,7 @@ def create_app(
         raise TypeError('context= takes a function, such as lambda identity: {"user": identity}.')
     routes = [*langgraph.ROUTES, *langgraph_store.ROUTES, *ag_ui.ROUTES, *ai_sdk.ROUTES]
     routes += metrics.ROUTES
+    routes += page_routes.ROUTES if page else ()
     if auth is not None:
         if authenticate is not None:
             raise ValueError("Give auth= or authenticate=, but not both.")
@@ -173,7 +178,9 @@ def create_app(
         context=context,
     )
     runner = Runner(setup, grace)
-    app = App(runner, routes, guards(api_key, authenticate, allowed_hosts, allowed_origins))
+    *of_source, of_caller = guards(api_key, authenticate, allowed_hosts, allowed_origins)
+    files = [Middleware(PageFiles)] if page else []
+    app = App(runner, routes, [*of_source, *files, of_caller])
     app.state.service = Service(runner, heartbeat)
     app.state.trusted = as_test(trusted)
     app.state.store = store

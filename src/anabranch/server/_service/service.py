@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from time import time
 from typing import Any
 
@@ -24,6 +25,7 @@ from anabranch.server._runner.spec import RunSpec
 from anabranch.server._runner.states import load_state, place
 from anabranch.server._runner.threads import ThreadInfo, ThreadRecord, state_key
 from anabranch.server._service.access import access_of
+from anabranch.server._service.audience import Audience
 from anabranch.server._service.configs import safe_config
 from anabranch.server._service.runs import NO_RUN, Runs
 from anabranch.server._service.search import ran_on
@@ -44,6 +46,7 @@ class Service:
     def __init__(self, runner: Runner, heartbeat: float) -> None:
         setup = self.setup = runner.setup
         self.created_at = time()
+        self.audience = Audience()
         self.threads = Threads(setup)
         self.runs = Runs(runner, self.threads)
         self.graph_names = list(setup.graphs)
@@ -122,6 +125,8 @@ class Service:
         self, spec: RunSpec, encoder: Encoder, headers: Mapping[str, str] = frozendict()
     ) -> Response:
         """Sending the response checks the run, creates its thread if need be, and starts it."""
+        if spec.thread_id is not None and spec.owner in self.audience:
+            spec = replace(spec, logged=True)
         return StartResponse(self._runner, spec, encoder, headers, self.heartbeat)
 
     async def run(self, request: Request, thread_id: str | None, run_id: str) -> RunInfo:

@@ -1,0 +1,42 @@
+import shutil
+from importlib.util import find_spec
+
+import pytest
+from chat_graphs import bridged
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+@pytest.fixture(scope="module")
+def browser(require):
+    """Not for the session: Playwright's loop counts as running until it is closed."""
+    present = shutil.which("chromium") and find_spec("playwright")
+    require(present, "Chromium or Playwright is missing.")
+    from playwright.sync_api import expect, sync_playwright
+
+    # The bridge turns `sys.monitoring` on at its first tool call. CPython then crashes on an
+    # exception in any frame that a greenlet had suspended, and Playwright runs on greenlets.
+    bridged().invoke({"messages": ["weather"]}, {"configurable": {"thread_id": "first"}})
+    expect.set_options(timeout=15_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a tab. No tab may raise, break its policy, or ask for anything but its own server."""
+    context, faults = browser.new_context(viewport={"width": 1280, "height": 720}), []
+
+    def open_tab(url):
+        page, origin = context.new_page(), "/".join(url.split("/")[:3]) + "/"
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda line: "Failed to load" in line.text or faults.append(line.text))
+        page.on("request", lambda sent: sent.url.startswith(origin) or faults.append(sent.url))
+        page.goto(url)
+        return page
+
+    yield open_tab
+    context.close()
+    assert faults == []
