@@ -56,6 +56,7 @@ nav:
       - observability.md
   - Serving:
       - server.md
+      - page.md
       - streams.md
       - clients.md
       - ag-ui-and-ai-sdk.md

@@ -9,8 +9,7 @@ from page_graphs import GATES, echo, graphs
 from serving import serving
 from starlette.applications import Starlette
 from starlette.routing import Mount
-
-expect = pytest.importorskip("playwright.sync_api").expect
+lazy from playwright.sync_api import expect
 
 from anabranch.checkpoint import SqliteSaver
 from anabranch.server import create_app

@@ -18,9 +18,9 @@ from anabranch.server._http.health import Health
 from anabranch.server._limits import ServerLimits
 from anabranch.server._log.interface import EventLog
 from anabranch.server._log.memory import InMemoryLog
-from anabranch.server._routes import ag_ui, ai_sdk, langgraph, langgraph_store, metrics
 from anabranch.server._page import routes as page_routes
 from anabranch.server._page.files import PageFiles
+from anabranch.server._routes import ag_ui, ai_sdk, langgraph, langgraph_store, metrics
 from anabranch.server._routes.authorization import authorized
 from anabranch.server._runner.context import FixContext
 from anabranch.server._runner.runner import Runner

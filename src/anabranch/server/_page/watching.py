@@ -106,7 +106,7 @@ class Watch(EventResponse):
             frames = self._states.frames(json.loads(to_json(state.values)))
             running = run.run_id if run and run.is_live else None
             # A LangGraph thread has this status after a Stop too.
-            runs = await self._service.runs.of(record) if standing.status == "error" else ()
+            runs = await self._service.runs.of(record) if standing.status == "error" else []
             thread = {
                 "graph": record.graph,
                 "failed": bool(runs) and runs[0].status == "error",
