@@ -30,6 +30,7 @@ MODULES = [
     "served_turns",
     "workers",
     "page",
+    "remote",
 ]
 ROOT = Path(__file__).parent.parent
 RESULTS, PAGE = ROOT / "benchmarks" / "results.json", ROOT / "docs" / "performance.md"

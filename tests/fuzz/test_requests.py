@@ -116,6 +116,9 @@ TURN = [{"type": "step-start"}, {**TOOL, "state": "output-available", "output": 
 RUN = {"assistant_id": "g", "input": VALUES, "config": CONFIG}
 ITEM = {"namespace": ["n"], "key": "k"}
 
+OURS, KEY = "/anabranch/v1", {"key": "k" * 32}
+WANTED = b"modes=messages,updates,tasks,checkpoints,debug&held=0,1"
+
 WITH_BODIES = [
     run_with(input={"messages": CHAT, **VALUES}, stream_mode=MODES),
     run_with("/threads/new", input={"messages": CHAT}, stream_mode=MODES),
@@ -142,6 +145,11 @@ WITH_BODIES = [
         for path in ("/runs", "/runs/wait", "/threads/t/runs", "/threads/t/runs/wait")
     ),
     post("/runs/batch", [RUN]),
+    post(f"{OURS}/runs/stream", {**RUN, **KEY, "stream_mode": MODES}, WANTED),
+    post(f"{OURS}/threads/t/runs/stream", {**RUN, **KEY, "input": {"messages": CHAT}}, WANTED),
+    post(f"{OURS}/threads", {"thread_id": "new", "metadata": {"graph_id": "g"}}),
+    post(f"{OURS}/threads/t/state", {"values": {"messages": CHAT}, "as_node": "reply", **AT}),
+    post(f"{OURS}/threads/t/history", {"limit": 5, "before": "$CHECKPOINT", **AT}),
     post("/threads/count", {"metadata": {"graph_id": "g"}, "status": "idle"}),
     post("/threads/prune", {"thread_ids": ["t"], "strategy": "delete"}),
     post("/threads/t/state", {"values": VALUES, "as_node": "reply", "checkpoint": AT}),
@@ -157,6 +165,12 @@ WITH_BODIES = [
 WITHOUT_BODIES = [
     get("/info"),
     get("/metrics"),
+    get(f"{OURS}/assistants/g"),
+    get(f"{OURS}/threads/t/state", query=b"subgraphs=true&held=0"),
+    get(f"{OURS}/threads/t/runs/latest"),
+    get(f"{OURS}/threads/t/runs/$RUN/stream", query=WANTED),
+    *(post(f"{OURS}/threads/t/runs/$RUN/{action}") for action in ("renew", "cancel")),
+    Request("DELETE", f"{OURS}/threads/t"),
     get("/threads/t"),
     Request("DELETE", "/threads/t"),
     get("/threads/t/state"),
@@ -180,6 +194,8 @@ OTHERS += [get("/runs/$RUN/join"), get("/threads/none/stream"), Request("DELETE"
 OTHERS += map(post, ["/runs/crons", "/threads/t/runs/crons", "/assistants", "/assistants/g/latest"])
 OTHERS += map(post, ["/threads/t/commands", "/threads/t/stream/events"])
 OTHERS += [post("/runs/cancel", {"thread_id": "t", "run_ids": ["$RUN"]})]
+OTHERS += [get(f"{OURS}/runs/$RUN"), get(f"{OURS}/runs/$RUN/stream")]
+OTHERS += [post(f"{OURS}/runs/$RUN/renew"), post(f"{OURS}/runs/$RUN/cancel")]
 JOINS = [get(f"{path}/stream") for path in ("/threads/t/runs/$RUN", "/ag-ui/g/t", "/ai-sdk/g/t")]
 FIRST_RUNS = {
     "langgraph": run_with(

@@ -99,7 +99,7 @@ async def test_an_abort_in_the_last_step_is_no_success(transformers):
             await run.output
 
 
-async def test_the_sibling_of_a_failing_child_is_cancelled(transformers):
+async def test_the_sibling_of_a_failing_child_is_cancelled(transformers, place):
     running = anyio.Event()
 
     async def wait(state):
@@ -120,7 +120,8 @@ async def test_the_sibling_of_a_failing_child_is_cancelled(transformers):
             "bad": ["started", "failed"],
             "good": ["started", "cancelled"],
         }
-    assert (children["bad"].status, children["bad"].error) == ("failed", "boom")
+    assert children["bad"].status == "failed"
+    assert (children["bad"].error == "boom") == (place == "local")  # a server hides the text
     assert (children["good"].status, children["good"].error) == ("cancelled", None)
 
 

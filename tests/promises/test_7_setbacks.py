@@ -60,7 +60,9 @@ async def read(run, depth, heard):
 
 @pytest.mark.parametrize("depth", [0, 1, 2])
 @pytest.mark.parametrize("rescue", ["retry", "fallback", "catch"])
-async def test_a_failure_that_the_graph_survives_ends_its_iterators(rescue, depth, transformers):
+async def test_a_failure_that_the_graph_survives_ends_its_iterators(
+    rescue, depth, transformers, raises_its
+):
     error, heard = ConnectionError("dropped"), []
     attempts = [speaker("good", None, depth), speaker("bad", error, depth)]
 
@@ -80,12 +82,12 @@ async def test_a_failure_that_the_graph_survives_ends_its_iterators(rescue, dept
         await read(run, depth, heard)
         assert [m.status for m in heard] == ["failed", "completed"][: 1 + (rescue != "catch")]
         for result in (heard[0].text, heard[0].output):
-            with pytest.raises(ConnectionError):
+            with raises_its(ConnectionError):
                 await result
     assert run.status == "completed"
 
 
-async def test_a_survived_subgraph_has_no_output(transformers):
+async def test_a_survived_subgraph_has_no_output(transformers, raises_its):
     async def node(state):
         with suppress(ValueError):
             await speaker("bad", ValueError("boom"), 1)({})
@@ -94,7 +96,7 @@ async def test_a_survived_subgraph_has_no_output(transformers):
         child = await run.subgraphs.receive()
         assert [token.text for token in await collect(child.tokens)] == ["bad"]
         assert (await collect(child))[-1]["params"]["data"]["event"] == child.status == "failed"
-        with pytest.raises(ValueError, match="boom"):
+        with raises_its(ValueError, match="boom"):
             await child.output
 
 
@@ -114,7 +116,9 @@ async def test_a_reply_that_timed_out_ends_its_iterators(transformers):
 
 
 @pytest.mark.parametrize("depth", [0, 2])
-async def test_a_failure_that_ends_the_run_is_raised_by_its_iterators(depth, transformers):
+async def test_a_failure_that_ends_the_run_is_raised_by_its_iterators(
+    depth, transformers, raises_its
+):
     error, wrapper, failed, spoken = ValueError("boom"), KeyError(), anyio.Event(), anyio.Event()
 
     async def node(state):
@@ -138,7 +142,7 @@ async def test_a_failure_that_ends_the_run_is_raised_by_its_iterators(depth, tra
         message = await handle.messages.receive()
         with pytest.raises(KeyError):
             await collect(message.text)
-        with pytest.raises(ValueError, match="boom"):
+        with raises_its(ValueError, match="boom"):
             await message.text
 
 

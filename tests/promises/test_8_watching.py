@@ -32,7 +32,8 @@ def fresh(state):
 def edit(state):
     state["items"].append(1)
     state["table"][1] = 1
-    state["tags"].add(1)
+    tags = state["tags"]
+    (tags.add if isinstance(tags, set) else tags.append)(1)  # a server is sent a list
     return {"log": [1]}
 
 

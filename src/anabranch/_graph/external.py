@@ -1,6 +1,6 @@
 """The base of a graph that some other engine runs."""
 
-from collections.abc import AsyncIterable, Awaitable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Mapping, Sequence
 from copy import copy
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from anabranch._protocol.sink import Outcome, ScopeInfo, Sink, Source
 from anabranch._protocol.snapshot import snapshot
 from anabranch._stream.parts import PartFeeder, feed_all, run_producer
 from anabranch._stream.transformer import TransformerFactory, check_factories
+lazy from anabranch._sync.portal import run_sync
 
 
 class ExternalGraph[StateT](Graph[StateT]):
@@ -30,6 +31,11 @@ class ExternalGraph[StateT](Graph[StateT]):
 
     snapshot = staticmethod(snapshot)
     """For a source that reads ahead: copy a state before its engine can edit it."""
+
+    @staticmethod
+    def run_sync[T](function: Callable[..., Awaitable[T]], *args: Any) -> T:
+        """For sync methods of your own: block until `await function(*args)` returns."""
+        return run_sync(function, *args)
 
     def __init__(
         self,

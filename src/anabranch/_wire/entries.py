@@ -77,6 +77,7 @@ class EntryWriter:
         self._states = StatePacker(offered)
         self._replies: dict[Any, _Reply] = {}
         self._count = 0
+        self._has_output = False
 
     def encode(self, event: ProtocolEvent) -> Sequence[str]:
         method, params = event["method"], event["params"]
@@ -87,6 +88,7 @@ class EntryWriter:
             if method == "tools" and hasattr(output := data.get("output"), "goto"):
                 data = {**data, "output": output.update, "is_command": True}
             return (to_json((method, params["namespace"], params["timestamp"], data)),)
+        self._has_output |= method == "values" and not params["namespace"]
         reset: tuple[str, ...] = ()
         if self._states.is_stale:
             self._states, reset = StatePacker(self._offered), (RESET,)
@@ -98,9 +100,10 @@ class EntryWriter:
         return (*reset, f"{head[:-1]},[{','.join(states)}]]")
 
     def end(self, ending: Ending) -> Sequence[str]:
-        """The entry stands alone. Its output is the last state that was logged."""
+        """The entry stands alone. Its output is the last state that was logged, if one was."""
         asked = [(isinstance(i, Interrupt), i.id, i.value) for i in ending.interrupts]
-        return (to_json([None, "end", ending._replace(output=None, interrupts=asked)]),)
+        output = None if self._has_output else ending.output
+        return (to_json([None, "end", ending._replace(output=output, interrupts=asked)]),)
 
     def broken(self, error: str, message: str) -> Sequence[str]:
         return EntryWriter.end(self, Ending("failed", error=error, message=message))
@@ -161,7 +164,8 @@ class EntryReader:
         else:
             ending = Ending(*fields[0])
             asked = [_interrupt(*item) for item in ending.interrupts]
-            yield ending._replace(output=self.output, interrupts=asked)
+            output = self.output if ending.output is None else ending.output
+            yield ending._replace(output=output, interrupts=asked)
 
     def _message(
         self, namespace: list[str], time: int, payload: Any, number: int, metadata: Any

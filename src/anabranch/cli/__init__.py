@@ -4,12 +4,19 @@ import argparse
 from collections.abc import Sequence
 from typing import NoReturn
 
-from anabranch.cli import adopt, draw, replay, run, serve
+from anabranch.cli import adopt, draw, replay, run, serve, watch
 from anabranch.cli._errors import UsageError, reported
 
 __all__ = ["main"]
 
-_COMMANDS = {"run": run, "replay": replay, "draw": draw, "serve": serve, "adopt": adopt}
+_COMMANDS = {
+    "run": run,
+    "watch": watch,
+    "replay": replay,
+    "draw": draw,
+    "serve": serve,
+    "adopt": adopt,
+}
 
 
 class _Parser(argparse.ArgumentParser):

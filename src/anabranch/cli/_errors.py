@@ -13,6 +13,7 @@ from anabranch import AnabranchError
 _EXTRAS = {
     "rich": "cli",
     "prometheus_client": "server",
+    "httpx2": "client",
     "starlette": "server",
     "uvicorn": "server",
     "redis": "redis",

@@ -8,6 +8,7 @@ from anabranch import CheckpointError, Command
 from anabranch.cli._asking import wording
 from anabranch.cli._errors import UsageError, say
 from anabranch.cli._reading import read_answer
+from anabranch.cli._remote import without_password
 
 
 async def first_input(graph: Any, config: Any, args: Namespace, given: Any) -> Any:
@@ -52,7 +53,7 @@ def say_how_to_carry_on(graph: Any, config: Any, args: Namespace, questions: lis
     if graph.storage != "lasting":
         say("Nothing was stored. To carry on, run in a terminal, or with --db FILE to do so later.")
         return
-    words = ["anabranch", "run", *filter(None, [args.target])]
+    words = ["anabranch", "run", *filter(None, [without_password(args.target or "")])]
     words += [f"--thread={config['configurable']['thread_id']}"]
     words += [
         f"--{name}={value}" for name in ("db", "config", "context") if (value := vars(args)[name])
@@ -60,3 +61,5 @@ def say_how_to_carry_on(graph: Any, config: Any, args: Namespace, questions: lis
     words += ["--backend=trio"] * (args.backend == "trio") + ["--json"] * args.json
     answer = " '{\"ID\": ANSWER, ...}'" if several else " ANSWER" * len(questions)
     say(f"To carry on: {shlex.join(words)} --resume{answer}")
+    if args.header:  # which are not repeated, as they tend to be secret
+        say("Give the same --header again.")

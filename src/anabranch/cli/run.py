@@ -16,14 +16,16 @@ from anabranch.cli._errors import Exit, UsageError, failure_report, say
 from anabranch.cli._filtering import filtered
 from anabranch.cli._output import Display, open_display, watch
 from anabranch.cli._reading import read_json
+from anabranch.cli._remote import URL_HELP, add_header_option, is_url, remote_graph
 from anabranch.cli._selection import TARGET_HELP, Selection
 from anabranch.cli._stores import in_database, open_store
 from anabranch.cli._thread import first_input, say_how_to_carry_on
+lazy from anabranch.client import Refused
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("target", nargs="?", metavar="TARGET", help=TARGET_HELP)
+    add("target", nargs="?", metavar="TARGET", help=f"{TARGET_HELP}, or {URL_HELP}")
     start = parser.add_mutually_exclusive_group().add_argument
     start("--input", metavar="JSON", help="the input: JSON, @file, or - for stdin (default: {})")
     start(
@@ -41,6 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     store = parser.add_mutually_exclusive_group().add_argument
     store("--db", metavar="FILE", help="keep threads in this SQLite file (default: in memory)")
     store("--no-saver", action="store_true", help="add no saver: the run cannot pause")
+    add_header_option(parser)
 
 
 def execute(args: Namespace) -> Exit:
@@ -52,6 +55,11 @@ def execute(args: Namespace) -> Exit:
     if not isinstance(context, dict | None):
         raise UsageError('--context takes an object, such as {"user": "ada"}.')
     import_module(args.backend)  # a missing extra is reported before any of the user's code runs
+    if is_url(args.target):
+        return _run_remotely(given, config, context, args)
+    if args.header:
+        raise UsageError("--header is for a graph at a URL.")
+
     with open_display(as_json=args.json) as display, ExitStack() as stack:
         selection = Selection([args.target] if args.target else [], serving=False)
         selection.load()
@@ -64,6 +72,16 @@ def execute(args: Namespace) -> Exit:
             return await _converse(graph, given, config, args, display)
 
         return anyio.run(run, backend=args.backend)
+
+
+def _run_remotely(given: Any, config: Any, context: Any, args: Namespace) -> Exit:
+    if args.db is not None or args.no_saver:
+        raise UsageError("A server keeps its own threads, so a URL takes no --db or --no-saver.")
+    if not isinstance(given, dict):
+        raise UsageError("--input is not a JSON object.")
+    graph = remote_graph(args).with_context(context)
+    with open_display(as_json=args.json) as display:
+        return anyio.run(_converse, graph, given, config, args, display, backend=args.backend)
 
 
 def _with_context(graph: Graph[Any], given: dict[str, Any] | None) -> Graph[Any]:
@@ -142,8 +160,10 @@ async def _converse(
     if isinstance(ending.error, CheckpointError):
         if storage == "memory":
             say("If the graph never pauses, --no-saver runs it without storing its state.")
+    elif is_url(args.target) and isinstance(ending.error, Refused):
+        pass  # no run began, so there is none to carry on
     elif ending.code == Exit.INTERRUPTED or (ending.code and storage == "lasting"):
         say_how_to_carry_on(graph, config, args, ending.questions)
-    elif args.db and not args.thread:
+    elif (args.db or is_url(args.target)) and not args.thread:
         say(f"Stored as thread {config['configurable']['thread_id']}.")
     return ending.code

@@ -43,9 +43,9 @@ def read_part(line: Line) -> Any:
     part = {"type": method, "ns": tuple(namespace), "timestamp": timestamp, "seq": seq}
     part["output_keys"] = None if keys is None else tuple(keys)
     try:
-        part["data"] = _restore_data(method, data)
+        part["data"] = restore_data(method, data)
         if "interrupts" in params:
-            part["interrupts"] = _interrupts(params["interrupts"])
+            part["interrupts"] = restore_interrupts(params["interrupts"])
     except TypeError, LookupError, ValueError, AttributeError:
         raise bad_line(line, f"is not an event of the form that {method!r:.40} has.") from None
     return part
@@ -76,25 +76,25 @@ def _parse(line: Line) -> Any:
     raise bad_line(line, problem)
 
 
-def _restore_data(method: str, data: Any) -> Any:
+def restore_data(method: str, data: Any) -> Any:
     """Interrupts are known by where they stand: `{id, value}` is too common a form to go by."""
     if method == "messages":
         payload, metadata = data
         return payload, metadata
     if method == "updates" and isinstance(data, dict) and "__interrupt__" in data:
-        data["__interrupt__"] = _interrupts(data["__interrupt__"])
+        data["__interrupt__"] = restore_interrupts(data["__interrupt__"])
     elif method == "debug":
-        _restore_data("checkpoints" if data["type"] == "checkpoint" else "tasks", data["payload"])
+        restore_data("checkpoints" if data["type"] == "checkpoint" else "tasks", data["payload"])
     elif method == "checkpoints":
         for task in data.get("tasks", ()):
             if "interrupts" in task:
-                task["interrupts"] = _interrupts(task["interrupts"])
+                task["interrupts"] = restore_interrupts(task["interrupts"])
     elif method == "tasks" and "triggers" in data:
         data["triggers"] = tuple(data["triggers"])
     return data
 
 
-def _interrupts(items: Any) -> tuple[Any, ...]:
+def restore_interrupts(items: Any) -> tuple[Any, ...]:
     if type(items) is not list:
         raise TypeError
     return tuple(

@@ -20,7 +20,7 @@ from anabranch.server._log.interface import EventLog
 from anabranch.server._log.memory import InMemoryLog
 from anabranch.server._page import routes as page_routes
 from anabranch.server._page.files import PageFiles
-from anabranch.server._routes import ag_ui, ai_sdk, langgraph, langgraph_store, metrics
+from anabranch.server._routes import ag_ui, ai_sdk, langgraph, langgraph_store, metrics, native
 from anabranch.server._routes.authorization import authorized
 from anabranch.server._runner.context import FixContext
 from anabranch.server._runner.runner import Runner
@@ -160,6 +160,7 @@ def create_app(
     routes = [*langgraph.ROUTES, *langgraph_store.ROUTES, *ag_ui.ROUTES, *ai_sdk.ROUTES]
     routes += metrics.ROUTES
     routes += page_routes.ROUTES if page else ()
+    routes += native.ROUTES
     if auth is not None:
         if authenticate is not None:
             raise ValueError("Give auth= or authenticate=, but not both.")

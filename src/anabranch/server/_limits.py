@@ -23,6 +23,8 @@ class ServerLimits:
     """How often a run may lose its worker in mid-step. At that many, it is given up."""
     max_stall: int = 120
     """Seconds that a run waits for a client that has stopped reading, before it drops it."""
+    max_absence: int = 60
+    """Seconds that a run of `anabranch.client` goes on with no word from it, and at most twice."""
     recursion_limit: int = 10_000
     """Supersteps in a run. A client's `config` can only lower it."""
     max_concurrency: int | None = None

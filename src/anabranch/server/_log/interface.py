@@ -9,6 +9,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Literal, NamedTuple, Protocol
 
 from anabranch import AnabranchError
+from anabranch._wire.naming import BUSY as BUSY
 
 type RunStatus = Literal["pending", "running", "success", "error", "interrupted"]
 """As LangGraph's clients name them: a pause is a `success`, and `interrupted` means cancelled."""
@@ -19,7 +20,6 @@ RUN_STATUSES: dict[str, RunStatus] = {
     "failed": "error",
     "cancelled": "interrupted",
 }
-BUSY = "This thread already has a run."
 
 
 class FramesGone(AnabranchError):

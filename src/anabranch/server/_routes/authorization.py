@@ -13,6 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from anabranch._wire.naming import PREFIX
 from anabranch.server._http.fields import Fields
 from anabranch.server._routes.langgraph_assistants import ASSISTANT_METADATA
 from anabranch.server._routes.langgraph_common import json_response
@@ -39,7 +40,7 @@ _QUESTIONS = [
     (r"PATCH /threads/_|POST /threads/_/state|POST .*/_/cancel", ("threads", "update")),
     (r"DELETE /threads/_(/runs/_)?", ("threads", "delete")),
     (r"GET /(threads|runs|ag-ui|ai-sdk)/_.*|POST /ag-ui/_/_/stream", ("threads", "read")),
-    (r"POST /threads/_/(history|state/checkpoint|copy)", ("threads", "read")),
+    (r"POST /threads/_/(history|state/checkpoint|copy)|POST .*/runs/_/renew", ("threads", "read")),
 ]
 """The resource and the action of each method and path. `_` stands for a parameter."""
 
@@ -53,7 +54,7 @@ _THREAD_KEYS = {
 
 
 def authorized(route: Route) -> Route:
-    shape = re.sub(r"\{.*?\}", "_", route.path)
+    shape = re.sub(r"\{.*?\}", "_", route.path.removeprefix(PREFIX))
     endpoint: Callable[[Request], Awaitable[Response]] = route.endpoint
 
     async def checked(request: Request) -> Response:

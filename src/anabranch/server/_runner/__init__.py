@@ -9,7 +9,7 @@
     pump         reads a run's events into an encoder
     attempts     makes one stream of events out of a run's attempts on several workers
     recovery     decides what becomes of a run that another worker has left
-    threads, run_records, tickets    what is stored in the saver
+    threads, run_records, tickets, leases    what is stored in the saver
 
 A run is one of three kinds:
 

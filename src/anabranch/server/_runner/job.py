@@ -107,6 +107,8 @@ class Job:
         async with create_task_group() as group:
             group.start_soon(self._obey_cancel)
             group.start_soon(self._report_leaving)
+            if self.progress.spec.leased:
+                group.start_soon(self._obey_lease)
             try:
                 if await self._get_ready(found):
                     await self._attempt(outlet)
@@ -118,6 +120,11 @@ class Job:
 
     async def _obey_cancel(self) -> None:
         await self._writer.cancelled()
+        self.abort()
+
+    async def _obey_lease(self) -> None:
+        await self._setup.leases.wait_for_expiry(self.progress.spec.run_id)
+        logger.warning("Run cancelled, as its client has vanished")
         self.abort()
 
     async def _report_leaving(self) -> None:
@@ -269,6 +276,8 @@ class Job:
         await self._writer.finish(status, entries)
         self.ended = True
         logger.info("Run ended: %s", status)
+        if self.progress.spec.leased:
+            await _noting(self._setup.leases.delete(self.progress.spec.run_id))
 
     async def _store_end(self, status: RunStatus, entries: Sequence[str]) -> None:
         if entries:

@@ -10,6 +10,7 @@ from anabranch.server._limits import ServerLimits
 from anabranch.server._log.interface import EventLog
 from anabranch.server._runner.admission import Admission
 from anabranch.server._runner.context import FixContext
+from anabranch.server._runner.leases import Leases
 from anabranch.server._runner.metrics import Metrics
 from anabranch.server._runner.run_records import RunRecords
 from anabranch.server._runner.spec import RunSpec
@@ -43,6 +44,7 @@ class Setup:
         self.threads = ThreadRecords(saver)
         self.runs = RunRecords(saver)
         self.tickets = Tickets(saver)
+        self.leases = Leases(saver, limits.max_absence)
         self.lasting = not isinstance(saver, InMemorySaver)
 
     def graph(self, name: str) -> Graph[Any]:

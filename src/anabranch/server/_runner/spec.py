@@ -42,6 +42,8 @@ class RunSpec:
     """Otherwise the run is held to what an end user may do: see `_trust`."""
     logged: bool = False
     outlives_client: bool = False
+    leased: bool = False
+    """It outlives a connection, but is cancelled once its client stops renewing: see `leases`."""
     if_busy: str = "reject"
     """Or `interrupt`, or `enqueue`. A `rollback` has been done by now, and waits likewise."""
 

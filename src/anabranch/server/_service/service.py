@@ -139,6 +139,14 @@ class Service:
             return run
         raise HTTPException(404, NO_RUN)
 
+    async def has_had_run(self, request: Request, thread_id: str | None, run_id: str) -> bool:
+        """Whether the id is taken, in the log or among the thread's records."""
+        if await self._log.get(run_id) is not None:
+            return True
+        return thread_id is not None and run_id in await self._runs.of(
+            identity_of(request), thread_id
+        )
+
     async def latest_run(self, request: Request, thread_id: str) -> RunInfo | None:
         record = await self._threads.get(identity_of(request), thread_id)
         run = None if record is None else await self._log.latest(record.key)

@@ -66,12 +66,14 @@ class Threads:
                     return
 
     async def history(
-        self, record: ThreadRecord, limit: int, before: str | None
+        self, record: ThreadRecord, limit: int, before: str | None, start: str | None = None
     ) -> AsyncGenerator[StateSnapshot]:
+        """Newest first, from the checkpoint `start` or else from the latest."""
         if not limit or (graph := self._storing(record)) is None:
             return
         bound = (await load_state(graph, record.key, before)).config if before else None
-        async for state in graph.aget_state_history(place(record.key), before=bound, limit=limit):
+        config = (await load_state(graph, record.key, start)).config if start else place(record.key)
+        async for state in graph.aget_state_history(config, before=bound, limit=limit):
             yield await self.shown(record, state)
 
     async def create(
