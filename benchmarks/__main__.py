@@ -6,6 +6,7 @@ import json
 import os
 import platform
 import re
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -52,8 +53,10 @@ def publish(fresh):
     RESULTS.write_text(json.dumps(rounded, indent=1) + "\n", encoding="utf-8")
     report.draw_fan_out(results, PAGE.with_name("fan-out.png"))
     page = PAGE.read_text(encoding="utf-8")
-    between = r"(?s)(?<=<!-- results -->\n).*(?=<!-- end of results -->)"
-    PAGE.write_text(re.sub(between, lambda _: report.tables(results) + "\n\n", page), "utf-8")
+    for part, text in ("headlines", report.headlines(results)), ("results", report.tables(results)):
+        before, _, rest = page.partition(opening := f"<!-- {part} -->\n")
+        page = f"{before}{opening}\n{text}\n\n{rest[rest.index(f'<!-- end of {part} -->') :]}"
+    PAGE.write_text(page, "utf-8")
 
 
 def main():
@@ -63,6 +66,7 @@ def main():
     )
     parser.add_argument("--match", default="", help="only workloads whose name matches this regex")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--scale", type=float, default=1, help="multiply the number of items")
     parser.add_argument("--print-only", action="store_true", help="write no files")
     args = parser.parse_args()
     groups = args.groups or [*MODULES, "growth"]
@@ -78,7 +82,8 @@ def main():
         module = importlib.import_module(f"benchmarks.workloads.{name}")
         for workload in module.WORKLOADS:
             if re.search(args.match, workload.name):
-                result = compare(workload, args.rounds)
+                scaled = replace(workload, size=max(1, round(workload.size * args.scale)))
+                result = compare(scaled, args.rounds)
                 results["groups"].setdefault(module.TITLE, {})[workload.name] = result
                 print(*report.rows_of(workload.name, result), sep="\n", flush=True)
     if not args.print_only:

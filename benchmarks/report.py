@@ -8,6 +8,28 @@ from benchmarks.workloads import tee
 UNITS = {"cpu": "µs", "wall": "µs", "own": "µs", "memory": "B", "bytes": "B"}
 HEAD = "| Workload | Items | asyncio | trio | Peer | Peer's cost ÷ ours (range) | Goal |"
 
+AGENTS_SDK, V3 = "OpenAI Agents SDK", "LangGraph v3"
+HEADLINES = {
+    ("Chat Completions: 300 tokens, burst", AGENTS_SDK): "A whole turn, on Chat Completions",
+    ("Responses: 300 tokens, burst", AGENTS_SDK): "A whole turn, on Responses",
+    ("Anthropic: 300 tokens, burst", AGENTS_SDK): "A whole turn, on Anthropic",
+    ("Chat Completions: 300 tokens 10 ms apart, 30 turns at once", AGENTS_SDK): (
+        "A whole turn with tokens 10 ms apart, on Chat Completions"
+    ),
+    ("Served turns after 50 messages, burst", "LangGraph create_agent, sse-starlette"): (
+        "A whole turn, served and stored"
+    ),
+    ("CPU of a turn after 200, in SQLite", "LangGraph ainvoke"): "Storing the 201st turn of a chat",
+    ("Tokens over 1,000 streams, paced", "LangGraph astream, sse-starlette"): (
+        "Tokens over 1,000 HTTP streams"
+    ),
+    ("Tokens to `message.text`", V3): "The stream layer alone: tokens",
+    ("`tee(8)`, burst", V3): "The stream layer alone: events to eight readers",
+    ("Supersteps, reading `values`", V3): "Steps of a graph, with each state read",
+    ("Bridge: tokens", V3): "Tokens of a LangGraph graph, read through anabranch",
+}
+"""The rows that open the page, by workload and peer."""
+
 
 def short(number):
     return (
@@ -15,18 +37,30 @@ def short(number):
     )
 
 
-def rows_of(name, result):
+def ratio_cell(ratio):
+    median = ratio["median"]
+    cell = f"{median:.2f}x" if median < 3 else f"{short(median)}x"
+    return f"{cell} ({short(ratio['min'])} to {short(ratio['max'])})" + ", **slower**" * (
+        median < 1
+    )
+
+
+def goal_cell(result, peer):
+    if (goal := result["goals"].get(peer)) is None:
+        return ""
+    return f"{goal:.3g}x" + ", **missed**" * (result["ratios"][peer]["median"] < goal)
+
+
+def rows_of(name, result, shown_above=()):
     figures, unit = result["figures"], UNITS[result["measure"]]
     costs = [f"{short(figures[side])} {unit}" if side in figures else "" for side in (OURS, TRIO)]
     lead = [name, f"{result['size']:,}", *costs]
     if not result["ratios"]:
         yield "| " + " | ".join([*lead, "", "", ""]) + " |"
     for peer, ratio in result["ratios"].items():
-        median, goal = ratio["median"], result["goals"].get(peer)
-        cell = f"{median:.2f}x" if median < 3 else f"{short(median)}x"
-        cell += f" ({short(ratio['min'])} to {short(ratio['max'])})" + ", **slower**" * (median < 1)
-        verdict = "" if goal is None else f"{goal:.3g}x" + ", **missed**" * (median < goal)
-        yield "| " + " | ".join([*lead, peer, cell, verdict]) + " |"
+        above = (name, peer) in shown_above
+        cells = ("see the top", "") if above else (ratio_cell(ratio), goal_cell(result, peer))
+        yield "| " + " | ".join([*lead, peer, *cells]) + " |"
         lead = [""] * len(lead)
 
 
@@ -39,11 +73,20 @@ def growth_rows(growth):
         yield f"| {name} | {row['size']:,} | {small} | {large} | {ratio:.2f} |"
 
 
+def headlines(results):
+    found = {name: row for group in results["groups"].values() for name, row in group.items()}
+    lines = ["| Workload | Against | Times faster (range) | Goal |", "|---|---|---|---|"]
+    for (name, peer), label in HEADLINES.items():
+        cells = ratio_cell(found[name]["ratios"][peer]), goal_cell(found[name], peer)
+        lines.append("| " + " | ".join([label, peer, *cells]) + " |")
+    return "\n".join(lines)
+
+
 def tables(results):
     lines = [f"Machine: {results['machine']}."]
     for title, group in results["groups"].items():
         lines += ["", f"### {title}", "", HEAD, "|---|--:|--:|--:|---|---|---|"]
-        lines += [row for name, result in group.items() for row in rows_of(name, result)]
+        lines += [row for name, result in group.items() for row in rows_of(name, result, HEADLINES)]
     if "growth" in results:
         lines += ["", "### Growth", "", *growth_rows(results["growth"])]
     return "\n".join(lines)
