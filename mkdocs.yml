@@ -36,7 +36,24 @@ plugins:
 
 nav:
   - index.md
-  - tutorial.md
+  - Guide:
+      - guide/1-first-stream.md
+      - guide/2-reading-a-run.md
+      - guide/3-models-and-tools.md
+      - guide/4-conversations.md
+      - guide/5-growing.md
+      - guide/6-serving.md
+  - Recipes:
+      - recipes/hand-offs.md
+      - recipes/approval.md
+      - recipes/mcp.md
+      - recipes/fallback.md
+      - recipes/budgets.md
+      - recipes/long-histories.md
+      - recipes/memory.md
+      - recipes/voice.md
+      - recipes/run-ahead.md
+      - recipes/flask.md
   - Topics:
       - promises.md
       - graphs.md

@@ -1,5 +1,6 @@
 """The docs' examples run, their links lead somewhere, and they name the whole public API."""
 
+import os
 import pkgutil
 import re
 import subprocess
@@ -9,28 +10,44 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+from docs_models import models_of
 
 import anabranch
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+GUIDE = [page for page in PAGES if page.parent.name == "guide"]
 
 
 def name_of(page):
     return page.relative_to(ROOT).as_posix()
 
 
+def text_of(page):
+    return page.read_text(encoding="utf-8")
+
+
 def examples_of(page):
-    return re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text(encoding="utf-8"))
+    return re.findall(r"(?ms)^```python\n(.*?)^```", text_of(page))
+
+
+def save_files(page, folder):
+    """Saves each block that has a file's name as its title. The guide's pages share theirs."""
+    for source in GUIDE if page in GUIDE else [page]:
+        for name, code in re.findall(r'(?ms)^```python title="(.+?)"\n(.*?)^```', text_of(source)):
+            (folder / name).write_text(code, encoding="utf-8")
 
 
 @pytest.mark.parametrize("page", list(filter(examples_of, PAGES)), ids=name_of)
 def test_examples_run(page, tmp_path):
+    save_files(page, tmp_path)
     script = tmp_path / "page.py"
     script.write_text("\n".join(examples_of(page)), encoding="utf-8")
     command = [sys.executable, "-W", "error", script]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    with models_of(page) as variables:
+        env = os.environ | variables
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
