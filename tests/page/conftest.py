@@ -26,11 +26,12 @@ def browser(require):
 
 @pytest.fixture
 def visit(browser):
-    """Opens a tab. No tab may raise, break its policy, or ask for anything but its own server."""
-    context, faults = browser.new_context(viewport={"width": 1280, "height": 720}), []
+    """Opens a page. None may raise, break its policy, or ask for anything but its own server."""
+    faults = []
 
     def open_tab(url):
-        page, origin = context.new_page(), "/".join(url.split("/")[:3]) + "/"
+        page = browser.new_page()  # in a window of its own, as one behind another draws slowly
+        origin = "/".join(url.split("/")[:3]) + "/"
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda line: "Failed to load" in line.text or faults.append(line.text))
         page.on("request", lambda sent: sent.url.startswith(origin) or faults.append(sent.url))
@@ -38,5 +39,6 @@ def visit(browser):
         return page
 
     yield open_tab
-    context.close()
+    for context in browser.contexts:
+        context.close()
     assert faults == []

@@ -213,6 +213,17 @@ def test_a_reader_who_scrolls_up_is_left_alone(visit, url, gate):
     assert scroller.evaluate(at_end)
 
 
+def test_a_long_thread_is_drawn_from_its_end(visit, url, gate):
+    body = {"assistant_id": "echo", "input": {"messages": [str(n) for n in range(149)]}}
+    httpx.post(f"{url}/page/threads/{gate}/runs", json=body, trust_env=False)
+    page = visit(f"{url}/#/echo/{gate}")
+    expect(replies(page)).to_be_in_viewport()
+    expect(page.locator("#log article")).to_have_count(100)
+    button(page, "Show earlier messages").click()
+    expect(page.locator("#log article")).to_have_count(150)
+    expect(page.locator("#log article").nth(50)).to_be_in_viewport()
+
+
 def test_a_models_text_stays_text(visit, url):
     page, markup = visit(f"{url}/#/echo"), "<img src=x onerror=alert(1)><b>Hi</b>"
     links = f"[bad](javascript:void0) [good]({url}/a) ![picture]({url}/b.png)"

@@ -6,6 +6,8 @@ import { fold } from "./values.js";
 
 const CUT = "Cut short";
 const LIVE_REPLIES = 12;
+const PAGE = 100;
+const limits = new WeakMap();
 const log = new Keyed($("log"), (item) => (item.view ?? messageView)(item));
 
 export function showChat(thread, graph) {
@@ -18,7 +20,15 @@ export function showChat(thread, graph) {
   if (!graph.chats && thread.stored && !thread.running) {
     items.push([thread.state, { view: outputView, state: thread.state }]);
   }
-  log.show(items);
+  const limit = limits.get(thread) ?? PAGE;
+  log.show(items.slice(-limit));
+  $("older").hidden = items.length <= limit;
+  $("older").onclick = () => {
+    const top = $("log").firstChild;
+    limits.set(thread, limit + PAGE);
+    showChat(thread, graph);
+    top.scrollIntoView();
+  };
   $("empty").hidden = items.length > 0 || thread.stored !== null;
   announce(thread, stored, error);
 }
