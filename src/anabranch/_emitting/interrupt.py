@@ -8,7 +8,23 @@ from anabranch._protocol.errors import CheckpointError
 
 
 def interrupt(value: Any) -> Any:
-    """Pause the run. On `Command(resume=answer)` the node runs again, and this returns `answer`."""
+    """Pause the run to ask a question, and return the answer once the run is resumed.
+
+    Call it in any node or tool, at any depth, and never await it. When the thread is run with
+    `Command(resume=answer)`, that node or tool runs again from its top, and this time the call
+    returns `answer`. So ask first, and act afterwards. A node that asks several times gets its
+    answers in the order of its calls.
+
+    It leaves the node by raising a `BaseException`, which `except Exception` and retries let
+    through.
+
+    Args:
+        value: The question: any value that can be stored. The caller gets it as `Interrupt.value`.
+
+    Raises:
+        CheckpointError: The outermost graph has no checkpointer, or `value` cannot be stored.
+        RuntimeError: It was called outside a node.
+    """
     task = require_task("interrupt()")
     ledger = ledger_in(task)
     if ledger is None:

@@ -46,7 +46,7 @@ class BlockWriter(ABC):
 
     @property
     def message(self) -> Message:
-        """All that has been written."""
+        """All that has been written so far, as a `Message`."""
         return self._assembler.message(self._objection())
 
     def _objection(self) -> str | None:
@@ -54,7 +54,16 @@ class BlockWriter(ABC):
         return None
 
     def text(self, delta: str = "", *, index: Hashable = 0, **fields: Any) -> Awaitable[None]:
-        """The next piece of a text block, or `fields` for it, such as its `annotations`."""
+        """Write the next piece of the reply's text.
+
+        Args:
+            delta: The text to append.
+            index: Which text block it belongs to. Give a new one to start another block.
+            **fields: Fields to set on the block, such as its `annotations`.
+
+        Raises:
+            TypeError: `delta` is not a str.
+        """
         at = self._texts.get(index)
         if at is None or fields or not delta or not isinstance(delta, str):
             pace = self._prose("text", delta, index, fields)
@@ -67,7 +76,13 @@ class BlockWriter(ABC):
         return self._send(payload)
 
     def reasoning(self, delta: str = "", *, index: Hashable = 0, **fields: Any) -> Awaitable[None]:
-        """The next piece of a reasoning block, or `fields` for it, such as its signature."""
+        """Write the next piece of the model's reasoning.
+
+        Args:
+            delta: The text to append.
+            index: Which reasoning block it belongs to. Give a new one to start another block.
+            **fields: Fields to set on the block, such as `extras` with its signature.
+        """
         return self._prose("reasoning", delta, index, fields)
 
     def _prose(
@@ -93,9 +108,16 @@ class BlockWriter(ABC):
         index: Hashable = None,
         **fields: Any,
     ) -> Awaitable[None]:
-        """The next piece of a call's JSON arguments. Later pieces need only `index` or `id`.
+        """Write the next piece of a tool call.
 
-        A call that is given an `error` is invalid, and does not run.
+        A call whose arguments do not add up to a JSON object is invalid, and does not run.
+
+        Args:
+            args: The next piece of the arguments' JSON, or all the arguments as a dict.
+            id: The call's id. A new id starts a new call.
+            name: The tool's name, which only one piece needs.
+            index: Tells calls apart, for pieces that have no `id`.
+            **fields: Fields to set on the block. A call that is given an `error` is invalid.
         """
         block = self._find_call(id, name, index)
         if block is None:
@@ -121,7 +143,15 @@ class BlockWriter(ABC):
         return None if is_new else block
 
     def block(self, block: Mapping[str, Any], *, index: Hashable = None) -> Awaitable[None]:
-        """A whole block of any kind. Given an `index` again, it sets these fields on that block."""
+        """Write a whole block of any kind, such as an image.
+
+        Args:
+            block: A dict with a `type`.
+            index: Give the same one again to set more fields on that block.
+
+        Raises:
+            ValueError: A second write would change the block's type, text or arguments.
+        """
         if not (given := checked_blocks([block])):
             return GO_ON
         (fields,) = given
@@ -149,7 +179,7 @@ class BlockWriter(ABC):
         return pace
 
     def name(self, name: str) -> Awaitable[None]:
-        """Who wrote the reply, such as one agent of several."""
+        """Set the message's `name`: who wrote it, such as one agent of several."""
         if not isinstance(name, str):
             raise TypeError(f"reply.name() takes a str, not {type(name).__name__}.")
         self._finish["name"] = name
@@ -168,7 +198,14 @@ class BlockWriter(ABC):
         total_tokens: int | None = None,
         **details: Mapping[str, int],
     ) -> Awaitable[None]:
-        """The reply's totals so far: a later call replaces an earlier one."""
+        """Set the reply's token counts so far. A later call replaces an earlier one.
+
+        Args:
+            input_tokens: The tokens of the request.
+            output_tokens: The tokens of the reply.
+            total_tokens: By default, their sum.
+            **details: `input_token_details` and `output_token_details`, as in `Usage`.
+        """
         self._finish["usage"] = {
             "input_tokens": input_tokens,
             "output_tokens": output_tokens,
@@ -178,7 +215,15 @@ class BlockWriter(ABC):
         return GO_ON
 
     def finish_reason(self, reason: str, normalized: str | None = None) -> Awaitable[None]:
-        """Why the reply ended: the provider's word, and one such as `stop` or `length`."""
+        """Set why the reply ended. A later call replaces an earlier one.
+
+        In a `Reply`, a reason that says it was cut off, refused or filtered makes its calls
+        invalid.
+
+        Args:
+            reason: The provider's own word.
+            normalized: The word that is the same for all providers, such as `stop` or `length`.
+        """
         self._finish["finish_reason"] = reason
         if normalized is not None:
             self._finish["normalized_finish_reason"] = normalized

@@ -26,9 +26,14 @@ class _Pace:
 
 
 class Reply(BlockWriter):
-    """A reply being written. Leaving its block finishes it, or fails it with the exception.
+    """A model's reply that a node is streaming, as `stream_message()` gives it.
 
-    If its `finish_reason()` says that it was cut off, refused or filtered, its calls are invalid.
+    Write each piece inside the `with` block. In async code, await each call: it waits while the
+    node is too far ahead of its readers. In a plain node, just call it. Leaving the block finishes
+    the reply, or fails it with the exception that left the block.
+
+    Blocks stand in the order in which they began. Pieces with the same `index`, which is any key of
+    yours, go to the same block.
     """
 
     def __init__(self, task: TaskContext, message_id: str | None, hidden: bool) -> None:
@@ -43,7 +48,7 @@ class Reply(BlockWriter):
         self._pace = GO_ON
 
     def ready(self) -> Awaitable[None]:
-        """Backpressure for all the pieces since the last call, in place of awaiting each."""
+        """Wait for readers once for all the pieces since the last call, and not for each."""
         pace, self._pace = self._pace, GO_ON
         return pace
 
@@ -119,10 +124,26 @@ def _status_after(error: BaseException) -> Status:
 def stream_message(
     *, id: str | None = None, hidden: bool = False, requested_at: float | None = None
 ) -> Reply:
-    """Stream a model reply from a node, with `async with`, or `with` in a plain node.
+    """Stream a model's reply from a node, piece by piece.
 
-    A `hidden` reply emits no content, but its usage counts. If the model was asked earlier, give
-    `time.time()` of then as `requested_at`, and traces include the wait.
+    Enter the result with `async with`, or with `with` in a plain node. The reply joins the state
+    only if the node returns it.
+
+    ```python
+    async with stream_message() as reply:
+        async for token in tokens:
+            await reply.text(token)
+    return {"messages": [reply.message]}
+    ```
+
+    Args:
+        id: The message's id. By default it gets a new one.
+        hidden: Show readers none of its content. Its usage still counts.
+        requested_at: The `time.time()` at which the model was asked, if that was earlier. Traces
+            then include the wait.
+
+    Raises:
+        RuntimeError: It was called outside a node.
     """
     reply = Reply(require_task("stream_message()"), id, hidden)
     if requested_at is not None:

@@ -9,7 +9,10 @@ from anabranch._emitting.writer import StreamWriter
 
 @dataclass(frozen=True, slots=True)
 class Runtime[ContextT]:
-    """Given to a node or router that takes `runtime: Runtime[YourContext]`."""
+    """What a node gets from its run, beside the state.
+
+    A node or a router gets it by taking a parameter `runtime: Runtime[YourContext]`.
+    """
 
     context: ContextT
     """The run's `context=`, such as a user or a database. It is never stored or streamed."""
@@ -22,5 +25,12 @@ def runtime_of(task: TaskContext) -> Runtime[Any]:
 
 
 def get_runtime[ContextT = Any](context_schema: type[ContextT] | None = None) -> Runtime[ContextT]:
-    """The `Runtime` of the node that is running. `context_schema` is for the type checker."""
+    """Return the `Runtime` of the node that is running, from any code that the node calls.
+
+    Args:
+        context_schema: Tells a type checker the class of `context`. It is not checked.
+
+    Raises:
+        RuntimeError: It was called outside a node.
+    """
     return runtime_of(require_task("get_runtime()"))

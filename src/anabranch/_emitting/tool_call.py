@@ -80,7 +80,10 @@ def cause_in(task: TaskContext) -> Cause | None:
 
 
 class ToolWriter:
-    """Puts deltas on a tool call's `output_deltas`."""
+    """Sends a tool's progress to its call's `output_deltas`. It is no part of the result.
+
+    Get one from `get_tool_writer()`. Once the call has ended, sending raises `RunAborted`.
+    """
 
     __slots__ = ("_call",)
 
@@ -88,16 +91,25 @@ class ToolWriter:
         self._call = call
 
     def __call__(self, delta: Any) -> None:
-        """Never suspends the event loop. In another thread, blocks while too far ahead."""
+        """Send a delta from any thread.
+
+        On the event loop it never waits. In another thread, it blocks while the tool is too far
+        ahead of its readers.
+        """
         self._call.delta(delta)
 
     async def send(self, delta: Any) -> None:
-        """Waits while the tool is too far ahead of its readers."""
+        """Send a delta, and wait while the tool is too far ahead of its readers."""
         if self._call.delta(delta):
             await demand(self._call.task.graph.sink)
 
 
 def get_tool_writer() -> ToolWriter:
+    """Return the `ToolWriter` of the tool call that is running.
+
+    Raises:
+        RuntimeError: It was called outside a tool that a `ToolNode` runs.
+    """
     call = current_call.get()
     if call is None:
         raise RuntimeError("get_tool_writer() works only inside a tool that a ToolNode runs.")

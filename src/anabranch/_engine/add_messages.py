@@ -108,9 +108,28 @@ class MessageMerger:
 
 
 def add_messages(left: Any, right: Any) -> list[Message]:
-    """Append messages. One whose id is already there replaces the earlier one."""
+    """The reducer for a chat: it appends messages, and replaces any that has the same id.
+
+    ```python
+    class State(TypedDict):
+        messages: Annotated[list[Message], add_messages]
+    ```
+
+    Args:
+        left: The messages so far. This list is not changed.
+        right: One change, or a list of them. A change is a `Message`, a user's text, a
+            `(role, content)` pair, a dict with `role` and `content`, a LangChain message, or a
+            `RemoveMessage`.
+
+    Raises:
+        InvalidUpdateError: A `RemoveMessage` names no message.
+        TypeError: A change cannot be read as a message.
+    """
     return MessageMerger()(left, right)
 
 
 class MessagesState(TypedDict):
+    """The state of a chat. Subclass it to add keys of your own."""
+
     messages: Annotated[list[Message], add_messages]
+    """The chat so far, oldest first."""

@@ -80,11 +80,32 @@ class GraphBuilder[NodeT]:
         defer: bool = False,
         timeout: float | None = None,
     ) -> Self:
-        """Add an async function, a plain one or any `Graph`. A name is optional.
+        """Add a node: a function of the state, or another graph.
 
-        `destinations` tells a drawing where its `Command`s go: names, or `{name: label}`.
-        With `defer`, the node waits until nothing else is left to run, and then runs once.
-        `timeout` limits each attempt to so many seconds, not counting waits for a slow reader.
+        A function returns a dict of the keys to update, a `Command`, a list of `Command`s, or None.
+        After the state, it may take parameters named `runtime` (a `Runtime`), `config` (the
+        `RunConfig`) and `writer` (a `StreamWriter`). A plain function runs in a thread, so it may
+        block.
+
+        Args:
+            node: The node's name. Or leave the name out and give the action, whose name is used.
+            action: An async function, a plain function or any `Graph`.
+            input_schema: The class that the node gets, if it is not the graph's. By default, the
+                class that the function's first parameter is annotated with.
+            retry_policy: When to run the node again after it raises. Of several policies, the first
+                that covers the error applies.
+            destinations: Where its `Command`s go, as names or `{name: label}`. It is for drawings,
+                and does not route.
+            defer: Wait until nothing else is left to run, and then run once. A `Send` to the node
+                is not deferred.
+            timeout: Cancel an attempt after so many seconds, with `NodeTimeoutError`. Time spent
+                waiting for a slow reader does not count. A plain function cannot have a timeout,
+                because nothing can stop a thread.
+
+        Raises:
+            InvalidGraphError: The name is taken or reserved (`START`, `END`, or any with `:` or
+                `|`), the function needs a parameter that it would not get, or a plain function has
+                a timeout.
         """
         name = node if isinstance(node, str) else _name_of(node)
         work = action if isinstance(node, str) else node
@@ -127,7 +148,13 @@ class GraphBuilder[NodeT]:
         return self
 
     def add_edge(self, start_key: str | Sequence[str], end_key: str) -> Self:
-        """Run `end_key` after `start_key`. A list is a join: it waits for all of them."""
+        """Run one node after another.
+
+        Args:
+            start_key: A node's name, or `START`. A list of names is a join, which waits for all of
+                them.
+            end_key: A node's name, or `END`.
+        """
         if not isinstance(end_key, str):
             raise InvalidGraphError(
                 f"An edge leads to one node's name, not {end_key!r}. Add one edge for each."
@@ -148,9 +175,16 @@ class GraphBuilder[NodeT]:
         path: Callable[..., Any],
         path_map: Mapping[Any, str] | Sequence[str] | None = None,
     ) -> Self:
-        """After `source`, go where `path(state)` says: a name, a `Send`, or a list of them.
+        """Let a function, the router, choose what runs after a node.
 
-        In an async run, a plain `path` is called on the event loop, so it must not block.
+        Args:
+            source: A node's name, or `START`.
+            path: The router. It gets the state with the writes of `source`, and returns a node's
+                name, `END`, a `Send`, or a list of them. It may be async, and may take `runtime`,
+                `config` and `writer` as a node does. In an async run, a plain router is called on
+                the event loop, so it must not block.
+            path_map: Translates the router's answers to node names, as in
+                `{True: "retry", False: END}`. A list gives the names that it may return.
         """
         if not callable(path):
             raise InvalidGraphError(f"The router of {source!r} is a function, not {path!r}.")
@@ -164,9 +198,11 @@ class GraphBuilder[NodeT]:
         return self
 
     def set_entry_point(self, key: str) -> Self:
+        """The same as `add_edge(START, key)`."""
         return self.add_edge(START, key)
 
     def set_finish_point(self, key: str) -> Self:
+        """The same as `add_edge(key, END)`."""
         return self.add_edge(key, END)
 
     def _add_schema(self, cls: type) -> Schema:

@@ -32,6 +32,7 @@ class Invocable(ABC):
     """What a node can be or call, whichever engine runs it."""
 
     name: str | None
+    """The name that it was compiled with, if any."""
     context: Any = None
     """What its runs get as `runtime.context`. As a subgraph, it gets its caller's by default."""
     control: RunControl | None = None

@@ -60,18 +60,34 @@ def _asked_wait(error: Exception) -> float:
 class RetryPolicy:
     """Runs a failed node again, after a wait that grows with each attempt.
 
-    If the error holds an HTTP response, the wait is the one that `Retry-After` asks for. There is
-    no retry if that is longer than `max_interval`, or if `x-should-retry` is `false`.
+    Give it to `add_node(..., retry_policy=RetryPolicy())`.
+
+    If the error holds an HTTP response with `Retry-After`, the wait is the one that it asks for.
+    There is no retry if that is longer than `max_interval`, or if the header `x-should-retry` is
+    `false`.
+
+    Raises:
+        ValueError: `max_attempts` is below 1, or another number is below 0.
     """
 
     initial_interval: float = 0.5
+    """The seconds to wait before the second attempt."""
     backoff_factor: float = 2.0
+    """Each later wait is this many times the one before."""
     max_interval: float = 128.0
+    """The longest wait in seconds, before jitter."""
     max_attempts: int = 3
-    """The first attempt included."""
+    """The most attempts to make, the first included."""
     jitter: bool = True
     """Wait up to twice as long, at random."""
     retry_on: type[Exception] | Sequence[type[Exception]] | Callable[[Exception], bool] = may_pass
+    """The errors to retry: a class, a list of classes, or a function of the error.
+
+    The default retries connection errors, timeouts, HTTP 408, 429 and 5xx, and any response whose
+    `x-should-retry` is `true`. It does not retry other HTTP errors, or errors that usually mark a
+    programming mistake, such as `ValueError`, `TypeError`, `KeyError` and `RuntimeError`. It
+    retries all the rest.
+    """
 
     def __post_init__(self) -> None:
         if not isinstance(self.max_attempts, int) or self.max_attempts < 1:
@@ -87,6 +103,7 @@ class RetryPolicy:
             )
 
     def covers(self, error: Exception) -> bool:
+        """Whether `retry_on` selects this error."""
         retry_on = self.retry_on
         if isinstance(retry_on, type):
             return isinstance(error, retry_on)

@@ -23,7 +23,10 @@ lazy from anabranch.checkpoint import InMemorySaver, Saver, SqliteSaver
 class CompiledGraph[StateT, ContextT = Any, InputT = Any, NameT = Any](
     BlueprintGraph, Graph[StateT, ContextT, InputT, NameT]
 ):
-    """The `Graph` that `StateGraph.compile()` makes. One can serve any number of runs at once."""
+    """The `Graph` that `StateGraph.compile()` makes. Its methods are those of `Graph`.
+
+    One compiled graph can serve any number of runs at once, so compile once and keep the result.
+    """
 
     keeps_old_pauses = True
 
@@ -123,12 +126,31 @@ class CompiledGraph[StateT, ContextT = Any, InputT = Any, NameT = Any](
 class StateGraph[StateT, ContextT = Any, InputT = Any, NameT = Any, NodeT = Any](
     GraphBuilder[NodeT]
 ):
-    """Builds a graph over a `TypedDict`, dataclass or pydantic model.
+    """Builds a graph: add nodes and edges, then call `compile()`.
 
-    Nodes get an instance of the schema. Snapshots and the output are always dicts.
+    Each method that adds something returns the builder, so calls can be chained.
 
-    `strict_types=True` changes nothing at run time. It has a type checker hold each node and input
-    to its schema, and the names in `interleave` to those of the built-in projections.
+    ```python
+    builder = StateGraph(MessagesState).add_node(chat).add_edge(START, "chat")
+    graph = builder.compile()
+    ```
+
+    Args:
+        schema: The class of the state: a `TypedDict`, a dataclass or a pydantic model. Nodes get an
+            instance of it, but snapshots and the output are always dicts. Give a key a reducer with
+            `Annotated`, directly or through a `type` alias. A key's own type and its reducer must
+            exist at run time. Names inside the type, such as `Doc` in `list[Doc]`, need not.
+        input_schema: The keys that an input may set, by default those of `schema`. Other keys are
+            ignored, but an input that has only other keys is an error.
+        output_schema: The keys that the output has, by default those of `schema`. When the graph is
+            a subgraph, its `values` and `updates` show only these too.
+        context_schema: The class of a run's `context=`. A dict is made into this class. With no
+            context, nodes get the class's defaults if every field has one, and otherwise None.
+        strict_types: Have a type checker hold each node and input to its schema, and the names in
+            `interleave` to those of the built-in projections. It changes nothing at run time.
+
+    Raises:
+        InvalidGraphError: Two schemas give one key different reducers.
     """
 
     @overload
@@ -217,7 +239,30 @@ class StateGraph[StateT, ContextT = Any, InputT = Any, NameT = Any, NodeT = Any]
         stream_transformers: Sequence[TransformerFactory] | None = None,
         name: str | None = None,
     ) -> CompiledGraph[StateT, ContextT, InputT, NameT]:
-        """Check the graph. Later changes to the builder do not reach the result."""
+        """Check the graph, and return it ready to run.
+
+        Later changes to the builder do not reach the result.
+
+        ```python
+        graph = builder.compile(checkpointer=SqliteSaver("threads.db"))
+        graph.invoke({"messages": ["Hi"]}, {"configurable": {"thread_id": "ada"}})
+        ```
+
+        Args:
+            checkpointer: A saver from `anabranch.checkpoint`, which stores the state after each
+                step. Every call then needs a `thread_id` in its config, and starts from the state
+                that this thread has. Without a checkpointer, each run starts empty, and cannot
+                pause or be carried on. A subgraph needs none, as it is stored with its caller.
+            interrupt_before: Breakpoints: runs pause before these nodes, or before every node for
+                `"*"`. Carry on with `None` as the input. It needs a checkpointer.
+            interrupt_after: The same, but runs pause after these nodes.
+            stream_transformers: Transformer classes or factories that take part in every run.
+            name: The graph's name in events, and its default name as a node.
+
+        Raises:
+            InvalidGraphError: No edge leaves `START`, or an edge or a breakpoint names no node.
+            TypeError: `checkpointer` is not a `Saver`.
+        """
         transformers = check_factories(stream_transformers, "stream_transformers")
         blueprint = self._blueprint()
         blueprint.set_breakpoints(interrupt_before, interrupt_after)

@@ -40,19 +40,25 @@ type _States = Iterator[StateSnapshot] | AsyncIterator[StateSnapshot]
 
 
 class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
-    """Any graph that can be run, served or added as a node.
+    """A graph that can be run, served or added as a node, whichever engine runs it.
 
-    `StateGraph.compile()` and `from_langgraph()` each give one. For an engine of your own,
-    subclass `ExternalGraph`. Its type parameters are those of its output, its `context=`, its input
-    and the names that a run's `interleave` takes.
+    `StateGraph.compile()` and `from_langgraph()` each give one. For an engine of your own, subclass
+    `ExternalGraph`.
+
+    The methods that read or change a thread raise `CheckpointError` if the graph has no
+    checkpointer or the config has no `thread_id`. Those that write raise `ThreadBusy` while a run
+    holds the thread.
+
+    The type parameters are those of its output, its `context=`, its input, and the names that a
+    run's `interleave` takes.
     """
 
     config: Mapping[str, Any] = frozendict()
     """The config that its runs start from. A server lets no client raise the limits in it."""
     checkpointer: Saver | None = None
-    """The saver from `anabranch.checkpoint` that has its threads, if one does."""
+    """The saver from `anabranch.checkpoint` that stores its threads, or None."""
     storage_format: str | None = None
-    """The name of an engine that stores threads only in savers of its own."""
+    """If its engine stores threads only in savers of its own, that engine's name."""
     keeps_old_pauses = False
     """Whether a fork can answer any of the pauses that a step has had, and not just the last."""
 
@@ -63,12 +69,12 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
 
     @property
     def reduced_keys(self) -> tuple[str, ...]:
-        """The keys whose reducers combine a write with what they hold."""
+        """The state keys that have a reducer."""
         return ()
 
     @property
     def tool_names(self) -> frozenset[str]:
-        """The tools of its `ToolNode`s, and of those in graphs that are its nodes."""
+        """The names of the tools in its `ToolNode`s, and in those of graphs that are its nodes."""
         return frozenset()
 
     @property
@@ -88,12 +94,12 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
 
     @property
     def stream_transformers(self) -> tuple[TransformerFactory, ...]:
-        """The graph's own, which take part in every run."""
+        """The transformers that it was compiled with, which take part in every run."""
         return self._info.transformers
 
     @property
     def storage(self) -> Literal["none", "memory", "lasting"]:
-        """Whether it keeps threads, and whether they outlive the process."""
+        """Where its threads are kept: nowhere, in memory, or in a store that lasts."""
         return "none"
 
     async def ainvoke(
@@ -105,7 +111,28 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
         interrupt_before: Breakpoints = None,
         interrupt_after: Breakpoints = None,
     ) -> StateT:
-        """Run to the end or to a pause, and return the state, which no transformer filters."""
+        """Run the graph to its end or to a pause, and return the state.
+
+        An exception that a node raises arrives as itself.
+
+        Args:
+            input: The state keys to start with, as a dict, a dataclass or a pydantic model. On a
+                stored thread they are added to its state. There, `None` carries on from the last
+                step, and a `Command` can answer a pause.
+            config: The thread to use, and limits on the run.
+            context: What nodes get as `runtime.context`. It is never stored or streamed.
+            interrupt_before: Pause before these nodes, for this call alone. See `with_breakpoints`.
+            interrupt_after: Pause after these nodes, for this call alone.
+
+        Returns:
+            The output keys of the state, which no transformer filters. If the run paused with
+                questions, the key `"__interrupt__"` lists them.
+
+        Raises:
+            InvalidUpdateError: The input, or a node's result, does not fit the state.
+            GraphRecursionError: The run took more steps than the config's `recursion_limit`.
+            CheckpointError: The thread cannot be read, stored or resumed.
+        """
         graph = self.with_context(context).with_breakpoints(interrupt_before, interrupt_after)
         state: StateT = await graph._invoke(input, config, own_task=True)
         return state
@@ -119,7 +146,10 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
         interrupt_before: Breakpoints = None,
         interrupt_after: Breakpoints = None,
     ) -> StateT:
-        """`ainvoke`, for sync code. Our engine runs a plain node that is alone on this thread."""
+        """`ainvoke`, for sync code.
+
+        In a `CompiledGraph`, a plain node that is alone in its step runs on the calling thread.
+        """
         graph = self.with_context(context).with_breakpoints(interrupt_before, interrupt_after)
         return self._wait_for(partial(graph.ainvoke, input, config))
 
@@ -140,7 +170,28 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
         interrupt_before: Breakpoints = None,
         interrupt_after: Breakpoints = None,
     ) -> RunContext[Reader[Any], Reader[Any]]:
-        """A context manager over the raw chunks of the modes asked for."""
+        """Run the graph, and read its raw chunks from one iterator.
+
+        `stream_events` is easier for most uses. The arguments that are not listed here are those of
+        `ainvoke`.
+
+        ```python
+        async with graph.stream(input, stream_mode="updates") as chunks:
+            async for update in chunks:
+                print(update)
+        ```
+
+        Args:
+            stream_mode: The kind of event to read, or a list of kinds. A `messages` payload is a
+                message event with its metadata, not a message chunk.
+            subgraphs: Include the chunks of subgraphs.
+            version: In `"v1"`, a chunk is the payload, or `(mode, payload)` for a list of modes,
+                and `subgraphs=True` puts the namespace in front. In `"v2"`, it is a `StreamPart`.
+            limits: How far the run may get ahead of its reader.
+
+        Returns:
+            A context manager, for `async with` or `with`. Leaving it stops the run.
+        """
         chunks = ChunkFormat(stream_mode, subgraphs, version)
         graph = self.with_context(context).with_breakpoints(interrupt_before, interrupt_after)
         return open_chunks(graph._source(input, config), self._info, chunks, limits)
@@ -187,7 +238,26 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
         stream_mode: None = None,
         subgraphs: None = None,
     ) -> RunContext[Any, Any]:
-        """A context manager over a run and its projections, or in v1 and v2 over flat events."""
+        """Run the graph, and read its tokens, messages, tool calls and states as they happen.
+
+        The arguments that are not listed here are those of `ainvoke`. Do not pass `stream_mode` or
+        `subgraphs`: a run has every mode, and its subgraphs.
+
+        ```python
+        async with graph.stream_events({"messages": ["Hi"]}) as run:
+            async for token in run.tokens:
+                print(token.text, end="")
+        ```
+
+        Args:
+            transformers: Transformer classes or factories for this run, beside the graph's own.
+            limits: How far the run may get ahead of its readers, and what it keeps for late ones.
+            version: With `"v1"` or `"v2"`, the block gets a reader of `FlatEvent`s, not a run.
+
+        Returns:
+            A context manager. `async with` gives a `Run`, and `with` gives a `SyncRun`. Leaving the
+                block stops the run.
+        """
         if stream_mode is not None or subgraphs is not None:
             raise TypeError(
                 "stream_events() takes no stream_mode or subgraphs: the run has them all. "
@@ -202,38 +272,52 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
         return open_run(source, self._info, transformers, limits, "graph.stream_events(...) as run")
 
     async def acheck_input(self, input: Any, config: RunConfig | None = None) -> None:
-        """Raise `InvalidUpdateError` if this input would damage the thread that `config` names.
+        """Check an input before a run, for an engine that would store a bad one.
 
-        An engine that refuses a bad input before it stores anything has nothing to check here.
+        A `CompiledGraph` refuses a bad input before it stores anything, so it checks nothing here.
+
+        Raises:
+            InvalidUpdateError: The input would damage the thread that `config` names.
         """
 
     async def aget_state(self, config: RunConfig, *, subgraphs: bool = False) -> StateSnapshot:
-        """The thread's latest checkpoint, or the one that `checkpoint_id` names.
+        """Read a thread's state. A thread with nothing stored has empty `values`.
 
-        With `subgraphs`, each task has the `state` of the graph that it has under way.
+        Args:
+            config: Names the thread. With a `checkpoint_id`, it names an earlier checkpoint.
+            subgraphs: Give each task the `state` of the subgraph that it has under way.
         """
         raise CheckpointError(NO_THREADS)
 
     def aget_state_history(
         self, config: RunConfig, *, before: RunConfig | None = None, limit: int | None = None
     ) -> AsyncIterator[StateSnapshot]:
-        """The thread's checkpoints, newest first."""
+        """Iterate over a thread's checkpoints, newest first.
+
+        Args:
+            config: Names the thread. With a `checkpoint_id`, the history starts there.
+            before: Give only checkpoints older than the one that this config names.
+            limit: The most checkpoints to give.
+        """
         return _History(partial(self.load_history, config, before, limit))
 
     async def load_history(
         self, config: RunConfig, before: RunConfig | None, limit: int | None
     ) -> _States:
-        """What an engine defines to get `aget_state_history` and `get_state_history`.
+        """For an engine: define it to get `aget_state_history` and `get_state_history`.
 
-        An engine that reads a page at a time returns an async iterator.
+        It returns an iterator of snapshots, or an async one if it reads a page at a time.
         """
         raise CheckpointError(NO_THREADS)
 
     async def afind_message(self, config: RunConfig, message_id: str) -> RunConfig:
-        """The checkpoint at which a message joined the key `messages`: an edit forks before it.
+        """Find the checkpoint at which a message joined the state key `messages`.
 
-        It is the one that `config` names, or an ancestor. If that one lacks the message, the result
-        names it.
+        To edit the message, run from that checkpoint's `parent_config`.
+
+        Returns:
+            The config of the checkpoint that `config` names, or of an ancestor. If the named
+                checkpoint lacks the message, the result names that checkpoint.
         """
         found, at = config, cast("RunConfig | None", config)
         while at is not None:
@@ -251,28 +335,63 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
         *,
         context: Context[ContextT] = None,
     ) -> RunConfig:
-        """Write `values` through the reducers, as a new checkpoint. Returns its config."""
+        """Write to a thread's state from outside a run, as a new checkpoint.
+
+        Args:
+            config: Names the thread. With a `checkpoint_id`, the thread forks from there.
+            values: The keys to write. They go through the reducers, as a node's writes do.
+            as_node: Act as if this node had returned `values`, so that what follows it runs next.
+                If the node was due, the work that it had finished stays, and the other unfinished
+                tasks of its step stay due and start afresh. Without `as_node`, the same tasks stay
+                due, with their questions and progress. But if one node's router chose them and none
+                has made progress, it chooses again.
+            context: What a router gets as `runtime.context`.
+
+        Returns:
+            The config of the new checkpoint.
+
+        Raises:
+            InvalidUpdateError: `values` does not fit the state, or `as_node` is not a node.
+        """
         raise CheckpointError(NO_THREADS)
 
     async def arecover(self, config: RunConfig, *, repeat_all: bool = False) -> bool:
         """After a crash, prepare a thread to be carried on with `None`, if that is safe.
 
-        It is if each unfinished node has a `RetryPolicy` or is a `ToolNode`, or with `repeat_all`.
-        Tool calls that had started are then reported to the model as in doubt, and not repeated.
-        False if it is not safe, and then the thread is unchanged.
+        It is safe if each unfinished node has a `RetryPolicy` or is a `ToolNode`. A tool call that
+        had started is not repeated: the model is told that it may have taken effect.
+
+        A thread that may be waiting at a breakpoint is never recovered. Nor is a LangGraph graph's
+        thread that has an open call, as LangGraph does not store which calls had started.
+
+        Args:
+            config: Names the thread.
+            repeat_all: Take every unfinished node as safe to run again.
+
+        Returns:
+            Whether the thread can be carried on. If not, it is unchanged, and `asettle` can close
+                its step.
         """
         return False
 
     async def asettle(self, config: RunConfig) -> None:
-        """Make history of a thread's unfinished step, as a new input would, and run nothing."""
+        """Close a thread's unfinished step as a new input would, and run nothing.
+
+        Finished work and streamed text join the state, and each open tool call gets an error
+        result.
+        """
         raise CheckpointError(NO_THREADS)
 
     async def afork(self, config: RunConfig) -> RunConfig:
-        """Make a copy of the checkpoint that `config` names the thread's latest, and give that."""
+        """Store a copy of the checkpoint that `config` names as the latest. Return its config."""
         return await self.aupdate_state(config, None)
 
     async def acopy_thread(self, thread_id: str, new_id: str) -> None:
-        """Give a thread that has nothing stored all of another's checkpoints and pauses."""
+        """Copy all of a thread's checkpoints and pauses to a new thread.
+
+        Raises:
+            CheckpointError: The thread `new_id` has something stored already.
+        """
         if (saver := self.checkpointer) is None:
             raise CheckpointError(NO_THREADS)
         async with saver.claim(new_id) as claim:
@@ -280,7 +399,7 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
                 await claim.append(record)
 
     async def adelete_thread(self, thread_id: str) -> None:
-        """Forget all of a thread's checkpoints."""
+        """Delete all that is stored of a thread."""
         raise CheckpointError(NO_THREADS)
 
     def get_state(self, config: RunConfig, *, subgraphs: bool = False) -> StateSnapshot:
@@ -313,7 +432,7 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
         run_sync(self.adelete_thread, thread_id)
 
     def with_context(self, context: Context[ContextT]) -> Self:
-        """A copy whose runs get this as `runtime.context`. With None, the graph itself."""
+        """Return a copy whose runs get this as `runtime.context`. With None, the graph itself."""
         if context is None:
             return self
         changed = copy(self)
@@ -321,9 +440,13 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
         return changed
 
     def with_breakpoints(self, before: Breakpoints = None, after: Breakpoints = None) -> Self:
-        """A copy whose runs pause before or after these nodes, or every node for `"*"`.
+        """Return a copy whose runs pause before or after these nodes, or every node for `"*"`.
 
-        Each list that is not empty stands in for the one that the graph was compiled with.
+        Each list that is not empty replaces the one that the graph was compiled with.
+
+        Raises:
+            InvalidGraphError: A name is not one of `node_names`.
+            TypeError: The graph's engine has no breakpoints.
         """
         if not (before or after):
             return self
@@ -337,32 +460,43 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
         return changed
 
     def with_control(self, control: RunControl) -> Self:
-        """A copy for one run, which `control` can stop at the end of a step."""
+        """Return a copy for one run, which `control` can stop at the end of a step."""
         changed = copy(self)
         changed.control = control
         return changed
 
     def with_checkpointer(self, checkpointer: Saver | None) -> Self:
-        """A copy that keeps its threads in this saver, or with None keeps none.
+        """Return a copy that keeps its threads in this saver, or with None keeps none.
 
-        A graph that has no state to keep gives itself, and its `storage` stays `"none"`.
+        A graph that has no state to keep returns itself, and its `storage` stays `"none"`.
         """
         return self
 
     def with_database(self, path: str) -> AbstractContextManager[Self]:
-        """A context manager over a copy that keeps its threads in this SQLite file."""
+        """Open a SQLite file, for a `with` block that gets a copy which keeps its threads there.
+
+        Raises:
+            CheckpointError: The graph's engine cannot store threads.
+        """
         raise CheckpointError(f"A {type(self).__name__} cannot store threads.")
 
     def without_threads(self) -> Self:
-        """A copy for one run, which may end in a pause but leaves nothing stored."""
+        """Return a copy for one run, which may end in a pause but leaves nothing stored."""
         return self.with_checkpointer(None)
 
     def outline(self) -> GraphOutline:
-        """Its nodes, edges, subgraphs and schemas, as far as its engine tells them."""
+        """Describe its nodes, edges, subgraphs and schemas, as far as its engine tells them."""
         return GraphOutline()
 
     def draw_mermaid(self) -> str:
-        """The graph as a Mermaid flowchart."""
+        """Draw the graph as a Mermaid flowchart, with its subgraphs, joins and breakpoints.
+
+        Dotted edges are choices. They come from path maps, from `Literal` and
+        `Command[Literal[...]]` return annotations, and from a node's `destinations`.
+
+        Raises:
+            NotImplementedError: The graph's engine cannot draw.
+        """
         raise NotImplementedError(f"A {type(self).__name__} has no draw_mermaid() to draw it with.")
 
     def _source(self, input: Any, config: RunConfig | None) -> Source:

@@ -9,17 +9,20 @@ lazy from anabranch._engine.destinations import of_commands, of_router
 
 
 class GraphOutline(NamedTuple):
-    """What `graph.outline()` gives. A schema is a class, or None if the graph does not say."""
+    """The shape of a graph, as `graph.outline()` gives it."""
 
     nodes: Sequence[str] = ()
-    """Without `START` and `END`."""
+    """The nodes' names, without `START` and `END`."""
     edges: Sequence[tuple[str, str, bool]] = ()
     """Each has its source, its target, and whether it is only one of a node's choices."""
     subgraphs: Mapping[str, GraphOutline] = frozendict()
-    """By the node that runs each."""
+    """The outline of each graph that is a node, by that node's name."""
     input_schema: type | None = None
+    """The class of the input, or None if the graph does not say."""
     output_schema: type | None = None
+    """The class of the output, or None."""
     context_schema: type | None = None
+    """The class of the context, or None."""
 
 
 def outline_of(blueprint: Blueprint) -> GraphOutline:

@@ -12,89 +12,128 @@ lazy import json
 from anabranch._protocol.ids import new_id
 
 type Block = dict[str, Any]
-"""A block of any kind, known or not."""
+"""A part of a message: a dict with a `type`. One of an unknown type is kept whole."""
 
 
 class _FromProvider(TypedDict, total=False):
     extras: dict[str, Any]
+    """What only the block's provider needs back, such as a signature."""
 
 
 class Citation(_FromProvider):
     """A source for a text block, or for the part of it between two indexes."""
 
     type: Literal["citation"]
+    """Marks the annotation as a citation."""
     url: NotRequired[str]
+    """The source's address."""
     title: NotRequired[str]
+    """The source's title."""
     cited_text: NotRequired[str]
+    """The words that are quoted from the source."""
     start_index: NotRequired[int]
+    """Where the part that it supports begins in the block's text."""
     end_index: NotRequired[int]
+    """Where that part ends."""
 
 
 class TextBlock(_FromProvider):
-    """Text for the reader, with the sources that it cites as `annotations`."""
+    """A block of text for the reader."""
 
     type: Literal["text"]
+    """The kind of block."""
     text: str
+    """The text."""
     id: NotRequired[str]
+    """The provider's id for the block."""
     annotations: NotRequired[list[Citation | dict[str, Any]]]
+    """Notes on the text, such as the sources that it cites."""
 
 
 class ReasoningBlock(_FromProvider):
-    """A model's thinking. `reasoning` is empty if the provider gave it only in sealed form."""
+    """A block of a model's thinking."""
 
     type: Literal["reasoning"]
+    """The kind of block."""
     reasoning: str
+    """The text. It is empty if the provider gave it only in encrypted form."""
     id: NotRequired[str]
+    """The provider's id for the block."""
 
 
 class ToolCall(_FromProvider):
-    """A model's request that the program run a tool. A message fills in a missing `type`."""
+    """A model's request that the program run a tool."""
 
     type: NotRequired[Literal["tool_call"]]
+    """The kind of block. A message fills it in if it is missing."""
     id: str
+    """The id that the result gives as its `tool_call_id`."""
     name: str
+    """The tool's name."""
     args: dict[str, Any]
+    """The arguments, not yet checked against the tool's schema."""
 
 
 class InvalidToolCall(_FromProvider):
-    """A call that must not run. `args` is the text that the model wrote, and `error` says why."""
+    """A call that must not run. A `ToolNode` answers it with its `error`."""
 
     type: NotRequired[Literal["invalid_tool_call"]]
+    """The kind of block. A message fills it in if it is missing."""
     id: str
+    """The id that the result gives as its `tool_call_id`."""
     name: str
+    """The tool's name."""
     args: str
+    """The arguments, as the text that the model wrote."""
     error: str
+    """Why the call must not run."""
 
 
 class ServerToolCall(_FromProvider):
     """A call of a tool that the provider runs itself, such as its web search."""
 
     type: Literal["server_tool_call"]
+    """The kind of block."""
     id: str
+    """The id that the `ServerToolResult` gives as its `tool_call_id`."""
     name: str
+    """The tool's name."""
     args: dict[str, Any]
+    """The arguments."""
 
 
 class ServerToolResult(_FromProvider):
-    """What came of the `ServerToolCall` whose id is `tool_call_id`."""
+    """The result of a tool that the provider ran itself."""
 
     type: Literal["server_tool_result"]
+    """The kind of block."""
     tool_call_id: str
+    """The id of the `ServerToolCall`."""
     status: Literal["success", "error"]
+    """Whether the call succeeded."""
     id: NotRequired[str]
+    """The provider's id for the block."""
     output: NotRequired[Any]
+    """What the tool gave, in the provider's form."""
 
 
 class FileBlock(_FromProvider):
-    """An image or other file: at a `url`, as `base64` with its `mime_type`, or by `file_id`."""
+    """An image or other file. It has one of `url`, `base64` and `file_id`."""
 
     type: Literal["image", "audio", "video", "file"]
+    """The kind of file."""
     url: NotRequired[str]
+    """The file's address."""
     base64: NotRequired[str]
+    """The file's bytes, in Base64. Give `mime_type` with it."""
     file_id: NotRequired[str]
+    """The id of a file that the provider holds."""
     mime_type: NotRequired[str]
+    """Its media type, such as `image/png`."""
     filename: NotRequired[str]
+    """Its name."""
     id: NotRequired[str]
+    """The provider's id for the block."""
 
 
 type View = Literal["reasoning_blocks", "content", "tool_calls", "invalid_tool_calls"]

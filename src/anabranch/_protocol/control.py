@@ -4,20 +4,21 @@ from collections.abc import Callable
 
 
 class RunControl:
-    """Give one to `graph.with_control()`, to stop that copy's run at the end of a step.
+    """Stops a run at the end of a step, so that it can be carried on with nothing repeated.
 
-    After `request_drain()`, the run finishes the step that it is in, stores it, and ends as
-    `interrupted` with no questions. `None` as the input carries it on, in any process. A run with
-    no checkpointer goes on to its end. Use a new control for each run.
+    Give a new control to `graph.with_control()` for each run. After `request_drain()`, the run
+    finishes the step that it is in, stores it, and ends as `interrupted` with no questions. `None`
+    as the input carries it on, in any process. A run with no checkpointer goes on to its end.
     """
 
     def __init__(self) -> None:
         self.drain_requested = False
+        """Whether `request_drain()` has been called."""
         self._stopped = self._at_breakpoint = False
         self._listeners: list[Callable[[], object]] = []
 
     def request_drain(self) -> None:
-        """Safe to call from any thread, and from a signal handler."""
+        """Ask the run to stop after its step. Any thread, or a signal handler, may call this."""
         self.drain_requested = True
         for listener in self._listeners:
             listener()

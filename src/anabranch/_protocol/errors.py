@@ -22,7 +22,7 @@ from typing import Self
 
 
 class AnabranchError(Exception):
-    """The base of every error below."""
+    """The base class of anabranch's own errors."""
 
 
 class RunAborted(AnabranchError):
@@ -30,15 +30,21 @@ class RunAborted(AnabranchError):
 
 
 class ReaderLagged(AnabranchError):
-    """A reader was cut off: it was too far behind and had stopped taking items."""
+    """A reader was cut off, because it was too far behind and had stopped taking items.
+
+    Read it in a task of its own, close it if you are done with it, or raise the run's `Limits`.
+    """
 
 
 class OpenedTooLate(AnabranchError):
-    """A projection was opened after it had let its first items go."""
+    """A projection, such as `run.tokens`, was first read after it had dropped its first items.
+
+    Open it before you read the others, or raise `keep` and `keep_bytes` in the run's `Limits`.
+    """
 
 
 class SourceError(AnabranchError):
-    """A source broke the protocol, stopped short, or reported a failure as text."""
+    """A run's source of events broke the protocol, stopped short, or reported a failure as text."""
 
 
 class InvalidGraphError(AnabranchError, ValueError):
@@ -46,7 +52,11 @@ class InvalidGraphError(AnabranchError, ValueError):
 
 
 class InvalidUpdateError(AnabranchError, ValueError):
-    """An input or a node's result cannot be applied to the state."""
+    """An input, an update or a node's result cannot be applied to the state.
+
+    It is not a dict, or the state's class rejects it. Or a result has an unknown key, an input has
+    only unknown keys, or two nodes of one step wrote a key that has no reducer.
+    """
 
 
 class StructuredOutputError(AnabranchError, ValueError):
@@ -54,7 +64,10 @@ class StructuredOutputError(AnabranchError, ValueError):
 
 
 class NodeTimeoutError(AnabranchError, TimeoutError):
-    """An attempt of a node took longer than its `timeout`, and was cancelled."""
+    """An attempt of a node took longer than its `timeout`, and was cancelled.
+
+    The default `RetryPolicy` retries it.
+    """
 
 
 class ToolError(AnabranchError):
@@ -62,15 +75,23 @@ class ToolError(AnabranchError):
 
 
 class ToolTimeoutError(ToolError, TimeoutError):
-    """A call took longer than its tool's `timeout`, and was cancelled. It may have taken effect."""
+    """A call took longer than its tool's `timeout`, and was cancelled.
+
+    Readers and hooks get this error. The model reads that the call timed out and may have taken
+    effect.
+    """
 
 
 class GraphRecursionError(AnabranchError, RecursionError):
-    """A run took more supersteps than `recursion_limit` allows."""
+    """A graph took more steps in one run than the config's `recursion_limit` allows."""
 
 
 class CheckpointError(AnabranchError):
-    """A thread cannot be stored, read or resumed as asked."""
+    """A thread cannot be stored, read or resumed as asked.
+
+    The message names the cause, such as a missing checkpointer or `thread_id`, a value that cannot
+    be stored, a node that the graph no longer has, or a fault of the database.
+    """
 
 
 class ThreadBusy(CheckpointError):
@@ -78,7 +99,11 @@ class ThreadBusy(CheckpointError):
 
 
 class InvalidResume(CheckpointError, InvalidUpdateError):
-    """The answers do not fit the thread's pending interrupts."""
+    """A `Command(resume=...)` does not fit the thread's pending questions.
+
+    None is pending, an id is unknown, or several are pending and the answer names none. The thread
+    is unchanged.
+    """
 
 
 class ErrorText(str):

@@ -29,11 +29,14 @@ FIXED_RESULTS: Final = frozenset(
 
 @dataclass(slots=True)
 class Exchange:
-    """One tool call, the reply that made it, and the tool message that answers it, if any does."""
+    """One tool call of a chat, with the reply that made it and its result."""
 
     reply: Any
+    """The message that made the call."""
     call: Mapping[str, Any]
+    """The `ToolCall` or `InvalidToolCall`."""
     result: Any = None
+    """The tool message that answers it, or None."""
 
     @property
     def flaw(self) -> str | None:
@@ -44,16 +47,17 @@ class Exchange:
         return objection(*(getattr(self.reply, reason, None) for reason in reasons))
 
     def error(self, text: str) -> Message:
-        """A result that tells the model why this call has no other."""
+        """Make an error result for this call, which the model reads as `text`."""
         call = self.call
         return Message("tool", text, name=call["name"], tool_call_id=call["id"], status="error")
 
 
 def pair_calls(messages: Iterable[Any]) -> list[Exchange]:
-    """Every call of a chat, valid or not, in order. It reads LangChain's messages too.
+    """List every call of a chat, valid or not, in order, each with its result.
 
-    Some servers use an id again, so a result answers the latest reply that has its id. One that
-    finds that call answered already, or finds no call, answers nothing.
+    It reads LangChain's messages too. Some servers use an id again, so a result answers the latest
+    reply that has its id. A result is left out if that call is answered already, or if there is
+    none.
     """
     exchanges: list[Exchange] = []
     waiting: dict[str, list[Exchange]] = {}

@@ -9,10 +9,12 @@ INTERRUPT: Final = "__interrupt__"
 
 @dataclass(frozen=True, slots=True)
 class Interrupt:
-    """A question that waits for `Command(resume=...)`."""
+    """A question that was asked with `interrupt()`, and that waits for an answer."""
 
     value: Any
+    """What was given to `interrupt()`."""
     id: str
+    """Names the question when several wait: `Command(resume={question.id: answer})`."""
 
 
 class Paused(BaseException):

@@ -39,11 +39,18 @@ _ROLES: dict[str, Role] = {
 
 
 class Usage(TypedDict):
+    """The tokens that a reply, or a whole run, has used."""
+
     input_tokens: int
+    """The tokens of the request, cached ones included."""
     output_tokens: int
+    """The tokens that the model wrote."""
     total_tokens: int
+    """The provider's total, or else the sum of the two."""
     input_token_details: NotRequired[dict[str, int]]
+    """Parts of the input, such as `cache_read` and `cache_creation`."""
     output_token_details: NotRequired[dict[str, int]]
+    """Parts of the output, such as `reasoning`."""
 
 
 type _Blocks = Sequence[Mapping[str, Any]]
@@ -77,35 +84,66 @@ _NEW_ID: Any = sentinel("_NEW_ID")
 
 @dataclass(frozen=True, slots=True, init=False, match_args=False)
 class Message(Sealable):
-    """One turn of a chat: an ordered list of typed `blocks`, and what is known about it.
+    """One turn of a chat: a role, an ordered list of typed `blocks`, and what is known about it.
 
-    `content`, `reasoning_blocks`, `tool_calls` and `invalid_tool_calls` are views of the blocks.
-    Given beside `blocks`, a view takes the places of the blocks that it shows, so
-    `replace(message, tool_calls=[...])` keeps the order of the rest.
-    Messages that differ only in `id` are equal.
+    ```python
+    Message("human", "What is the weather?")
+    Message("tool", "Sunny.", tool_call_id="call_1")
+    ```
+
+    A message is frozen, so make a changed copy with `dataclasses.replace`. Messages that differ
+    only in `id` are equal.
+
+    `content`, `reasoning_blocks`, `tool_calls` and `invalid_tool_calls` are views: each shows some
+    of the blocks. The constructor takes them in place of `blocks`, and orders them as reasoning,
+    content, calls. Given beside `blocks`, a view takes the places of the blocks that it shows. So
+    `replace(message, tool_calls=[...])` keeps the order of the rest, and so does an edit of one of
+    these lists in place.
+
+    Raises:
+        ValueError: The role is unknown.
+        TypeError: The content is neither text nor a list of dicts.
     """
 
     __match_args__ = ("role", "content")
 
     role: Role
+    """Who speaks. The constructor also takes `user`, `assistant` and `developer`."""
     blocks: list[Block]
+    """All that the message holds, in order."""
     id: str = field(compare=False)
+    """By default, a new one. `add_messages` replaces a message that has the same id."""
     name: str | None
+    """Who wrote it, such as one agent of several. In a tool's result, the tool's name."""
     tool_call_id: str | None
+    """In a tool's result, the id of the call that it answers."""
     status: Literal["success", "error"] | None
+    """In a tool's result, whether the call succeeded."""
     usage: Usage | None
+    """The tokens that a reply used, if its provider reported them."""
     finish_reason: str | None
+    """Why a reply ended, in its provider's word. It is `cut_short` if its run was stopped."""
     normalized_finish_reason: str | None
+    """The same in a word that all providers share, such as `stop`, `length` or `tool_call`."""
     metadata: dict[str, Any]
-    """The `api` that a reply came from, its `model` and `response_id`, and keys of your own."""
+    """The `api` that a reply came from, its `model` and `response_id`, and keys of your own.
+
+    Clients of a served graph can read it.
+    """
 
     if TYPE_CHECKING:  # as fields, so that a type checker lets `replace` take them
         content: str | list[Block]
-        """All but the reasoning and the calls: a str for plain text, or else a list of blocks."""
+        """All but the reasoning and the calls, as a list of blocks or as a str.
+
+        It is a str if there are no such blocks, or only one text block with no other fields than
+        `id`, `index` and `extras`. For a fixed form, use `text` or `blocks`.
+        """
         reasoning_blocks: list[Block]
+        """The blocks that hold the model's reasoning."""
         tool_calls: list[ToolCall]
         """The calls for the program to run. Those that the provider ran are `content`."""
         invalid_tool_calls: list[InvalidToolCall]
+        """The calls that must not run, such as those whose arguments are not JSON."""
     else:
         content = property(lambda self: _content_of(self.blocks))
         reasoning_blocks = property(lambda self: BlockView.of(self.blocks, "reasoning_blocks"))
@@ -169,23 +207,37 @@ class Message(Sealable):
         return "".join([block.get("reasoning", "") for block in self.reasoning_blocks])
 
     def parse[T](self, schema: type[T], *, tool: str | None = None) -> T:
-        """The reply's JSON as a pydantic model, or as any other type that pydantic validates.
+        """Validate the reply's JSON, and return it as an instance of `schema`.
 
-        With `tool`, it reads the arguments of the first call that has this name or id. Raises
-        `StructuredOutputError` if the reply was cut off or refused, or does not fit.
+        It needs the extra `anabranch[tools]`.
+
+        Args:
+            schema: Any type that pydantic validates, such as a model, a dataclass or `list[Trip]`.
+            tool: Read the arguments of the first call that has this name or id, and not the text.
+
+        Raises:
+            StructuredOutputError: The reply was cut off, refused, filtered or stopped, even if its
+                JSON is valid. Or the call is missing or invalid. Or the JSON does not fit, and then
+                `__cause__` is pydantic's `ValidationError`.
         """
         result: T = validated(self, schema, tool)
         return result
 
     def partial(self, *, tool: str | None = None) -> Any:
-        """As much of the same JSON as there is, as plain data and unchecked, or else None."""
+        """Return as much of the reply's JSON as there is, as plain data that is not validated.
+
+        It is None if no JSON has begun. `tool` is as for `parse`.
+        """
         return partial_of(self, tool)
 
     def to_dict(self) -> dict[str, Any]:
-        """The message as clients and recordings have it: a key for each view that is not empty.
+        """Return the message as a dict, in the form that clients and recordings have.
 
-        `layout` is there if the views leave something out. It lists the type of each block, in
-        order, with the `id` and `extras` of text that `content` shows as a str.
+        It has the role as `type`, the `id`, the `content`, and the other attributes that are set.
+        If those leave something out, `layout` lists the `type` of each block in order, with the
+        other fields of any text that `content` shows as a str.
+
+        A pydantic model dumps a message in this form, with `role` too.
         """
         views: dict[str, Any] = {}
         for block in self.blocks:
@@ -208,7 +260,7 @@ class Message(Sealable):
 
     @classmethod
     def from_dict(cls, flat: Mapping[str, Any]) -> Self:
-        """The message that `to_dict` gave this for. `role` may stand in for `type`."""
+        """Make a message from what `to_dict` returned. `role` may stand in for `type`."""
         role: Any = flat.get("role", flat.get("type"))
         options = {name: flat[name] for name in OPTIONS if name in flat}
         if (layout := flat.get("layout")) is None:
@@ -300,9 +352,10 @@ def _for_pydantic(value: Any) -> Message:
 
 @dataclass(frozen=True, slots=True)
 class RemoveMessage:
-    """Given to `add_messages`, takes the message with this id out of the list."""
+    """Takes a message out of a chat: return `{"messages": [RemoveMessage(old.id)]}`."""
 
     id: str
+    """The message's id, or `"__remove_all__"` for every message so far."""
 
 
 def to_message(value: Any) -> Message:
@@ -382,7 +435,7 @@ def no_usage() -> Usage:
 
 
 def add_usage(total: Any, more: Mapping[str, Any]) -> None:
-    """Add the counts of `more`, details included, into `total`."""
+    """Add the counts of the `Usage` `more`, with its details, into `total`, which is changed."""
     for key, count in more.items():
         if isinstance(count, Mapping):
             add_usage(total.setdefault(key, {}), count)

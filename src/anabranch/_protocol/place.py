@@ -6,7 +6,10 @@ from anabranch._protocol.events import Namespace
 
 
 class Place(NamedTuple):
-    """Where in a run some code is running, under the ids that the run's events use."""
+    """Where in a run some code is running, as `current_place()` gives it.
+
+    Its ids are those that the run's events use.
+    """
 
     namespace: Namespace
     """The path of its graph. That of the outermost graph is `()`."""

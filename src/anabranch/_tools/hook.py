@@ -46,8 +46,9 @@ class ToolCallRequest:
     tool_call: ToolCall
     """A copy of the model's call. Its `args` have not been checked yet."""
     tool: Tool | None
-    """None if the node has no tool of that name."""
+    """The tool to run. None if the node has no tool of that name."""
     runtime: ToolRuntime
+    """What the tool gets as its `ToolRuntime`, with the run's `context`."""
 
     @property
     def state(self) -> Any:
@@ -55,7 +56,18 @@ class ToolCallRequest:
         return self.runtime.state
 
     def override(self, **changes: Unpack[_Overrides]) -> Self:
-        """A copy with another `tool_call`, `tool` or `state`. A new name chooses a new tool."""
+        """Return a copy with another `tool_call`, `tool` or `state`, to pass to `execute`.
+
+        A call with another name goes to the tool of that name. The chat and `call.input` keep the
+        model's own arguments, so let the result say what was done.
+
+        ```python
+        request.override(tool_call={**request.tool_call, "args": {"amount": 40}})
+        ```
+
+        Raises:
+            TypeError: A keyword is unknown, or `tool_call` lacks its `name` or `args`.
+        """
         if unknown := changes.keys() - {"tool_call", "tool", "state"}:
             raise TypeError(f"override() takes tool_call, tool and state, not {min(unknown)!r}.")
         call = changes.get("tool_call", self.tool_call)

@@ -19,10 +19,29 @@ from anabranch._tools.tool import Tool, ToolLike
 
 
 class ToolNode:
-    """Runs the unanswered calls of the last reply concurrently, and adds one result for each.
+    """A node that runs the unanswered tool calls of the last reply, and adds a result for each.
 
-    `wrap_tool_call(request, execute)` is called in place of each tool, and returns its result.
-    `execute(request)` runs the tool and gives its message; an async hook awaits it.
+    The calls run concurrently, up to the config's `max_concurrency`, and plain tools run in
+    threads. The results are `tool` messages, in the order of `tool_calls` and then of
+    `invalid_tool_calls`. A call that fails gets a result with `status="error"`, and the run goes
+    on.
+
+    ```python
+    builder.add_node(ToolNode([forecast]))
+    builder.add_conditional_edges("model", tools_condition).add_edge("tools", "model")
+    ```
+
+    Args:
+        tools: Functions, `Tool`s or LangChain tools.
+        name: The node's name, if `add_node` is given none.
+        messages_key: The state key that holds the chat.
+        wrap_tool_call: A function `hook(request, execute)` that is called in place of each tool,
+            and returns what a tool could. `request` is a `ToolCallRequest`. `execute(request)`
+            checks the arguments, runs the tool, and gives its `Message` or raises its exception. An
+            async hook awaits `execute`. A plain hook runs in a thread, and just calls it.
+
+    Raises:
+        ValueError: Two tools have the same name.
     """
 
     def __init__(
@@ -39,8 +58,11 @@ class ToolNode:
         if not isinstance(tools, Iterable) or hasattr(tools, "tool_call_schema"):
             raise TypeError(f"ToolNode takes a list of tools, not {tools!r:.80}.")
         self.tools = [Tool.of(tool) for tool in tools]
+        """Its tools, each as a `Tool`."""
         self.name = name
+        """The node's default name."""
         self.messages_key = messages_key
+        """The state key that holds the chat."""
         self._by_name: dict[str, Tool] = {}
         for tool in self.tools:
             if self._by_name.setdefault(tool.name, tool) is not tool:
@@ -107,9 +129,17 @@ class ToolNode:
 
 
 def tools_condition(state: Any, messages_key: str = "messages") -> Literal["tools", "__end__"]:
-    """Route to `tools` if the last message has calls, valid or not, and else to the end.
+    """A router: go to the node `tools` if the last message has calls, and otherwise to `END`.
 
-    A reply that its provider paused goes to `tools` too, and so back to the model, to go on.
+    Invalid calls count, so that the model is told what was wrong. A reply that its provider paused
+    goes to `tools` too, and so back to the model, which goes on.
+
+    Args:
+        state: The graph's state, or a list of messages.
+        messages_key: The state key that holds the chat.
+
+    Raises:
+        ValueError: The state has no messages.
     """
     last = to_message(_chat_in(state, messages_key)[-1])
     goes_on = last.normalized_finish_reason == "paused" or open_calls([last])

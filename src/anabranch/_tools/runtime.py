@@ -14,12 +14,18 @@ from anabranch._protocol.hints import members
 
 @dataclass(frozen=True, slots=True)
 class ToolRuntime[ContextT = Any, StateT = Any](Runtime[ContextT]):
-    """Given to a tool that takes `runtime: ToolRuntime`. The model neither sees nor sets it."""
+    """What a tool gets from its run. The model neither sees it nor can set it.
+
+    A tool gets it by taking a parameter of the type `ToolRuntime[YourContext, YourState]`, or one
+    named `runtime` that has no annotation.
+    """
 
     state: StateT
     """The state that the `ToolNode` was given. To write to it, return a `Command`."""
     tool_call_id: str
+    """The id of the call that is running."""
     config: RunConfig
+    """The run's config."""
 
     def emit_output_delta(self, delta: Any) -> None:
         """Report progress on this call's `output_deltas`, as `get_tool_writer()` does."""

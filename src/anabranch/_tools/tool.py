@@ -23,11 +23,27 @@ type ToolLike = Tool | Callable[..., Any] | _LangChainTool
 
 
 class Tool:
-    """A plain or async function, or a LangChain tool, that a model can call.
+    """A function that a model can call, with the name, description and schema that the model sees.
 
-    The name, description and parameters come from the function's signature and docstring, unless
-    they are given. `parameters` is a JSON schema: arguments are checked against it, and passed by
-    name as they came. `timeout` cancels a call of an async tool after so many seconds.
+    `ToolNode` and the request functions take bare functions too, so make a `Tool` only to set an
+    option. Tools need the extra `anabranch[tools]`.
+
+    Args:
+        function: A plain or async function or generator, a pydantic class, a dataclass, or a
+            LangChain tool. The model does not see parameters that a `functools.partial` has fixed.
+        name: By default, the function's name.
+        description: By default, from its docstring. A class inherits none.
+        parameters: A JSON schema of the arguments. They are checked against it with jsonschema, and
+            passed by name, unconverted. A `$ref` to another document is not fetched. By default the
+            schema comes from the signature and the docstring, and pydantic validates and converts
+            the arguments.
+        timeout: Cancel a call after so many seconds, with `ToolTimeoutError`. Time spent waiting
+            for a slow reader does not count. A plain function cannot have a timeout, because
+            nothing can stop a thread.
+
+    Raises:
+        ValueError: The function has no name and none is given, or it is plain and has a timeout.
+        ImportError: The extra is not installed.
     """
 
     def __init__(
@@ -53,11 +69,14 @@ class Tool:
             raise TypeError(f"A tool is a function or a Tool, not {function!r:.80}.")
         target, bound = _without_partials(function)
         self.function: Callable[..., Any] = function
+        """The function that a call runs."""
         self.name: str = name or getattr(target, "__name__", "")
+        """The name by which the model calls it."""
         if not name and not self.name.isidentifier():
             raise ValueError(f"{function!r:.80} has no name. Give one: Tool(function, name=...).")
         docstring = _docstring(target)
         self.description = schema.description_in(docstring) if description is None else description
+        """What the model is told about it."""
         self._takes_runtime = _runtime_parameters(function) - bound
         hidden = {*bound, *self._takes_runtime, *(adapted.injected if adapted else ())}
         self._arguments: schema.Arguments
@@ -77,10 +96,11 @@ class Tool:
                 "stop. Make it async, or give the timeout to the call that it makes."
             )
         self.timeout = timeout
+        """The seconds that a call may take, or None."""
 
     @classmethod
     def of(cls, tool: ToolLike) -> Tool:
-        """`tool` if it is a `Tool`, and else one made from it."""
+        """Return `tool` if it is a `Tool`, and otherwise make one from it."""
         return tool if isinstance(tool, Tool) else cls(tool)
 
     def __repr__(self) -> str:

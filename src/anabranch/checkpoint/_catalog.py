@@ -27,30 +27,45 @@ class Listing(NamedTuple):
     """What a `Catalog` knows of one thread."""
 
     thread_id: str
+    """The thread's id in the saver."""
     shelf: str
-    """The threads that are searched together have the same, such as their owner's name."""
+    """The group of threads that are searched together, such as their owner's name."""
     kind: str
+    """What sort of thread it is. A search can ask for any of several kinds."""
     labels: frozenset[str]
+    """Texts by which a search can find it."""
     status: str
+    """Its status, such as `idle` or `busy`."""
     created_at: float
+    """When it was made, in Unix time."""
     updated_at: float
+    """When it last changed, in Unix time."""
 
 
 class Search(NamedTuple):
     """Which threads to find in a `Catalog`. A field that is None leaves none out."""
 
     shelf: str | None
+    """The group of threads to search."""
     kinds: Collection[str] | None = None
+    """A thread must be of one of these kinds."""
     labels: Collection[str] = ()
     """A thread must have all of these."""
     status: str | None = None
+    """A thread must have this status."""
     thread_ids: Collection[str] | None = None
+    """A thread must have one of these ids."""
     order: Literal["thread_id", "status", "created_at", "updated_at"] = "created_at"
+    """The field to sort by."""
     descending: bool = True
+    """Whether the greatest comes first."""
 
 
 class Catalog(ABC):
-    """A saver's index. The server searches a saver that has none by reading every thread."""
+    """A saver's index of threads. Without one, a server searches by reading every thread.
+
+    A thread enters it with a `ListedRecord`, and leaves it when the thread is deleted.
+    """
 
     @abstractmethod
     async def find(self, search: Search, limit: int, offset: int = 0) -> list[str]:
@@ -66,7 +81,7 @@ class Catalog(ABC):
 
 
 class MemoryCatalog(Catalog):
-    """A `Catalog` for one process."""
+    """A `Catalog` for one process. Its saver calls `put` and `remove` to keep it up to date."""
 
     def __init__(self) -> None:
         self._lock = Lock()
@@ -81,6 +96,7 @@ class MemoryCatalog(Catalog):
             self._replace(self._listings.get(listing.thread_id), listing)
 
     def remove(self, thread_id: str) -> None:
+        """Take a thread out, if it is listed."""
         with self._lock:
             self._replace(self._listings.get(thread_id), None)
 

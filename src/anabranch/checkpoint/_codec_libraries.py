@@ -32,11 +32,19 @@ def register_type[T](
     *,
     name: str | None = None,
 ) -> None:
-    """Let checkpoints hold instances of `cls`, in every graph of this process.
+    """Let checkpoints hold instances of a class, in every graph of this process.
 
-    `to_stored` turns one into any value that can be stored, and `from_stored` turns that back.
-    Register it before a thread that holds one is read. It is stored under `name`, by default the
-    class's module and name, so give the old name after you move or rename the class.
+    Register it before any thread that holds one is read.
+
+    Args:
+        cls: The class.
+        to_stored: Turns an instance into any value that can be stored.
+        from_stored: Turns that value back into an instance.
+        name: The name that it is stored under, by default `module:QualifiedName`. Give the old name
+            after you move or rename the class.
+
+    Raises:
+        ValueError: `cls` is `str`, `int`, `float`, `bool`, `list` or `dict`.
     """
     if not (isinstance(cls, type) and callable(to_stored) and callable(from_stored)):
         raise TypeError("register_type() takes a class, and two functions: there, and back.")

@@ -12,9 +12,13 @@ from anabranch.checkpoint._saver import Record, Saver, keeps_items
 
 
 async def check_saver(saver: Saver) -> None:
-    """Raise `AssertionError` at the first promise of `Saver` that `saver` breaks.
+    """Test that a saver of your own keeps the contract of `Saver`.
 
-    It works on threads of its own, and deletes them.
+    It needs no test framework. It works on threads of its own, and deletes them. Run it on both
+    asyncio and trio.
+
+    Raises:
+        AssertionError: At the first rule that `saver` breaks. A note on the error names the rule.
     """
     for check in _CHECKS:
         thread = f"check-{uuid4().hex}"

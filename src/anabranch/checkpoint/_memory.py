@@ -39,7 +39,10 @@ class _Branch:
 
 
 class InMemorySaver(Saver):
-    """Keeps threads in memory, in the same form as the other stores keep them."""
+    """Keeps threads until the process ends, for tests and notebooks.
+
+    It stores the same records as the other savers, so it refuses the same values.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

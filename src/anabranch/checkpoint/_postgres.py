@@ -43,10 +43,21 @@ _BYTES_PER_STATEMENT = 2**23
 
 
 class PostgresSaver(SqlSaver):
-    """Keeps threads in the database at `url`. It connects, and makes its tables, on first use.
+    """Keeps threads in PostgreSQL, which any number of machines can share.
 
-    A run's claim on its thread outlasts a frozen process by at most `lease` seconds. A read or
-    a write waits up to `timeout` seconds for a server that has gone away.
+    It needs the extra `anabranch[postgres]`. It connects, and makes its tables, on first use. Use
+    it in a `with` or `async with` block, or call `close()`. Its errors name the host, port and
+    database, and never the password.
+
+    Args:
+        url: A URL or a `key=value` string, as libpq reads them. In a URL, percent-encode any `@`,
+            `/`, `?`, `%` or space inside a part.
+        lease: The most seconds for which a frozen or dead process keeps its claim on a thread.
+        timeout: The seconds that a read or a write waits for a server that has gone away.
+
+    Raises:
+        ValueError: `url` is malformed, or `lease` or `timeout` is out of range. The message repeats
+            no part of `url`.
     """
 
     def __init__(self, url: str, *, lease: float = 30.0, timeout: float = 10.0) -> None:
@@ -62,7 +73,7 @@ class PostgresSaver(SqlSaver):
 
     @property
     def url(self) -> str:
-        """As it was given, with any password."""
+        """The `url` as it was given, with any password."""
         return self._url()
 
 

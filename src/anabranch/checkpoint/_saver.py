@@ -23,24 +23,31 @@ class Record(NamedTuple):
     A saver that defines `read_items` also gets paths that start with `"#"`.
     """
     body: str
+    """The record's text. A saver stores it as it is."""
     base: bool = False
     """Whether it stands alone, so that earlier records at its path are only history."""
 
 
 class ListedRecord(Record):
-    """The whole of a thread. A saver with a catalog lists it, and drops the earlier records."""
+    """A record that is the whole of its thread, and that enters the thread in the catalog.
+
+    A saver with a catalog stores the `listing` in the same transaction, and drops the thread's
+    earlier records. Any other saver treats it as a plain `Record`.
+    """
 
     listing: Listing
+    """What the catalog is to know of the thread."""
 
     @classmethod
     def of(cls, body: str, listing: Listing) -> ListedRecord:
+        """Make a base record at the path `""`, with this listing."""
         record = cls("", body, base=True)
         record.listing = listing
         return record
 
 
 class Claim(Protocol):
-    """The right to write to one thread."""
+    """The right to write to one thread, as `Saver.claim` gives it."""
 
     async def append(self, record: Record, *, prune: bool = False) -> None:
         """Store `record` durably. Cancellation does not interrupt this.
@@ -52,11 +59,16 @@ class Claim(Protocol):
 
 
 class Saver(ABC):
-    """A store of threads, for any number of graphs, event loops and threads at once."""
+    """The base class of a checkpointer. It keeps a log of `Record`s for each thread.
+
+    One saver serves any number of graphs, event loops and Python threads at once. To write your
+    own, define `claim`, `read`, `alist_threads` and `adelete_thread`, and test it with
+    `check_saver`. The other `read_` methods have defaults that call `read`.
+    """
 
     @property
     def catalog(self) -> Catalog | None:
-        """Its index of the threads that have a `ListedRecord`, if it keeps one."""
+        """The index by which a server finds threads, or None if it keeps none."""
         return None
 
     @abstractmethod
@@ -71,9 +83,9 @@ class Saver(ABC):
         """
 
     async def read_latest(self, thread_id: str, steps: int) -> list[Record]:
-        """As `read`, but of the records at path `""`, only the last `steps` are needed.
+        """Like `read`, but of the records at path `""`, only the last `steps` are needed.
 
-        Define it so that a turn does not read what its process has read before.
+        Define it so that a turn reads one record, and not the whole state again.
         """
         return await self.read(thread_id)
 
@@ -103,7 +115,12 @@ class Saver(ABC):
 
     @abstractmethod
     async def alist_threads(self, *, after: str | None = None, limit: int = 100) -> list[str]:
-        """The ids of the first `limit` threads that have records and sort after `after`."""
+        """List the ids of the threads that have records, in sorted order.
+
+        Args:
+            after: Give only ids that sort after this. For the next page, pass the last id.
+            limit: The most ids to give.
+        """
 
     @abstractmethod
     async def adelete_thread(self, thread_id: str) -> None:

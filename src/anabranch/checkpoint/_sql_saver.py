@@ -113,6 +113,7 @@ class SqlSaver(Saver):
             worker.close()
 
     async def aclose(self) -> None:
+        """`close`, for async code."""
         with anyio.CancelScope(shield=True):
             await anyio.to_thread.run_sync(self.close)
 

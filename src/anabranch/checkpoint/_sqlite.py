@@ -49,10 +49,19 @@ _IDENTITY = (
 
 
 class SqliteSaver(SqlSaver):
-    """Keeps threads in the file at `path`, which is opened, or made, on first use.
+    """Keeps threads in one SQLite file, which any number of processes on a machine can share.
 
-    A run's claim on its thread outlasts a frozen process by at most `lease` seconds. A read or
-    a write waits up to `timeout` seconds for a locked file.
+    Use it in a `with` or `async with` block, or call `close()`. Dropping the saver, or leaving the
+    program, closes the file too.
+
+    Args:
+        path: The file, which is opened or made on first use. Its folder must exist, on a local
+            disk: SQLite's write-ahead log does not work over a network.
+        lease: The most seconds for which a frozen process keeps its claim on a thread.
+        timeout: The seconds that a read or a write waits for a locked file.
+
+    Raises:
+        ValueError: `path` is empty or `":memory:"`, or `lease` or `timeout` is out of range.
     """
 
     def __init__(
@@ -61,6 +70,7 @@ class SqliteSaver(SqlSaver):
         if os.fspath(path) in ("", ":memory:"):
             raise ValueError("SqliteSaver needs a file. To keep nothing, use InMemorySaver().")
         self.path = os.path.abspath(path)
+        """The file's absolute path."""
         super().__init__(lease, timeout, writers=[_SqliteFile(self.path)])
 
 

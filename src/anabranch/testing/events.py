@@ -16,19 +16,27 @@ _KEEP_ALL = Limits(max_backlog=sys.maxsize, keep=sys.maxsize, keep_bytes=sys.max
 
 @dataclass(frozen=True)
 class Transformed:
-    """All that a run gave. `result[key]` is a projection's items, as a list."""
+    """What `transform` returns. `result[key]` is short for `result.projections[key]`."""
 
     projections: dict[str, Any]
+    """The items of each projection as a list, by name. The built-in ones are there too."""
     events: list[ProtocolEvent]
-    """The raw log."""
+    """Every event that the run let through, in order."""
     output: Any
+    """The last `values` event's state."""
 
     def __getitem__(self, key: str) -> Any:
         return self.projections[key]
 
 
 def event(method: str, data: Any, namespace: Sequence[str] = ()) -> ProtocolEvent:
-    """An event, as a transformer sees it."""
+    """Make an event to give to `transform`, such as `event("custom", {"done": 3})`.
+
+    Args:
+        method: The kind of event, such as `custom` or `values`.
+        data: Its payload.
+        namespace: The path of the subgraph that it comes from. By default, the outermost graph.
+    """
     if isinstance(namespace, str):
         raise TypeError(f"A namespace is a list of segments: write [{namespace!r}].")
     return {
@@ -39,7 +47,7 @@ def event(method: str, data: Any, namespace: Sequence[str] = ()) -> ProtocolEven
 
 
 async def atransform(transformer: Factory, events: Iterable[ProtocolEvent]) -> Transformed:
-    """Run to the end, with scheduled work joined. A failure of the run is raised."""
+    """`transform`, for an async test."""
     async with project(_parts(events), [transformer], _KEEP_ALL) as run:
         log = [logged async for logged in run]
         projections = {
@@ -50,7 +58,15 @@ async def atransform(transformer: Factory, events: Iterable[ProtocolEvent]) -> T
 
 
 def transform(transformer: Factory, events: Iterable[ProtocolEvent]) -> Transformed:
-    """`atransform`, for a sync test. The transformer need not support sync runs."""
+    """Run a transformer over a list of events, with no graph, and return all that came out.
+
+    It waits for the work that the transformer schedules, and raises any failure of the run. The
+    transformer need not support sync runs.
+
+    Args:
+        transformer: A transformer class or factory.
+        events: Events from `event()`, or those of a real run.
+    """
     return anyio.run(atransform, transformer, events)
 
 

@@ -14,24 +14,37 @@ from anabranch import Message, Reply, add_messages, stream_message
 
 @dataclass(frozen=True)
 class ScriptedReply:
-    """One reply. A string streams word by word, and a list of strings piece by piece."""
+    """One reply of a `ScriptedModel`."""
 
     text: str | Sequence[str] = ""
+    """A string, which streams word by word, or a list of the exact pieces."""
     _: KW_ONLY
     reasoning: str | Sequence[str] = ""
+    """The model's thinking, in the same form. It streams before the text."""
     tool_calls: Sequence[Mapping[str, Any]] = ()
-    """Each has a `name`, and may have an `id` and `args`: a dict, or JSON text."""
+    """Dicts with a `name`, and perhaps an `id` and `args`: a dict, or JSON text, valid or not."""
     blocks: Sequence[Mapping[str, Any]] = ()
     """Whole blocks of any kind, such as images, which come after the text."""
     name: str | None = None
+    """The message's `name`."""
     metadata: Mapping[str, Any] | None = None
+    """The message's `metadata`."""
     usage: Mapping[str, Any] | None = None
+    """Its token counts, such as `{"input_tokens": 3, "output_tokens": 5}`."""
     error: BaseException | None = None
-    """Raised once the rest has streamed, in place of the reply's finish."""
+    """An exception to raise once the rest has streamed, so that the reply fails."""
 
 
 class ScriptedModel:
-    """Gives one reply per call, in order. It is a node over a state with `messages`."""
+    """A stand-in for a model, which streams the next of its replies at each call.
+
+    Add it as a node of a graph whose state has `messages`, or await `ainvoke` in a node of your
+    own. Calls take replies in the order in which they arrive, so give each parallel agent its own
+    model.
+
+    Args:
+        *replies: Each is a reply's text, or a `ScriptedReply`.
+    """
 
     def __init__(self, *replies: str | ScriptedReply) -> None:
         for reply in replies:
@@ -46,7 +59,14 @@ class ScriptedModel:
         return {"messages": [await self.ainvoke(messages)]}
 
     async def ainvoke(self, messages: Any) -> Message:
-        """Stream the next reply from inside a node, and return it whole."""
+        """Stream the next reply from inside a node, and return it whole.
+
+        Args:
+            messages: The chat, in any form that `add_messages` takes. It is added to `requests`.
+
+        Raises:
+            AssertionError: The script has no reply left.
+        """
         self.requests.append(add_messages([], messages))
         if not self._script:
             raise AssertionError(f"The script has no reply for call {len(self.requests)}.")
