@@ -125,3 +125,17 @@ def test_a_copy_has_its_own_store():
     assert store.get(("notes",), "seen").value == {"log": [1]}
     with pytest.raises(TypeError, match="LangGraph's stores"):
         graph.with_store({})
+
+
+@pytest.mark.parametrize("engine", [ours, theirs])
+async def test_a_copy_replaces_no_thread_and_takes_the_ids_that_a_run_takes(engine):
+    graph, (first, second) = abc(engine), ({"configurable": {"thread_id": n}} for n in (1, 2))
+    await graph.ainvoke({"log": ["first"]}, first)
+    await graph.ainvoke({"log": ["second"]}, second)
+    with pytest.raises(ours.CheckpointError, match="has checkpoints already"):
+        await graph.acopy_thread(1, 2)
+    assert (await graph.aget_state(second)).values["log"][0] == "second"
+    await graph.adelete_thread(2)
+    await graph.acopy_thread(1, 2)
+    named_by_text = {"configurable": {"thread_id": "2"}}
+    assert (await graph.aget_state(named_by_text)).values["log"] == ["first", *"abc"]

@@ -112,6 +112,12 @@ def test_native_cancellation_waits_for_an_append_and_the_release(path, other):
         asyncio.run(main(saver))
 
 
+async def test_a_thread_is_deleted_by_the_number_that_named_it(saver):
+    await three_steps(saver).ainvoke({}, on(17))
+    await saver.adelete_thread(17)
+    assert await saver.alist_threads() == []
+
+
 async def test_deleting_a_thread_leaves_the_others(saver):
     graph = three_steps(saver)
     for thread in "abc":

@@ -93,7 +93,7 @@ class CompiledGraph[StateT, ContextT = Any, InputT = Any, NameT = Any](
         await self._stored().settle(merge_config(None, config))
 
     async def adelete_thread(self, thread_id: str) -> None:
-        await self._stored().delete(thread_id)
+        await self._stored().delete(str(thread_id))
 
     def with_checkpointer(self, checkpointer: Saver | None) -> Self:
         changed = type(self)(self._blueprint, self.name, self.stream_transformers, checkpointer)

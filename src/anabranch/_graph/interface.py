@@ -394,9 +394,16 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
         """
         if (saver := self.checkpointer) is None:
             raise CheckpointError(NO_THREADS)
-        async with saver.claim(new_id) as claim:
-            for record in await saver.read(thread_id, history=True):
+        async with saver.claim(str(new_id)) as claim:
+            await self._check_unused(new_id)
+            for record in await saver.read(str(thread_id), history=True):
                 await claim.append(record)
+
+    async def _check_unused(self, thread_id: str) -> None:
+        if (await self.aget_state({"configurable": {"thread_id": thread_id}})).created_at:
+            raise CheckpointError(
+                f"Thread {thread_id!r} has checkpoints already. Delete it, or copy to another id."
+            )
 
     async def adelete_thread(self, thread_id: str) -> None:
         """Delete all that is stored of a thread."""

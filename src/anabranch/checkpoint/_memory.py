@@ -102,6 +102,7 @@ class InMemorySaver(Saver):
             return nsmallest(limit, (key for key in self._threads if after is None or key > after))
 
     async def adelete_thread(self, thread_id: str) -> None:
+        thread_id = str(thread_id)  # as a run stores a number or a UUID
         async with self.claim(thread_id):
             with self._lock:
                 self._threads.pop(thread_id, None)

@@ -101,6 +101,7 @@ class SqlSaver(Saver):
         return await self._read(_sql.list_threads, after, limit)
 
     async def adelete_thread(self, thread_id: str) -> None:
+        thread_id = str(thread_id)  # as a run stores a number or a UUID
         async with self.claim(thread_id) as lease:
             if not await lease.write("durable", _replace, thread_id, None):
                 raise claim_lost(thread_id)

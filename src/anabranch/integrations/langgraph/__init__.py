@@ -193,12 +193,13 @@ class LangGraphBridge(ExternalGraph[Any]):
     async def acopy_thread(self, thread_id: str, new_id: str) -> None:
         if self.storage == "none":
             return await super().acopy_thread(thread_id, new_id)
-        await Threads(self.graph, None).copy(thread_id, new_id)
+        await self._check_unused(str(new_id))
+        await Threads(self.graph, None).copy(str(thread_id), str(new_id))
 
     async def adelete_thread(self, thread_id: str) -> None:
         if not isinstance(saver := self._graph.checkpointer, BaseCheckpointSaver):
             return await super().adelete_thread(thread_id)
-        await call(partial(saver.adelete_thread, thread_id))
+        await call(partial(saver.adelete_thread, str(thread_id)))
 
     def with_checkpointer(self, checkpointer: Any) -> Self:
         """Takes one of LangGraph's, or None. For our `InMemorySaver` it makes one of theirs."""
