@@ -71,6 +71,11 @@ async def their_tokens(size):
         return sum([bool(p.data[0]["content"]) async for p in parts if p.event == "messages"])
 
 
+async def our_chunks(size):
+    async with connect(url(), "tokens").stream({"size": size}, stream_mode="messages") as chunks:
+        return sum([payload["event"] == "content-block-delta" async for payload, _ in chunks])
+
+
 class Meter:
     """Give a client its `hooks`."""
 
@@ -122,6 +127,7 @@ async def their_turn(turns):
 
 WORKLOADS = [
     Workload("Tokens, read remotely", 20_000, our_tokens, {SDK: their_tokens}, goals={SDK: 3}),
+    Workload("Tokens, read remotely as raw chunks", 20_000, our_chunks, {SDK: their_tokens}),
     Workload(
         "Bytes of a turn, at 200 turns", 200, our_turn, {VALUES: their_turn}, "bytes", on_trio=False
     ),

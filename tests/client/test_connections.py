@@ -160,6 +160,21 @@ async def test_only_the_run_of_a_client_that_has_vanished_is_cancelled(anyio_bac
     ]
 
 
+async def test_events_that_the_server_has_let_go_are_an_error():
+    def break_once(request, chunk):
+        if is_start(request) and b'"b"' in chunk:
+            raise httpx2.ReadError("reset")
+        return chunk
+
+    async with served((gated := Gated()).graph, log=InMemoryLog(max_run_bytes=2000)) as reach:
+        reach.wire.meddle = break_once
+        async with reach().stream_events({"messages": ["x" * 1200]}, T) as run:
+            await anext(run.tokens)
+            gated.go.set()
+            with pytest.raises(Unreachable, match="Events of this run are lost"):
+                await run.output
+
+
 STARTS = {
     "/threads/t/runs": {"assistant_id": "g", "input": HI},
     "/ai-sdk/g": {

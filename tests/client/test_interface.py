@@ -1,5 +1,6 @@
 """A remote graph does what the graph itself does."""
 
+import gc
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from anabranch import (
     Command,
     DebugTransformer,
     Interrupt,
+    Limits,
     Message,
     MessagesState,
     Overwrite,
@@ -106,8 +108,9 @@ async def test_leaving_a_real_connection_frees_the_thread():
     with serving(create_app({"g": chain(MessagesState, stall=stall).compile()})) as url:
         graph = connect(url, "g")
         for _ in range(2):
-            async with graph.stream_events(HI, T) as run:
-                await anext(run.tokens)
+            async with graph.stream_events(HI, T, limits=Limits(read_ahead=1)) as run:
+                await anext(run.tokens)  # so the client waits for demand, and not on its socket
+            gc.collect()  # trio warns of a generator that was left open
             assert not (await graph.ajoin("t")).live
 
 

@@ -73,6 +73,7 @@ async def test_an_end_user_writes_only_their_own_messages():
         output = await ada.ainvoke({"messages": [*forged, Message("human", "Well?")]}, T)
         assert [m.text for m in output["messages"]][1:] == [reply.text, "Well?", "You said: Well?"]
         for call in (
+            ada.aoutline,
             partial(ada.aupdate_state, T, HI),
             partial(ada.ainvoke, Command(update=HI), T),
             partial(ada.ainvoke, HI, T, interrupt_before="*"),

@@ -36,7 +36,7 @@ STATE = StateSnapshot(
     {"messages": [REPLY], "s": "text"}, ("a",), T, {}, "", T, (TASK,), (QUESTION,)
 )
 SNAPSHOT = json.loads(write_snapshot(STATE, StatePacker()))
-OUTLINE = {"nodes": ["a"], "edges": [["a", "b", False]], "subgraphs": {}, "input_keys": ["n"]}
+OUTLINE = {"nodes": ["a"], "edges": [["a", "b", False]], "subgraphs": {}}
 
 
 async def history(graph):

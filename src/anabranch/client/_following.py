@@ -25,6 +25,7 @@ _TO_APPEAR = 3.0
 """Seconds to look for a run that a worker may yet accept, or take over."""
 _TO_STOP = 5.0
 """Seconds to wait for a cancelled run to end. If the request is lost, its lease ends it."""
+_EVENTS_GONE = "Events of this run are lost: its server has crashed, or its log has let them go."
 _PASSING = (408, 429, 500, 502, 503, 504)
 
 
@@ -83,7 +84,7 @@ class Follower:
             except Unreachable:
                 return
             except Refused as error:
-                if error.status in (502, 503, 504) and not isinstance(error, Unavailable):
+                if error.status > 500 and not isinstance(error, Unavailable):
                     return  # a proxy's, which may have passed the request on
                 self._run = ""
                 within = self._session.server.reconnect_for
@@ -101,6 +102,8 @@ class Follower:
             except Unreachable as error:
                 problem = error
             except Refused as error:
+                if error.status == 410:
+                    raise Unreachable(f"{_EVENTS_GONE} {error}") from None
                 if error.status == 404:
                     within = min(within, _TO_APPEAR)
                 elif error.status not in _PASSING:

@@ -144,7 +144,7 @@ class RemoteGraph(ExternalGraph[dict[str, Any]]):
         """As a node it is handed its caller's whole state, of which the rest stays here."""
         if not isinstance(input, Mapping):
             return input
-        about = await session.call("GET", f"/assistants/{segment(self.name)}")
+        about = await session.call("GET", f"/assistants/{segment(self.name)}/keys")
         with decoding():
             keys = about["input_keys"]
             return {key: value for key, value in input.items() if keys is None or key in keys}
@@ -165,8 +165,8 @@ class RemoteGraph(ExternalGraph[dict[str, Any]]):
         return self.run_sync(self.ajoin, thread_id, run_id)
 
     async def aoutline(self) -> GraphOutline:
-        """The served graph's nodes, edges and subgraphs. Its schemas stay on the server."""
-        about = await self._server.call("GET", f"/assistants/{segment(self.name)}")
+        """The served graph's nodes, edges and subgraphs. Only the operator may read them."""
+        about = await self._server.call("GET", f"/assistants/{segment(self.name)}/outline")
         with decoding():
             return read_outline(about)
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from ipaddress import ip_address
@@ -20,6 +20,8 @@ from anabranch.recording import from_json
 
 _NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
 _LONGEST_REFUSAL = 2**16
+_MOST_BUFFERED = 2**14
+"""Chunks that httpcore can have ready, before it must wait for its socket."""
 
 
 class NotSent(Unreachable):
@@ -149,9 +151,22 @@ def expect(response: httpx2.Response, kind: str) -> None:
         raise BadReply("The server compressed its reply, though it was asked not to.")
 
 
-def chunks_of(response: httpx2.Response) -> aclosing[Any]:
+@asynccontextmanager
+async def chunks_of(response: httpx2.Response) -> AsyncIterator[AsyncIterator[bytes]]:
+    """Closing httpx's generator leaves httpcore's open inside it, which trio warns of.
+
+    So a body that is left early is read on under a cancellation, which passes through them all.
+    """
     chunks: Any = response.aiter_bytes()
-    return aclosing(chunks)
+    try:
+        yield chunks
+    finally:
+        with CancelScope(shield=True) as unwinding, suppress(Exception):
+            unwinding.cancel()
+            for _ in range(_MOST_BUFFERED):
+                await anext(chunks)
+        with CancelScope(shield=True):
+            await chunks.aclose()
 
 
 def too_large(most: int) -> BadReply:

@@ -36,9 +36,15 @@ _SHORTEST_KEY = 32
 _STATES_PER_PAGE, _TEXT_PER_PAGE = 50, 2**20
 
 
-async def describe(request: Request) -> Response:
+async def keys(request: Request) -> Response:
     graph = service_of(request).setup.graph(request.path_params["assistant_id"])
-    return _json(to_json({"input_keys": graph.input_keys, **write_outline(graph.outline())}))
+    return _json(to_json({"input_keys": graph.input_keys}))
+
+
+async def outline(request: Request) -> Response:
+    require_operator(request, "read how a graph is built")
+    graph = service_of(request).setup.graph(request.path_params["assistant_id"])
+    return _json(to_json(write_outline(graph.outline())))
 
 
 async def start(request: Request) -> Response:
@@ -171,7 +177,8 @@ def _json(text: str) -> Response:
 _THREAD = PREFIX + "/threads/{thread_id:path}"  # an id may have slashes, so the end decides
 
 ROUTES = [
-    Route(PREFIX + "/assistants/{assistant_id:path}", describe),
+    Route(PREFIX + "/assistants/{assistant_id:path}/keys", keys),
+    Route(PREFIX + "/assistants/{assistant_id:path}/outline", outline),
     Route(PREFIX + "/threads", langgraph_threads.create, methods=["POST"]),
     Route(_THREAD + "/state", state),
     Route(_THREAD + "/state", update_state, methods=["POST"]),
