@@ -76,6 +76,7 @@ nav:
       - page.md
       - streams.md
       - clients.md
+      - remote.md
       - ag-ui-and-ai-sdk.md
       - deployment.md
   - LangGraph:

@@ -36,9 +36,11 @@ class Invocable(ABC):
     context: Any = None
     """What its runs get as `runtime.context`. As a subgraph, it gets its caller's by default."""
     control: RunControl | None = None
+    """The control that `with_control` gave it."""
     interrupt_before: frozenset[str] = frozenset()
+    """The nodes that `with_breakpoints` has it pause before."""
     interrupt_after: frozenset[str] = frozenset()
-    """The breakpoints that `with_breakpoints` gave it."""
+    """The nodes that `with_breakpoints` has it pause after."""
     _info: ScopeInfo
 
     def _as_node(self, input: Any) -> Awaitable[Any]:
