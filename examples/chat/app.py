@@ -1,13 +1,12 @@
 """A chat with tokens, tools and an approval, on the server's own page.
 
-    python examples/chat/app.py        # then open http://127.0.0.1:8000
+    anabranch serve examples/chat/app.py:agent        # then open http://127.0.0.1:8000
 
-Reload the page in mid-answer, or restart the program: the threads are kept in `anabranch.db`.
+Reload the page in mid-answer, or restart the server, and the chat carries on.
 It needs `anabranch[server,tools]`, and no API key: a script stands in for the model.
 """
 
 import anyio
-import uvicorn
 
 from anabranch import (
     START,
@@ -18,8 +17,6 @@ from anabranch import (
     stream_message,
     tools_condition,
 )
-from anabranch.checkpoint import SqliteSaver
-from anabranch.server import create_app
 
 
 def look_up(order: int):
@@ -59,7 +56,4 @@ def build_agent(before_word=lambda word: anyio.sleep(0.15)):
     return builder.add_conditional_edges("model", tools_condition).compile()
 
 
-if __name__ == "__main__":
-    with SqliteSaver("anabranch.db") as saver:
-        app = create_app({"agent": build_agent()}, checkpointer=saver, page=True)
-        uvicorn.run(app, timeout_graceful_shutdown=1)  # an open page would hold it up
+agent = build_agent()

@@ -51,7 +51,6 @@ export class Thread {
       }
       if (signal.aborted) return;
       this.connection = problem;
-      if (this.running) this.notice = LOST_IN_RUN;
       this.onChange();
       await new Promise((resolve) => setTimeout(resolve, pause));
     }
@@ -100,6 +99,7 @@ export class Thread {
     const [value] = values;
     if (name === "hello") {
       this.#heartbeat = value.heartbeat;
+      if (this.connection && this.running) this.notice = LOST_IN_RUN;
       this.#accepted = null;
       if (this.run?.status === "started") this.run.ended({ status: "unknown" });
     } else if (name === "thread") {
