@@ -1,6 +1,7 @@
 """What the models say on each page of the docs that calls a real SDK."""
 
 import json
+import os
 from contextlib import contextmanager
 
 from model_server import (
@@ -43,6 +44,7 @@ SCRIPTS = {
         says("You are welcome."),
     ],
     "5-growing.md": [calls("ask_courier", question="Where is A17?"), *TRACKS, says("In Oslo.")],
+    "6-serving.md": [*REFUNDS, says("Hello, Ada."), says("I do not know.")],
     "fallback.md": [begins("Hel", then=DROP), ("anthropic", anthropic_reply("Hello", " there."))],
     "long-histories.md": [says("Gladly."), says("A1 to A3 are in Oslo."), says("Gladly.")],
 }
@@ -59,10 +61,10 @@ def checked(api, events):
 
 @contextmanager
 def models_of(page):
-    """Gives the variables that point the SDKs at a mock. The page must use up its script."""
+    """Gives an environment that points the SDKs at a mock. The page must use up its script."""
     script, requests = SCRIPTS.get(page.name, []), []
     with model_server(*(checked(*turn) for turn in script), 400, requests=requests) as url:
-        yield {
+        yield os.environ | {
             "OPENAI_BASE_URL": url,
             "OPENAI_API_KEY": "unused",
             "ANTHROPIC_BASE_URL": url.removesuffix("/v1"),

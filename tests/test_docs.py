@@ -1,11 +1,11 @@
 """The docs' examples run, their links lead somewhere, and they name the whole public API."""
 
-import os
 import pkgutil
 import re
 import subprocess
 import sys
 import tomllib
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from pathlib import Path
 
@@ -38,14 +38,31 @@ def save_files(page, folder):
             (folder / name).write_text(code, encoding="utf-8")
 
 
+@contextmanager
+def servers_of(page, folder, env):
+    """Runs the guide's `serve` commands on free ports. Maps each address on the page to its own."""
+    commands = re.findall(r"(?m)^anabranch (serve .*)", text_of(page)) if page in GUIDE else []
+    with ExitStack() as stack:
+        servers = {}
+        for command in commands:
+            arguments, _, port = command.partition(" --port ")
+            argv = [sys.executable, "-m", "anabranch", *arguments.split(), "--port", "0"]
+            server = subprocess.Popen(argv, cwd=folder, env=env, stderr=subprocess.PIPE, text=True)
+            stack.enter_context(server)
+            stack.callback(server.terminate)
+            servers[f"http://127.0.0.1:{port or 8000}"] = server
+        yield {shown: server.stderr.readline().split()[-1] for shown, server in servers.items()}
+
+
 @pytest.mark.parametrize("page", list(filter(examples_of, PAGES)), ids=name_of)
 def test_examples_run(page, tmp_path):
     save_files(page, tmp_path)
-    script = tmp_path / "page.py"
-    script.write_text("\n".join(examples_of(page)), encoding="utf-8")
+    script, code = tmp_path / "page.py", "\n".join(examples_of(page))
     command = [sys.executable, "-W", "error", script]
-    with models_of(page) as variables:
-        env = os.environ | variables
+    with models_of(page) as env, servers_of(page, tmp_path, env) as addresses:
+        for shown, real in addresses.items():
+            code = code.replace(shown, real)
+        script.write_text(code, encoding="utf-8")
         done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
         assert (done.returncode, done.stderr) == (0, "")
 
