@@ -24,13 +24,26 @@ lazy from anabranch._sync.portal import run_sync
 
 
 class ExternalGraph[StateT](Graph[StateT]):
-    """Define `parts` or `produce`, and get a `Graph` that streams, is served and can be a node.
+    """The base class of a `Graph` that some other engine runs.
 
-    If your engine stores threads, also define `storage` and the async methods on threads.
+    Define `parts` or `produce`, and the graph can be streamed, served and added as a node. If your
+    engine stores threads, also define `storage` and the async methods on threads.
+
+    ```python
+    class Echo(ExternalGraph):
+        async def parts(self, input, config, modes):
+            yield {"type": "values", "ns": (), "data": input}
+    ```
+
+    Args:
+        name: The graph's name.
+        output_keys: The keys of the state that a run's output keeps. By default, all.
+        stream_transformers: Transformers that take part in every run.
+        started_at: The time of a run's first event, in milliseconds, if that is not now.
     """
 
     snapshot = staticmethod(snapshot)
-    """For a source that reads ahead: copy a state before its engine can edit it."""
+    """Copies a state and the containers directly in it, before your engine can edit them."""
 
     @staticmethod
     def run_sync[T](function: Callable[..., Awaitable[T]], *args: Any) -> T:
@@ -50,11 +63,23 @@ class ExternalGraph[StateT](Graph[StateT]):
         self._info = ScopeInfo((), name, None, output_keys, transformers, started_at)
 
     def parts(self, input: Any, config: Any, modes: Collection[str]) -> AsyncIterable[StreamPart]:
-        """One run, as v2 stream parts of at least these modes. It is closed when the run stops."""
+        """Define it to give one run's `StreamPart`s. It is closed when the run stops.
+
+        Args:
+            input: The run's input.
+            config: The run's config, which may be None.
+            modes: The types of part that are needed. It may give others too.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define parts() or produce().")
 
     async def produce(self, input: Any, config: Any, feeder: PartFeeder) -> None:
-        """One run, pushed: `feeder.feed(part)` each, and `await feeder.ready()` when it says so."""
+        """Define it in place of `parts`, if your engine pushes its events. It lasts for one run.
+
+        ```python
+        if feeder.feed(part):
+            await feeder.ready()
+        ```
+        """
         await feed_all(self.parts(input, config, feeder.modes), feeder)
 
     def current_place(self) -> Place | None:
@@ -68,7 +93,7 @@ class ExternalGraph[StateT](Graph[StateT]):
             await self.produce(input, config, feeder)
 
     def for_node(self, input: Mapping[str, Any], output: Any) -> Any:
-        """The output as the node that gave `input` gets it. Override it to undo a conversion."""
+        """Override it to change the `output` that a calling node gets, as to undo a conversion."""
         return output
 
     def _as_node(self, input: Any) -> Awaitable[Any]:

@@ -22,7 +22,21 @@ lazy from anabranch._transformers.flat import FlatTransformer
 
 
 class RunContext[AsyncT, SyncT]:
-    """Nothing runs before the first read, and nothing outlives the block."""
+    """A run that has not started. Enter it, once, with `async with` or `with`.
+
+    `stream_events`, `stream` and `project` return one. The graph starts at the first read. Leaving
+    the block stops whatever still runs, waits for it, and raises any failure that no reader saw.
+
+    ```python
+    async with graph.stream_events(input) as run:  # a Run
+        state = await run.output
+
+    with graph.stream_events(input) as run:  # a SyncRun
+        state = run.output
+    ```
+
+    For `stream`, and for flat events, entering gives a `Reader`.
+    """
 
     _mux: StreamMux
     _session: AbstractContextManager[Scope]
@@ -41,7 +55,7 @@ class RunContext[AsyncT, SyncT]:
     async def __aenter__(self) -> AsyncT:
         self._enter_once()
         self._mux = StreamMux(plan=self._plan)
-        view: AsyncT = self._view(await self._mux.start())
+        view: AsyncT = self._view(await self._mux._start())
         return view
 
     async def __aexit__(
@@ -135,7 +149,27 @@ def project(
     transformers: Sequence[TransformerFactory] | None = None,
     limits: Limits | None = None,
 ) -> RunContext[Run[Any], SyncRun[Any]]:
-    """A run over any async iterable of v2 stream parts. Leaving the block closes the source."""
+    """Make a run from any async iterable of stream parts.
+
+    The run's output is the last `values` part of the root. Parts of type `lifecycle` announce
+    subgraphs and say how they ended. Without them, a subgraph starts with its first part. It ends
+    with the parent's task whose id is in its namespace, or else with the source.
+
+    A bad part fails the run with a `SourceError`. That is a malformed `messages`, `tools`, `tasks`
+    or `lifecycle` payload, a message event before its `message-start`, or a namespace over 100
+    deep.
+
+    Args:
+        source: Gives `StreamPart`s. Leaving the block calls its `aclose()`, if it has one.
+        transformers: Classes or factories of transformers to add to the built-in ones.
+        limits: How far the source may get ahead of the readers, and how much is kept.
+
+    Returns:
+        The run, to enter with `async with` or `with`.
+
+    Raises:
+        TypeError: `source` is not an async iterable.
+    """
     if isinstance(source, RunContext):
         raise TypeError(
             "Enter the stream first: `async with ... as parts, project(parts) as run:`."

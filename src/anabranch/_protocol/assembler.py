@@ -58,16 +58,37 @@ class GrowingBlock:
 
 
 class MessageAssembler:
-    """Give it the deltas with `add` and the other events with `mark`, and ask for `message`."""
+    """Builds a `Message` from a reply's events, in time linear in its length.
+
+    ```python
+    if payload["event"] == "content-block-delta":
+        assembler.add(payload["index"], payload["delta"])
+    else:
+        assembler.mark(payload)
+    ```
+
+    Args:
+        message_id: The `id` of the reply's `message-start`.
+        role: Its `role`.
+    """
 
     def __init__(self, message_id: str, role: Role = "ai") -> None:
         self.message_id = message_id
         self.role = role
         self.blocks: dict[int, GrowingBlock] = {}
+        """The blocks so far, by index. The `fields` of each has its `type`, and a call's `id`."""
         self.finish: Mapping[str, Any] = {}
+        """The `message-finish` payload. Empty until it has come."""
 
     def add(self, index: int, delta: Mapping[str, Any]) -> str | None:
-        """Take one delta. Returns the field that it grew, if it appends."""
+        """Take a delta of the block at `index`.
+
+        Returns:
+            The field that it appended to, such as `"text"`, or None for a `block-delta`.
+
+        Raises:
+            SourceError: The delta's type is unknown.
+        """
         block = self.blocks.get(index) or self._block(index)
         field = DELTA_FIELDS.get(delta["type"])
         if field is not None:
@@ -95,7 +116,11 @@ class MessageAssembler:
         return self.blocks.setdefault(index, GrowingBlock({}))
 
     def message(self, objection: str | None = None) -> Message:
-        """The message so far, with its blocks in the order of their indexes."""
+        """The message so far, with its blocks in the order of their indexes.
+
+        Args:
+            objection: Why its tool calls must not run. They are then invalid, with this error.
+        """
         finish = self.finish
         return Message(
             self.role,

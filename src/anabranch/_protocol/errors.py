@@ -107,13 +107,19 @@ class InvalidResume(CheckpointError, InvalidUpdateError):
 
 
 class ErrorText(str):
-    """An error as events carry it: text on any wire, the exception itself in process."""
+    """An error as events carry it: a `str` that also holds the exception.
+
+    A source puts one in an event's error field. Readers in the same process then get the exception
+    itself, where plain text would give them a `SourceError`.
+    """
 
     __slots__ = ("exception",)
     exception: BaseException
+    """The exception that the text is of."""
 
     @classmethod
     def of(cls, exception: BaseException, text: str | None = None) -> Self:
+        """Make one whose text is `text`, or else the exception's, or else its class's name."""
         self = cls(text or str(exception) or type(exception).__name__)
         self.exception = exception
         return self

@@ -20,6 +20,7 @@ type Namespace = tuple[str, ...]
 StreamMode = Literal[
     "values", "updates", "messages", "tools", "custom", "tasks", "checkpoints", "debug"
 ]
+"""A kind of event that `graph.stream()` can be asked for. `ProtocolEvent` lists their data."""
 STREAM_MODES: tuple[StreamMode, ...] = get_args(StreamMode)
 DEFAULT_MODES: frozenset[str] = frozenset(STREAM_MODES) - {"checkpoints", "debug"}
 """Those that a transformer gets without asking for them."""
@@ -28,14 +29,18 @@ Status = Literal["started", "completed", "failed", "interrupted", "cancelled"]
 
 
 class StreamPart(TypedDict):
-    """One event as a source gives it: its method as `type`, and its namespace as `ns`."""
+    """One event as a source gives it to `project()`, and as `stream(version="v2")` yields it."""
 
     type: str
+    """The kind of event: a `method` of `ProtocolEvent`."""
     ns: Namespace
+    """The path of the graph that it comes from, which is `()` for the root."""
     data: Any
+    """The payload, as `ProtocolEvent` lists it."""
     interrupts: NotRequired[tuple[Any, ...]]
+    """On a `values` part: the questions that the graph has paused with."""
     timestamp: NotRequired[int]
-    """When it happened, if that is not now."""
+    """When it happened, in milliseconds since the epoch, if that is not now."""
     transformers: NotRequired[tuple[Any, ...]]
     """On the first part of a subgraph: the transformers that it was compiled with."""
 
@@ -49,13 +54,35 @@ class EventParams(TypedDict):
 
 
 class ProtocolEvent(TypedDict):
-    """The envelope in which transformers and the raw log get every event."""
+    """One event, as transformers and the raw log get it.
+
+    Its `method` tells what `event["params"]["data"]` is:
+
+    - `values`: the whole state, after the input and after each step that wrote to it.
+    - `updates`: `{node: update}` or `{node: None}`. At a pause, `{"__interrupt__": interrupts}`.
+    - `custom`: what a node gave to its stream writer.
+    - `messages`: a pair of a `MessagePayload` and a `MessageMetadata`.
+    - `tools`: a `ToolPayload`.
+    - `tasks`: a `TaskPayload`.
+    - `lifecycle`: a `LifecyclePayload`.
+    - `checkpoints`: `{config, parent_config, values, metadata, next, tasks}`, once a step is
+      stored, and on resume.
+    - `debug`: `{step, timestamp, type, payload}`. `type` is `task`, `task_result` or `checkpoint`.
+    - `custom:<name>`: an item of the `StreamChannel` with that name. Only the raw log has these.
+    """
 
     type: Literal["event"]
+    """Always `"event"`."""
     seq: NotRequired[int]
-    """Given when the event enters the raw log, after the transformers have seen it."""
+    """Its place in the run's order. It is set after the transformers have seen the event."""
     method: str
+    """The kind of event."""
     params: EventParams
+    """The event's `data`, its graph's `namespace` as a list, and its `timestamp`.
+
+    The timestamp is in milliseconds since the epoch. Clocks can step back, so order by `seq`. A
+    `values` event also has `interrupts`.
+    """
 
 
 class Cause(TypedDict):
@@ -66,24 +93,35 @@ class Cause(TypedDict):
 
 
 class LifecyclePayload(TypedDict):
-    """The start of a graph, or its final status."""
+    """The start or the end of a graph. An item of `run.lifecycle`."""
 
     event: Status
+    """`started`, or else how it ended."""
     namespace: list[str]
+    """The graph's path. Empty for the root."""
     graph_name: NotRequired[str]
+    """The name given to `compile`. Failing that, a subgraph has the name of its node."""
     agent_name: NotRequired[str]
+    """Its name, if it is one of `run.subagents`."""
     cause: NotRequired[Cause]
+    """`{"type": "toolCall", "tool_call_id": ...}`, if a tool call started it."""
     error: NotRequired[str]
+    """The text of the error, as filters have left it, if it failed."""
 
 
 class MessageMetadata(TypedDict, total=False):
-    """The same for all events of one reply. A source may add keys of its own."""
+    """Where a reply comes from. It is the same for all its events, and a source may add keys."""
 
     run_id: str
+    """Tells this reply's events from those of any other."""
     task_id: str
+    """The task that wrote it."""
     langgraph_node: str
+    """The name of that task's node."""
     langgraph_step: int
+    """The number of the graph's step."""
     hidden: bool
+    """True if readers get none of its content. Its usage still counts."""
     requested_at: float
     """The `time.time()` at which the model was asked, if that was before the reply began."""
     returned: bool
@@ -130,7 +168,22 @@ class MessageError(TypedDict):
 
 
 type MessagePayload = MessageStart | BlockEdge | BlockDelta | MessageFinish | MessageError
-"""One event of a reply. Test its `event`, and a type checker knows its other keys."""
+"""One event of a reply. Test its `event`, and a type checker knows its other keys.
+
+- `message-start` has `role` and `id`.
+- `content-block-start` has `index`, and `content`: the block as far as it is known. A call starts
+  as a `tool_call_chunk`. Several blocks may be open at once.
+- `content-block-delta` has `index` and `delta`. By its `type`, a delta appends (`text-delta` has
+  `text`, `reasoning-delta` has `reasoning`, `tool-call-delta` has `args`) or overwrites
+  (`block-delta` has `fields`).
+- `content-block-finish` has `index` and the whole `content`. A call is now a `tool_call` or an
+  `invalid_tool_call`.
+- `message-finish` may have `usage`, `finish_reason`, `normalized_finish_reason`, `name` and
+  `metadata`. A reply that streamed hidden and was then returned has `counted_usage` in place of
+  `usage`, as the run has counted it already.
+- `error` ends a reply that did not finish. It has `message`, may have `usage`, and its `code` is
+  `cancelled`, `interrupted` or the name of the exception's class.
+"""
 
 
 class _OfCall(TypedDict):
@@ -166,7 +219,17 @@ class ToolError(_OfCall):
 
 
 type ToolPayload = ToolStarted | ToolDelta | ToolFinished | ToolError
-"""One event of a tool call. Test its `event`, and a type checker knows its other keys."""
+"""One event of a tool call. Test its `event`, and a type checker knows its other keys.
+
+Each has `tool_call_id` and `tool_name`. A call whose id another open call has also has a `run_id`.
+
+- `tool-started` has `input` and `task_id`.
+- `tool-output-delta` has `delta`.
+- `tool-finished` has `output`.
+- `tool-error` has `message`. Its `code`, if any, is `cancelled`, `handled` if the error became the
+  call's result, or `rejected` if a person said no in LangChain's review. `from_exception` is False
+  if the tool returned the error and did not raise it.
+"""
 
 
 class TaskStarted(TypedDict):
@@ -185,7 +248,10 @@ class TaskEnded(TypedDict):
 
 
 type TaskPayload = TaskStarted | TaskEnded
-"""The start of a node's task, or its end, which has the key `result`."""
+"""The start or the end of a task, which is one run of a node.
+
+A start is `{id, name, input, triggers}`. An end is `{id, name, result, error, interrupts}`.
+"""
 
 
 def dict_maker(**fields: Any) -> Callable[[], Any]:
@@ -215,7 +281,7 @@ def envelope(method: str, namespace: Namespace, data: Any, when: int | None) -> 
 
 
 def convert_to_protocol_event(part: StreamPart) -> ProtocolEvent:
-    """Put a v2 stream part in the envelope, with the time now unless it has one of its own."""
+    """Make an event of a stream part, as for `StreamMux.push`. It is timed now, unless it says."""
     event = envelope(part["type"], part["ns"], part["data"], part.get("timestamp"))
     if "interrupts" in part:
         event["params"]["interrupts"] = part["interrupts"]

@@ -16,16 +16,10 @@ given only `messages`, it follows messages, all directly under the root.
 
 Sources do not always say that something has ended, but whatever renders a run needs exactly one
 end for each start. The tracker supplies the missing ones, just before the event that implies them:
+its docstring lists the cases. A task that is open when its graph completes has completed too, as a
+cached one gives no result.
 
-    when                          this ends               as
-    an id starts again            its earlier holder      failed
-    a task pauses                 its tool calls          interrupted
-    a graph pauses                all that is open in it  interrupted
-    a graph fails or is stopped   all that is open in it  cancelled
-    a graph completes             its tasks               completed (a cached one gives no result)
-                                  all else                failed
-
-Any other end of a task leaves its children open, as a node can leave a model call running.
+Only a task's pause ends any of its children, as a node can leave a model call running.
 
 The tracker forgets a span at its end and keeps no content, so its memory follows what is open.
 It trusts its events: a run has checked them on their way in.
@@ -58,17 +52,23 @@ class Span:
     """A graph, task, message or tool call, as a `Tracker` knows it. Only trackers make these."""
 
     kind: Kind
+    """`graph`, `task`, `message` or `tool`."""
     id: str | None
     """The id of the task, message or call. A graph has none: see `namespace`."""
     name: str
     """The name of the graph, node or tool. A message has its node's."""
     namespace: Namespace
+    """The path of the graph that it runs in, or a graph's own path."""
     parent: Span | None = field(default=None, repr=False)
+    """The task or call that it belongs to, or its graph if that is not known."""
     graph: Span | None = field(default=None, repr=False)
     """The graph that it runs in. Only the root has no graph and no parent."""
     started_at: int = 0
+    """The timestamp of its first event, in milliseconds since the epoch."""
     ended_at: int | None = None
+    """The timestamp of its end, or None while it is open."""
     status: Status = "started"
+    """`started`, and at the end `completed`, `failed`, `interrupted` or `cancelled`."""
     error: Any = None
     """Why it did not complete, as its source gave it. `str()` makes it text."""
     metadata: Mapping[str, Any] = field(default=frozendict(), repr=False)
@@ -76,22 +76,36 @@ class Span:
     children: dict[Span, None] = field(default_factory=dict, repr=False)
     """The open spans directly below it, oldest first."""
     attached: Any = field(default=None, repr=False)
-    """Yours to set: whatever you render this span with."""
+    """Yours to set, such as to the row that shows it. Its parent's is `span.parent.attached`."""
 
     _key: Hashable = field(default=None, repr=False)
     _paused_below: bool = field(default=False, repr=False)
 
 
 class Tracker:
-    """Turns a run's events into the starts, progress and ends of its `Span`s. It does no I/O.
+    """Tells from a run's events when each graph, task, message and tool call starts and ends.
 
-    Make one for each reader of a run, and `feed` it the events in order. To follow a subgraph's
-    log, give that subgraph's path as `namespace`. With `infer_tasks`, a log that has no `tasks`
-    events gets tasks all the same, from the first sign of each node until its update.
+    Make one for each reader, and `feed` it the events in order. You can feed it only some methods:
+    without `tasks` events, a message's parent is its graph. It does no I/O, holds no content, and
+    forgets a `Span` when it ends.
+
+    Every span ends once. The tracker ends those that the source leaves open:
+
+    - When an id starts again, its earlier holder has `failed`.
+    - When a task pauses, its tool calls are `interrupted`.
+    - When a graph pauses, all that is open in it is `interrupted`.
+    - When a graph fails or is cancelled, all that is open in it is `cancelled`.
+    - When a graph completes, its tasks have `completed`, and all else has `failed`.
+
+    Args:
+        namespace: The path of the graph whose log it follows.
+        infer_tasks: Make up for a log that has no `tasks` events. A task then lasts from the first
+            reply or subgraph of a node until that node's update.
     """
 
     def __init__(self, namespace: Sequence[str] = (), *, infer_tasks: bool = False) -> None:
         self.root = Span("graph", None, "graph", tuple(namespace))
+        """The span of the graph that it follows."""
         self._inferring = infer_tasks
         self._now = 0
         self._graphs: dict[Namespace, Span] = {}

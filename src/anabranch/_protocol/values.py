@@ -50,7 +50,10 @@ def take_apart(value: Any) -> Parts:
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """What an object stores in its `__dict__` and slots. A class, module or function has none."""
+    """What an object stores in its `__dict__` and slots. No property is read.
+
+    A class, module or function gives `{}`.
+    """
     if isinstance(value, CODE):
         return {}
     if isinstance(value, Sealable):
@@ -97,13 +100,17 @@ def rebuild(value: Any, parts: Parts) -> Any:
 
 
 class Walker:
-    """One pass over a value that gives a changed copy. Override `visit` to say what changes.
+    """Makes a changed copy of a value of any type, and leaves the original alone.
+
+    Override `scalar` to change text and numbers, and `visit` for other values. Return each
+    replacement through `edit`, and call `walk` on the value.
 
     What no edit touched is shared with the original, and what occurs twice at one depth is visited
     once. Make a new walker for each value, as it remembers what it has met.
     """
 
     max_depth = _MAX_DEPTH
+    """How deep it goes before it calls `cut`."""
 
     def __init__(self) -> None:
         self.edits = 0
@@ -112,7 +119,7 @@ class Walker:
         self._done: dict[tuple[int, int], tuple[Any, Any, bool]] = {}
 
     def walk(self, value: Any) -> Any:
-        """What stands for this value in the copy. Call it for each part, from `visit`."""
+        """Give the changed copy of a value. A `visit` of your own calls this for each part."""
         if type(value) in _SCALARS:
             return self.scalar(value)
         identity, depth = id(value), len(self._path)
@@ -180,6 +187,7 @@ class Scale:
 
     def __init__(self) -> None:
         self.total = 0
+        """The bytes of all that is on the scale."""
         self._entries: dict[int, _Entry] = {}
 
     def add(self, value: Any) -> int:
@@ -254,5 +262,8 @@ def _contents(value: Any, private: bool) -> tuple[int, Iterable[Any], Iterable[A
 
 
 def weigh(value: Any) -> int:
-    """About how many bytes a value holds, at every depth. For several values, use a `Scale`."""
+    """About how many bytes a value holds, at every depth. For several values, use a `Scale`.
+
+    Under a private attribute it follows only text, bytes and containers.
+    """
     return _SMALL + len(value) if type(value) is str else Scale().add(value)

@@ -11,21 +11,26 @@ from anyio.lowlevel import current_token
 
 
 class Signal:
-    """An event, and the loop that it belongs to.
+    """Lets a thread wake a task, on asyncio or trio.
 
-    A task makes one, hands it to a thread, and awaits `signal.event.wait()`. The thread gives it
-    to `send`.
+    The task makes one, hands it to the thread, and awaits `signal.event.wait()`. The thread gives
+    it to `send`.
+
+    Args:
+        event: The event to set. By default, a new one.
     """
 
     __slots__ = ("event", "loop")
 
     def __init__(self, event: anyio.Event | None = None) -> None:
         self.event = event or anyio.Event()
+        """What the task waits for."""
         self.loop: Any = current_token().native_token
+        """The event loop on which the signal was made."""
 
 
 def send(signals: Iterable[Signal]) -> None:
-    """Set them from any thread, with one hop to each loop. Unlike `from_thread`, it never waits."""
+    """Set these signals' events, from any thread. It never waits, and skips a closed loop."""
     by_loop: dict[Any, list[anyio.Event]] = defaultdict(list)
     for signal in signals:
         by_loop[signal.loop].append(signal.event)

@@ -58,7 +58,14 @@ this_thread = _PerThread()
 
 
 class Projection[T](ObjectReceiveStream[T]):
-    """One typed stream of a run. It has one reader; `tee` gives more."""
+    """One stream of a run, such as `run.tokens`. Read it with `async for`, or `for` if sync.
+
+    A projection is opened once: by iterating it, by `aiter()` or `iter()`, or by any method here.
+    Only naming it does not open it. For several readers, use `tee`.
+
+    Until it is opened it keeps its items, within the run's `Limits`. Opening it after it has let
+    them go raises `OpenedTooLate`, and opening it twice raises `RuntimeError`.
+    """
 
     _replay = False
     _own_reader: Reader[Any] | None = None
@@ -96,26 +103,33 @@ class Projection[T](ObjectReceiveStream[T]):
         return self.__aiter__()
 
     def tee(self, n: int = 2) -> tuple[Reader[T], ...]:
-        """Open `n` independent readers. Each gets every item, then the end or the error."""
+        """Open `n` independent readers. Each gets every item, then the end or the error.
+
+        ```python
+        for_screen, for_log = run.tokens.tee(2)
+        ```
+        """
         if not isinstance(n, int) or n < 1:
             raise ValueError(f"tee() takes a number of readers, 1 or more, not {n!r}.")
         return self._bound_flow().on_loop(self._open, n)
 
     atee = tee
+    """LangGraph's name for `tee`."""
 
     def batches(self) -> Reader[list[T]]:
-        """Open the reader, to take lists of all that is ready."""
+        """Open it as a reader of lists, each with all the items that are ready."""
         return self.__aiter__().batches()
 
     async def receive(self) -> T:
+        """Take the next item, as `Reader.receive` does."""
         return await self._reader().receive()
 
     def receive_nowait(self) -> T:
-        """Open the reader if it is not open, and take an item as `Reader.receive_nowait` does."""
+        """Take an item if one is ready, as `Reader.receive_nowait` does."""
         return self._reader().receive_nowait()
 
     def statistics(self) -> MemoryObjectStreamStatistics:
-        """Open the reader if it is not open, and give `Reader.statistics`."""
+        """What `Reader.statistics` gives."""
         return self._reader().statistics()
 
     def _reader(self) -> Reader[T]:
@@ -124,7 +138,7 @@ class Projection[T](ObjectReceiveStream[T]):
         return self._own_reader
 
     async def aclose(self) -> None:
-        """Give up reading, and release all that is held for readers."""
+        """Give up reading. It drops what it holds, and keeps nothing more."""
         if not self._opened and not self._lapsed and self._own_reader is None:
             self._own_reader = self.__aiter__()
         if self._own_reader is not None:
@@ -197,10 +211,16 @@ class Projection[T](ObjectReceiveStream[T]):
 
 
 class StreamChannel[T](Projection[T]):
-    """A projection that a transformer pushes to. The mux ends it along with its scope.
+    """A projection that a transformer pushes items to.
 
-    With a `name`, each push also enters the raw log as `custom:<name>`. What it keeps for a late
-    reader is weighed against `Limits.keep_bytes`; `size_of` replaces that with a quick estimate.
+    A channel belongs to the transformer that made it, in any hook or scheduled task, and ends when
+    that transformer's graph does. So you can push handles that hold channels of their own.
+
+    Args:
+        name: With a name, each push also enters the raw log, under the transformer's namespace. Its
+            method is `custom:<name>`, or the bare name if the transformer sets `_native`.
+        size_of: Estimates an item's bytes, for `Limits.keep_bytes`. By default each item that is
+            kept for a late reader is weighed at every depth.
     """
 
     _owed: int
@@ -231,7 +251,11 @@ class StreamChannel[T](Projection[T]):
         return listening and not self._concluded
 
     def push(self, item: T) -> None:
-        """Add an item. This never waits: flow control acts on the source."""
+        """Add an item. This never waits: it is the graph that slows down for readers.
+
+        Raises:
+            RuntimeError: The channel has ended.
+        """
         if self._keeping:
             self._kept.append(item)
             if not self._replay and (flow := self._flow) is not None:
@@ -252,9 +276,11 @@ class StreamChannel[T](Projection[T]):
             self._to_log(item)
 
     def count(self, value: Any = None, *, size: int = 0) -> None:
-        """Count `value`, and `size` more bytes, as held by the items kept for a late reader.
+        """Tell `Limits.keep_bytes` that an item has grown since it was pushed, as a handle does.
 
-        Call it when a handle has grown since it was pushed.
+        Args:
+            value: What it now holds too. This is weighed.
+            size: More bytes, by your own estimate.
         """
         if self._keeping and self._flow is not None:
             self._owe(self._flow, size, value)
@@ -328,7 +354,10 @@ class StreamChannel[T](Projection[T]):
 
 
 class ReplayChannel[T](StreamChannel[T]):
-    """A channel that keeps every item, so that any number of readers can start from the first."""
+    """A channel that keeps every item, so that any number of readers can start from the first.
+
+    `Limits` do not apply to it, so use it for something that ends, such as one reply.
+    """
 
     _replay = True
 

@@ -6,18 +6,29 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """How far a run may get ahead of its readers, and how much it keeps for late ones."""
+    """How far a run may get ahead of its readers, and how much it keeps for late ones.
+
+    Pass it as `limits=` to `stream_events`, `stream` or `project`.
+
+    Raises:
+        ValueError: A field is not a number, or is too small.
+    """
 
     read_ahead: int = 1024
-    """Events that producers may emit before they wait for a reader again."""
+    """Events that nodes may emit before they wait for a reader to ask for more."""
     max_backlog: int = 100_000
     """Items that a reader may fall behind before the source waits for it."""
     stall_timeout: float = 5.0
-    """Seconds that such a reader may take nothing before it is cut off."""
+    """Seconds that such a reader may take nothing before it is cut off with `ReaderLagged`."""
     keep: int = 10_000
-    """Items that an unopened projection keeps for a late reader."""
+    """Items that an unopened projection keeps. Past that, opening it raises `OpenedTooLate`."""
     keep_bytes: int = 32 * 1024 * 1024
-    """About how many bytes all the unopened projections of a run may keep together."""
+    """About how many bytes all the unopened projections of a run may keep together.
+
+    Past that, the largest let their items go first. Values are weighed at every depth, and an
+    object that several share counts once. A handle counts with what it holds: a reply's events, a
+    call's input and output, or a subgraph's output.
+    """
     run_ahead: bool = False
     """Whether the graph, once first read, goes on while no reader is waiting.
 

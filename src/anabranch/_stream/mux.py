@@ -54,15 +54,20 @@ class Plan(NamedTuple):
 class StreamMux:
     """Passes events through transformers, and owns their tasks. Every run has one.
 
-    Enter one yourself to push events by hand. It has only the transformers that you give it:
+    Enter one yourself to push events by hand. Iterate it for the raw log. Leaving the block before
+    `aclose()` or `afail()` aborts it, as it does a run.
 
-        async with StreamMux([ValuesTransformer]) as mux:
-            await mux.apush(convert_to_protocol_event({"type": "values", "ns": (), "data": 1}))
-            await mux.aclose()
-            assert [value async for value in mux.extensions["values"]] == [1]
+    ```python
+    async with StreamMux([ValuesTransformer]) as mux:
+        await mux.apush(convert_to_protocol_event({"type": "values", "ns": (), "data": 1}))
+        await mux.aclose()
+        assert [value async for value in mux.extensions["values"]] == [1]
+    ```
 
-    Iterate it for the raw log. Leaving the block before `aclose()` aborts it, as it does a run.
-    A graph's run gives a `plan` in place of the other arguments.
+    Args:
+        transformers: Classes or factories. It has only these, so name any built-in that you need.
+        limits: How far pushes may get ahead of readers, and how much is kept.
+        plan: Internal. A graph's run gives it in place of the other arguments.
     """
 
     def __init__(
@@ -83,7 +88,7 @@ class StreamMux:
 
     # The two halves of the user's block, in the user's task
 
-    async def start(self, blocking: Blocking | None = None) -> Scope:
+    async def _start(self, blocking: Blocking | None = None) -> Scope:
         if self._root is not None:
             raise RuntimeError("A StreamMux is entered once.")
         plan = self._plan
@@ -99,14 +104,14 @@ class StreamMux:
             try:
                 root.register_all()
             except BaseException as error:
-                await self.leave(error)
+                await self._leave(error)
                 raise
             flow.group.create_task(self._drive(root), name="anabranch source")
         finally:
             current_owner.reset(token)
         return root
 
-    async def leave(self, raised: BaseException | None = None) -> None:
+    async def _leave(self, raised: BaseException | None = None) -> None:
         """Stop what still runs, and join it. `raised` is the block's own exception."""
         control, group = self._control, self._flow.group
         control.abort()
@@ -123,8 +128,8 @@ class StreamMux:
             if control.unseen(raised) is None and not outranked:
                 raise
 
-    def raise_unseen(self, raised: BaseException | None) -> None:
-        """After `leave()`, raise a failure that no reader saw."""
+    def _raise_unseen(self, raised: BaseException | None) -> None:
+        """After `_leave()`, raise a failure that no reader saw."""
         control = self._control
         if control.failure is None and raised is None and self._pause is not None:
             raise self._pause
@@ -168,7 +173,7 @@ class StreamMux:
     # Pushing by hand
 
     async def __aenter__(self) -> Self:
-        root = await self.start()
+        root = await self._start()
         self._closing = Event()
         self._error: BaseException | None = None
         self._began: StreamChannel[None] = StreamChannel()
@@ -186,8 +191,8 @@ class StreamMux:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        await self.leave(error)
-        self.raise_unseen(error)
+        await self._leave(error)
+        self._raise_unseen(error)
 
     async def _take_pushes(self, feeder: PartFeeder) -> None:
         self._feeder = feeder
@@ -213,7 +218,12 @@ class StreamMux:
         return aiter(self._entered().raw_log)
 
     def push(self, event: ProtocolEvent) -> None:
-        """Check an event as `project()` checks a part, and pass it on. This never waits."""
+        """Check an event as `project()` checks a part, and pass it on. This never waits.
+
+        Raises:
+            SourceError: The event is malformed.
+            RuntimeError: The mux has not been entered, or has been closed.
+        """
         if (reason := self._entered().stop_reason) is not None:
             self._flow.errors_seen.append(reason)
             raise reason
@@ -222,7 +232,7 @@ class StreamMux:
         self._feeder.feed({**as_part(event), "timestamp": event["params"]["timestamp"]})
 
     async def apush(self, event: ProtocolEvent) -> None:
-        """`push`, then wait for a reader if the mux is `Limits.read_ahead` events ahead."""
+        """`push`, then wait for a reader in another task once it is `read_ahead` events ahead."""
         self.push(event)
         await (self._flow.ready() if self._flow.credit <= 0 else self._flow.checkpoint())
 

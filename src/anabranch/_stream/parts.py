@@ -48,13 +48,15 @@ class _Graph:
 
 
 class PartFeeder:
-    """Checks parts and passes each to the sink of its graph."""
+    """Takes the parts of one run from `ExternalGraph.produce`, and checks them."""
 
     def __init__(self, sink: Sink) -> None:
         self.modes = sink.modes
+        """The types of part that the run needs. Others may be fed too."""
         self.watched = True
         """False if only the root's output and pauses are used, as under `ainvoke`."""
         self.ready = sink.ready
+        """Await `ready()` to wait for readers: before each step, and when `feed` returns True."""
         self._root = _Graph(sink, (), None)
         self._open: dict[Namespace, _Graph] = {(): self._root}
         self._tracker = Tracker()
@@ -64,11 +66,18 @@ class PartFeeder:
 
     @property
     def stopping(self) -> bool:
-        """`ready` no longer waits then, and the producer is about to be cancelled."""
+        """Whether the run has been stopped, so that `ready` waits no more. Cancellation follows."""
         return self._root.sink.stop_reason is not None
 
     def feed(self, part: Any) -> bool:
-        """True asks the caller to wait for demand."""
+        """Pass on one `StreamPart`. Call it on the run's event loop.
+
+        Returns:
+            True if you should await `ready()` before the next.
+
+        Raises:
+            SourceError: The part is malformed, or comes after the run's end.
+        """
         try:
             method, namespace, data = part["type"], part["ns"], part["data"]
             if type(namespace) is not tuple:
@@ -122,15 +131,15 @@ class PartFeeder:
         if isinstance(sink := self._root.sink, Scope):
             sink.tree.source_time = timestamp
 
-    def finish(self) -> Outcome:
+    def _finish(self) -> Outcome:
         """The parts have run out."""
         if self._root.announced and self._reported is None:
             raise SourceError("The source ended before the run that it announced did.")
         outcome = self._reported or self._root.success()
-        self.stop(outcome.error)
+        self._stop(outcome.error)
         return outcome
 
-    def stop(self, reason: BaseException | None) -> None:
+    def _stop(self, reason: BaseException | None) -> None:
         """End the subgraphs that are still open."""
         self._end_children(self._root, reason)
 
@@ -226,12 +235,12 @@ async def run_producer(produce: Callable[[PartFeeder], Awaitable[None]], sink: S
     feeder = PartFeeder(sink)
     try:
         await produce(feeder)
-        return feeder.finish()
+        return feeder._finish()
     except get_cancelled_exc_class():
-        feeder.stop(sink.stop_reason or RunAborted("The run was cancelled."))
+        feeder._stop(sink.stop_reason or RunAborted("The run was cancelled."))
         raise
     except BaseException as error:
-        feeder.stop(error)
+        feeder._stop(error)
         raise
 
 

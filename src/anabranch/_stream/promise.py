@@ -7,10 +7,17 @@ from anabranch._stream.channel import StreamChannel
 
 
 class Promise[T]:
-    """Waits for `channel` to end, then gives `result()` or raises the channel's error.
+    """A result that is known once something ends, such as `run.output`.
 
-    It can be awaited any number of times, and waiting counts as demand. A `quiet` one
-    gives its result after an error too.
+    Await it, or call it and await that, any number of times. Waiting for it drives the run, as
+    reading does. Testing it with `if` raises `TypeError`, as that is a forgotten `await`.
+
+    A transformer can make one for a result of its own.
+
+    Args:
+        channel: The channel whose end it waits for. If that fails, the promise raises its error.
+        result: Called after the end, to give the result.
+        quiet: Give the result after a failure too.
     """
 
     __slots__ = ("_channel", "_quiet", "_result")

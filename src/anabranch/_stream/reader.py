@@ -14,9 +14,13 @@ from anabranch._stream.flow import Blocking
 
 
 class Reader[T](ObjectReceiveStream[T]):
-    """Every item of one projection, then its end or its error.
+    """An open projection: it gives every item, and then ends or raises the run's error.
 
-    Cancelling a read loses nothing. Closing the reader releases its backlog.
+    Read it with `async for`, or with `for` in a sync run, where it belongs to one thread at a time.
+    It is also an anyio `ObjectReceiveStream`, and a context manager that closes it.
+
+    Cancelling a read loses nothing. A reader that falls far behind and stops reading is cut off
+    with `ReaderLagged`: see `Limits`.
     """
 
     def __init__(self, cursor: Cursor, blocking: Callable[[], Blocking]) -> None:
@@ -33,6 +37,12 @@ class Reader[T](ObjectReceiveStream[T]):
         return cursor.batch[index]  # type: ignore[no-any-return]
 
     async def receive(self) -> T:
+        """Wait for the next item.
+
+        Raises:
+            anyio.EndOfStream: There are no more. If the run failed, it raises that error instead.
+            anyio.ClosedResourceError: This reader was closed.
+        """
         try:
             return await self.__anext__()
         except StopAsyncIteration:
@@ -41,9 +51,10 @@ class Reader[T](ObjectReceiveStream[T]):
             raise not_the_end(error) from error
 
     def receive_nowait(self) -> T:
-        """The next item if it is ready, and else `anyio.WouldBlock`, which also counts as demand.
+        """Take the next item if it is ready. At the end it raises as `receive` does.
 
-        At the end it raises `anyio.EndOfStream`, or the error that ended the run.
+        Raises:
+            anyio.WouldBlock: No item is ready. Having asked lets the run take its next step.
         """
         flow = self._cursor.buffer.flow
         item: T = flow.on_loop(self._take_nowait)
@@ -70,10 +81,11 @@ class Reader[T](ObjectReceiveStream[T]):
         return _BatchReader(self)
 
     def close(self) -> None:
-        """Give up reading, and release the backlog."""
+        """Give up reading, and drop the items that have not been read. The run goes on."""
         self._cursor.buffer.flow.on_loop(self._cursor.close)
 
     async def aclose(self) -> None:
+        """The same as `close`."""
         self.close()
 
     def __enter__(self) -> Self:

@@ -33,7 +33,10 @@ class UsagePromise(Promise[Usage]):
 
 
 class BaseRun[StateT, NameT = Any]:
-    """The part of a run's interface that needs no transformer."""
+    """The part of `Run` that needs no transformer: results, status, the raw log and `abort`.
+
+    Derive from it to give `Emitter.subgraph` a handle class of your own.
+    """
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
@@ -45,31 +48,41 @@ class BaseRun[StateT, NameT = Any]:
 
     @property
     def output(self) -> Promise[StateT]:
-        """The final state. Raises the run's error, or `RunAborted` after an early exit."""
+        """The final state, or the state at a pause.
+
+        Awaiting it raises the run's error, or `RunAborted` if the run was stopped early.
+        """
         return Promise(self._scope.ended, self._scope.output)
 
     @property
     def output_keys(self) -> tuple[str, ...] | None:
-        """The keys of the state that `output` keeps. None if the source does not say: then all."""
+        """The keys of the state that `output` keeps, or None if it keeps whatever there is."""
         keys = self._scope.info.output_keys
         return None if keys is None else tuple(keys)
 
     @property
     def interrupted(self) -> Promise[bool]:
+        """Whether the run ended by pausing."""
         return Promise(self._scope.ended, lambda: self.status == "interrupted")
 
     @property
     def interrupts(self) -> Promise[list[Any]]:
+        """The `Interrupt`s that the run paused with: its questions. Empty if it asked none."""
         return Promise(self._scope.ended, lambda: list(self._scope.interrupts.values()))
 
     @property
     def usage(self) -> UsagePromise:
-        """The tokens of every model call here and below, hidden ones included."""
+        """The total `Usage` of every model call here and below, hidden ones included.
+
+        Await it for the final total. `usage.so_far` totals the replies that have ended. It never
+        waits, and works after a stop or a failure. A reply that was cut short counts with what its
+        provider had reported.
+        """
         return UsagePromise(self._scope)
 
     @property
     def status(self) -> Status:
-        """`started`, until the end."""
+        """`started`, and at the end `completed`, `failed`, `interrupted` or `cancelled`."""
         return self._scope.status
 
     @property
@@ -79,6 +92,7 @@ class BaseRun[StateT, NameT = Any]:
 
     @property
     def path(self) -> Namespace:
+        """The namespace: `()` for the root, and one more `node:task_id` for each level down."""
         return self._scope.namespace
 
     @property
@@ -93,21 +107,40 @@ class BaseRun[StateT, NameT = Any]:
 
     @property
     def cause(self) -> Cause | None:
-        """The tool call that started this subgraph, if one did."""
+        """`{"type": "toolCall", "tool_call_id": ...}`, if a tool call started this subgraph."""
         return self._scope.info.cause
 
     def __aiter__(self) -> Reader[ProtocolEvent]:
+        """Open the raw log: every event of this graph and of those below it."""
         return aiter(self._scope.raw_log)
 
     def map[T](self, function: Callable[[ProtocolEvent], T]) -> Reader[T]:
-        """Open the raw log as a reader of `function(event)`, which is called as each is emitted."""
+        """Open the raw log as a reader of `function(event)`.
+
+        Use it to copy or encode each event before a node can change the payload.
+
+        Args:
+            function: Called on the event loop as each event is emitted. It must not block or emit.
+                If it raises, only this reader gets the exception, and the run goes on.
+        """
         flow = self._scope.flow
         return flow.on_loop(mapped, flow, self._scope.raw_log, function)
 
     def interleave(self, *names: NameT | Projection[Any]) -> Reader[tuple[str, Any]]:
-        """Open several projections as one reader of `(name, item)`, in arrival order.
+        """Open several projections as one reader of `(name, item)`, in the order of arrival.
 
-        Give each by its name, or as itself, as in `run.messages`, which a type checker can check.
+        ```python
+        async for name, item in run.interleave("tokens", "updates"):
+            print(name, item)
+        ```
+
+        Args:
+            *names: Each is a projection's name, or the projection itself, such as `run.tokens`.
+
+        Raises:
+            ValueError: One is unknown, or is a `ReplayChannel`.
+            RuntimeError: One is already open.
+            OpenedTooLate: One has let its items go.
         """
         projections = self._scope.extensions.items()
         channels = {key: value for key, value in projections if isinstance(value, StreamChannel)}
@@ -124,10 +157,16 @@ class BaseRun[StateT, NameT = Any]:
         return flow.on_loop(interleave, flow, chosen)
 
     def abort(self, *, discard: bool = False) -> Promise[None]:
-        """Stop the whole run now. Awaiting the result is optional, and waits until it has.
+        """Stop the whole run now, even when called on a subgraph.
 
-        Readers get the items that wait for them, then `RunAborted`. With `discard`, they get
-        it at their next read, even if the run had completed.
+        Readers get the items that are waiting for them, and then `RunAborted`.
+
+        Args:
+            discard: Drop the waiting items, so that every reader raises at its next read. That
+                holds even if the run had completed.
+
+        Returns:
+            A promise that you may await, to wait until the run has stopped.
         """
         scope = self._scope
         scope.flow.on_loop(scope.control.abort, discard)

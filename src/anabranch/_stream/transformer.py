@@ -13,20 +13,23 @@ type OnError = Literal["log", "raise"]
 
 
 class Emitter(Protocol):
-    """A transformer's line back to the mux, given to `on_register`."""
+    """What a transformer uses to add events to its run. `on_register` is given one.
+
+    It works until the transformer's `finalize` or `fail` has returned.
+    """
 
     @property
     def status(self) -> Status:
-        """`started`, and from the transformer's ending hook on, how its scope has ended."""
+        """`started`, and from `finalize` or `fail` on, how the transformer's graph ended."""
 
     def emit(self, method: str, data: Any) -> None:
-        """Inject a new event in this scope. Only later transformers see it."""
+        """Add a new event in the transformer's namespace. Only later transformers see it."""
 
     def push(self, event: ProtocolEvent) -> None:
-        """Inject a whole event, such as one that was held back."""
+        """Add a whole event, such as one that was held back. A `lifecycle` event is ignored."""
 
     def adopt[ChannelT: StreamChannel[Any]](self, channel: ChannelT) -> ChannelT:
-        """Tie a channel to this scope. One made inside a hook is tied already."""
+        """Have a channel end with this graph, and return it. One made in a hook does already."""
 
     def schedule[T](self, coro: Coroutine[Any, Any, T], on_error: OnError) -> TaskHandle[T | None]:
         """What `StreamTransformer.schedule` calls."""
@@ -34,10 +37,15 @@ class Emitter(Protocol):
     def cut_short(
         self, channel: StreamChannel[Any], error: BaseException, task_id: str | None = None
     ) -> None:
-        """End a channel of something that failed in a task, such as a reply.
+        """End the channel of something that failed while the run may go on, such as a reply.
 
-        Its promises raise `error` now. Its iterators end once the graph is seen to go on, and
-        raise the run's error if the run ends first.
+        Its promises raise `error` now. Its iterators end once the graph is seen to go on, and raise
+        the run's error if the run ends first.
+
+        Args:
+            channel: The channel to end.
+            error: What went wrong.
+            task_id: The task that it failed in, if that is known.
         """
 
     def subgraph[T](
@@ -46,28 +54,51 @@ class Emitter(Protocol):
         handle: Callable[[Any], T],
         kept_by: StreamChannel[Any] | None = None,
     ) -> T:
-        """A run handle of the class `handle` on an open subgraph.
+        """Make a handle on a subgraph that has started and not yet ended.
 
-        If you push it, pass the channel as `kept_by`, which then counts the subgraph's output.
+        Args:
+            namespace: The subgraph's path.
+            handle: The handle's class: `Run`, or one of your own that derives from `BaseRun`.
+            kept_by: The channel that you will push the handle to. It then counts the subgraph's
+                output against `Limits.keep_bytes`.
         """
 
 
 class StreamTransformer(ABC):
-    """Built once per scope (the run, and each subgraph) by `factory(scope)`."""
+    """The base class of a transformer, which sees a run's events and builds projections from them.
+
+    Define `init`, and `process` or `aprocess`. Pass the class, not an instance, to
+    `stream_events(transformers=)` or `compile(stream_transformers=)`: the run and each of its
+    subgraphs get an instance of their own.
+
+    Each instance gets exactly one ending, `finalize` or `fail`, and then its channels end. An
+    exception in any hook fails the run. Hooks run on the event loop, so they must not block.
+
+    Set `_native = True` on the class to offer its projections as `run.<key>` too.
+
+    Args:
+        scope: The namespace of this instance's graph, which is `()` for the root. An `__init__` of
+            your own takes it first.
+    """
 
     required_stream_modes: ClassVar[tuple[str, ...]] = ()
-    """Modes that the source must produce, beyond those that the built-ins ask for."""
+    """Modes that it needs. Only `checkpoints` and `debug` are not produced unless asked for."""
     before_builtins: ClassVar[bool] = False
-    """Run upstream of every projection. Each event then goes to its own scope's instance."""
+    """Makes it a filter, which runs before every projection and can change or drop events.
+
+    A filter sees each event once, in the instance of the graph that the event comes from.
+    """
     supports_sync: ClassVar[bool] = False
+    """Lets a sync run read its channels. Its hooks still run on the event loop."""
     requires_async: ClassVar[bool] = False
+    """Makes a sync run refuse it, unless `supports_sync` is set."""
     _native: ClassVar[bool] = False
     """Also offer the projections as `run.<key>`."""
 
     routed_methods: Collection[str] | None = None
-    """See only events of these methods."""
+    """If set, `process` gets only events of these methods. Others then cost it nothing."""
     routed_depth: int | None = None
-    """See only events from this many levels down: 0 is the transformer's own scope."""
+    """If set, `process` gets only events from up to this many levels down. 0 is its own graph."""
 
     _anabranch_emitter: Emitter | None = None
 
@@ -76,10 +107,13 @@ class StreamTransformer(ABC):
 
     @abstractmethod
     def init(self) -> dict[str, Any]:
-        """Return the projections, which become `run.extensions[key]`."""
+        """Make the projections, and return them by key. Each becomes `run.extensions[key]`.
+
+        A key that another transformer has taken is a `ValueError`.
+        """
 
     def on_register(self, emitter: Emitter) -> None:  # noqa: B027
-        """Keep `emitter`, to inject events."""
+        """Called once, after `init`. Keep `emitter` if you will add events."""
 
     def prepare_context(self) -> None:  # noqa: B027
         """Set context variables for the graph's nodes, such as those of a logger or a tracer.
@@ -88,22 +122,27 @@ class StreamTransformer(ABC):
         """
 
     def process(self, event: ProtocolEvent) -> bool:
-        """See an event. False keeps it out of the raw log; an exception fails the run."""
+        """See an event of this instance's graph, or of one below it.
+
+        Returns:
+            False to keep the event out of this graph's raw log. A filter's False drops it
+            everywhere.
+        """
         raise NotImplementedError(f"{type(self).__name__} must override process() or aprocess().")
 
     async def aprocess(self, event: ProtocolEvent) -> bool:
-        """Like `process`. Every later event waits meanwhile: prefer `schedule`."""
+        """`process`, for when it must await. All later events wait, so prefer `schedule`."""
         return self.process(event)
 
     def finalize(self) -> None:  # noqa: B027
-        """The scope completed or was interrupted, and scheduled work has been joined."""
+        """Called when the graph has completed or paused, and scheduled tasks have finished."""
 
     async def afinalize(self) -> None:
         """Like `finalize`, when it must await."""
         self.finalize()
 
     def fail(self, err: BaseException) -> None:  # noqa: B027
-        """The scope failed or was cancelled, and scheduled work has been cancelled."""
+        """Called when the graph has failed or was stopped, and scheduled tasks are cancelled."""
 
     async def afail(self, err: BaseException) -> None:
         """Like `fail`, when it must await. It is shielded from cancellation, so it must return."""
@@ -112,7 +151,21 @@ class StreamTransformer(ABC):
     def schedule[T](
         self, coro: Coroutine[Any, Any, T], on_error: OnError = "log"
     ) -> TaskHandle[T | None]:
-        """Run `coro` in the mux's task group. Its exception is logged, or fails the run."""
+        """Start a task that belongs to the run. Events keep flowing while it runs.
+
+        The graph's end waits for the task. If the graph fails or is stopped, the task is cancelled.
+
+        Args:
+            coro: The coroutine to run.
+            on_error: What its exception does. `"log"` logs it to the `anabranch` logger, and
+                `"raise"` fails the run at once.
+
+        Returns:
+            anyio's handle on the task.
+
+        Raises:
+            RuntimeError: It was called before `init`, or after the transformer's ending.
+        """
         if self._anabranch_emitter is None:
             coro.close()
             raise RuntimeError(
@@ -123,7 +176,10 @@ class StreamTransformer(ABC):
 
 
 type TransformerFactory = Callable[[Namespace], StreamTransformer]
-"""Builds the transformer of one scope from that scope's namespace. A class is one."""
+"""Builds a transformer from the namespace of its graph. A transformer's class is one.
+
+To pass arguments of your own, use a function: `lambda scope: Counter(scope, limit=3)`.
+"""
 
 
 def async_hooks(transformer: StreamTransformer) -> list[str]:

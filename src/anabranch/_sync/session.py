@@ -26,12 +26,12 @@ def sync_session(plan: Plan) -> Iterator[Scope]:
     mux = StreamMux(plan=plan)
 
     async def host() -> None:
-        root = await mux.start(loop)
+        root = await mux._start(loop)
         try:
             started.set_result(root)
             await sleep_forever()
         finally:
-            await mux.leave()
+            await mux._leave()
 
     try:
         with loop.background(host) as hosting:
@@ -42,6 +42,6 @@ def sync_session(plan: Plan) -> Iterator[Scope]:
             yield started.result()
     except BaseException as error:
         if started.done():
-            mux.raise_unseen(error)
+            mux._raise_unseen(error)
         raise
-    mux.raise_unseen(None)
+    mux._raise_unseen(None)

@@ -59,9 +59,12 @@ class FlatTransformer(NativeTransformer):
 
 
 class Flattener:
-    """Turns one run's raw log into the flat events of `stream_events(version="v2")`, with no I/O.
+    """Turns one run's raw log into `FlatEvent`s, for an encoder of your own. It does no I/O.
 
-    `new_id` gives each `run_id`, and the last event shows only `output_keys` of the state.
+    Args:
+        version: `"v2"` or `"v1"`.
+        output_keys: The keys of the state that the last event shows. Pass `run.output_keys`.
+        new_id: Gives each `run_id`.
     """
 
     def __init__(
@@ -79,7 +82,7 @@ class Flattener:
         self._made: list[FlatEvent] = []
 
     def feed(self, event: ProtocolEvent) -> list[FlatEvent]:
-        """The flat events that follow from the run's next event."""
+        """Take the run's next event, and give the flat events that follow from it."""
         self._made = []
         method, params = event["method"], event["params"]
         for phase, span, payload in self._tracker.feed(event):

@@ -21,7 +21,11 @@ _GROWTH = 64
 
 
 class MessageView[T]:
-    """Items that follow from a reply's events. Read it with `async for`, or `for` in a sync run."""
+    """An iterator of a reply's `citations`, `files` or `partials()`.
+
+    It starts from the reply's beginning, however late you ask for it. Read it with `async for`, or
+    with `for` in a sync run.
+    """
 
     def __init__(self, events: Reader[Any], read: Callable[[Any], Iterable[T]]) -> None:
         self._events = events

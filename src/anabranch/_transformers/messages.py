@@ -21,12 +21,16 @@ _HANDLE_BYTES, _EVENT_BYTES = 3000, 400
 
 
 class Token(NamedTuple):
-    """One piece of a reply's text, and where it comes from."""
+    """One piece of a reply's text, and where it comes from. An item of `run.tokens`."""
 
     text: str
+    """The piece."""
     message_id: str
+    """The id of the reply that it belongs to."""
     node: str | None
+    """The node that the reply comes from, if the source says."""
     namespace: list[str]
+    """The path of the graph that it comes from. Empty for the root."""
 
 
 class Deltas[DeltaT, WholeT](ReplayChannel[DeltaT]):
@@ -54,7 +58,11 @@ class TextDeltas(Deltas[str, str]):
 
 
 class ToolCallChunk(dict[str, Any]):
-    """The next piece of a call's JSON, as `args`, with the call's `index`, `id` and `name`."""
+    """One piece of a tool call that a model is writing, from `message.tool_calls`.
+
+    It is a dict. `args` is the next piece of the call's JSON, and `index`, `id` and `name` tell
+    which call that is.
+    """
 
     __slots__ = ("_count", "_pieces")
     _count: int
@@ -62,39 +70,64 @@ class ToolCallChunk(dict[str, Any]):
 
     @property
     def partial_args(self) -> dict[str, Any]:
-        """The arguments up to this piece, parsed when asked for. Empty if they are no object."""
+        """The call's arguments up to this piece, or `{}` if they are not a JSON object.
+
+        Each use parses them from the start.
+        """
         args = read_partial("".join(self._pieces[: self._count]))
         return args if isinstance(args, dict) else {}
 
 
 class ChatModelStream:
-    """One model reply, readable while it streams and at any time after.
+    """One model reply, as an item of `run.messages`.
 
-    Iterate it for its events, from `message-start` on. Await it for the whole `Message`.
+    Every part of it can be read while it streams and afterwards, any number of times.
+
+    ```python
+    async for message in run.messages:
+        async for piece in message.text:
+            print(piece, end="")
+        print(await message.usage)
+    ```
+
+    If the reply fails and the graph goes on, as with a retry, its iterators just end. Check
+    `status` after the loop, or await a result, which raises.
     """
 
     def __init__(self, span: Span, start: MessageStart) -> None:
         self.message_id = cast("str", span.id)
+        """The id that the finished `Message` has."""
         self.node = span.name or None
+        """The node that the reply comes from, if the source says."""
         self.namespace = [*span.namespace]
+        """The path of the graph that it comes from. Empty for the root."""
         self.status: Status = "started"
+        """`started`, and at the end `completed`, `failed`, `interrupted` or `cancelled`."""
         self._assembler = MessageAssembler(self.message_id, cast("Role", start.get("role", "ai")))
         # The promises hold this and not the handle, so that no cycle keeps a reply alive.
         self._whole = whole = cache(self._assembler.message)
         self._events: ReplayChannel[MessagePayload] = ReplayChannel()
         self._events.push(start)
         self.text = TextDeltas(self._then(lambda: whole().text))
+        """The reply's text. Iterate it for the pieces, or await it for the whole.
+
+        `text.so_far` lists the pieces until now, without waiting, and even after a failure.
+        """
         self.reasoning = TextDeltas(self._then(lambda: whole().reasoning))
+        """The model's readable reasoning. It is read as `text` is."""
         self.tool_calls: Deltas[ToolCallChunk, list[ToolCall]] = Deltas(
             self._then(lambda: whole().tool_calls)
         )
+        """The calls that it asks for. Iterate for `ToolCallChunk`s, or await the `ToolCall`s."""
 
     @property
     def output(self) -> Promise[Message]:
+        """The finished `Message`. Awaiting it raises if the reply failed or was cancelled."""
         return self._then(self._whole)
 
     @property
     def usage(self) -> Promise[Usage | None]:
+        """The reply's token counts, or None if the model reported none."""
         return self._then(lambda: self._whole().usage)
 
     @property
@@ -108,20 +141,31 @@ class ChatModelStream:
         return MessageView(aiter(self._events), Files())
 
     def partials(self, *, tool: str | None = None) -> MessageView[Any]:
-        """The reply's JSON as it grows, as plain data and unchecked. The last has all that came.
+        """The reply's JSON each time it grows, as plain data that is not validated.
 
-        With `tool`, it reads the arguments of the first call that has this name or id.
+        Args:
+            tool: Read the arguments of the first call with this name or id, and not the text.
         """
         return MessageView(aiter(self._events), GrowingJson(tool))
 
     def parse[T](self, schema: type[T], *, tool: str | None = None) -> Promise[T]:
-        """Await it for what `Message.parse` gives, once the reply has ended."""
+        """The finished reply's JSON, validated, as `Message.parse` gives it.
+
+        Args:
+            schema: Any type that pydantic validates.
+            tool: Read the arguments of the first call with this name or id, and not the text.
+
+        Raises:
+            StructuredOutputError: On awaiting, if the reply was cut off or does not fit.
+        """
         return self._then(lambda: self._whole().parse(schema, tool=tool))
 
     def __aiter__(self) -> Reader[MessagePayload]:
+        """Read its events, from `message-start` on. Each is a `MessagePayload`."""
         return aiter(self._events)
 
     def __await__(self) -> Generator[Any, None, Message]:
+        """The same as awaiting `output`."""
         return self.output.__await__()
 
     def __repr__(self) -> str:

@@ -18,24 +18,59 @@ from anabranch._transformers.tool_calls import ToolCallStream, ToolCallTransform
 
 
 class Run[StateT, NameT = Any](BaseRun[StateT, NameT]):
-    """One run of a graph, or of a subgraph in it. Iterate it for the raw log."""
+    """One run of a graph, or of a subgraph, with a stream for each kind of thing that happens.
+
+    Each stream is a `Projection`. Read any of them, in any order. Most cover this graph alone: for
+    what happens inside a subgraph, read its own run, from `subgraphs`.
+
+    ```python
+    async with graph.stream_events(input) as run:
+        async for token in run.tokens:
+            print(token.text, end="")
+        state = await run.output
+    ```
+
+    Iterating the run itself reads the raw log: every `ProtocolEvent` of this graph and of those
+    below it.
+    """
 
     values: Projection[StateT]
+    """The whole state, after the input and after each step that wrote to it."""
     updates: Projection[dict[str, Any]]
+    """`{node: update}` for each node that finishes.
+
+    At a pause, the last item is `{"__interrupt__": interrupts}`.
+    """
     custom: Projection[Any]
+    """What this graph's nodes gave to their stream writer."""
     messages: Projection[ChatModelStream]
+    """A handle for each model reply of this graph, as the reply starts.
+
+    A finished AI message that a node returns appears here too, unless it was streamed. A node that
+    is retried gives a new handle for each attempt.
+    """
     tokens: Projection[Token]
+    """Each piece of every reply's text, in this graph and in its subgraphs."""
     tool_calls: Projection[ToolCallStream]
+    """A handle for each tool call of this graph, as the call starts."""
     subgraphs: Projection[Run[Any]]
+    """A run for each graph that this one starts directly."""
     subagents: Projection[Run[Any]]
-    """Those of `subgraphs` that have a `name` as agents."""
+    """Those of `subgraphs` that are agents, each with its `name`.
+
+    An agent is a named graph that a tool calls, or in a LangGraph graph, an agent with a name.
+    """
     lifecycle: Projection[LifecyclePayload]
+    """The start and the end of this graph and of every graph below it.
+
+    After an early exit it ends without an error, as its last item says `cancelled`.
+    """
     tasks: Projection[dict[str, Any]]
-    """Needs `TasksTransformer`."""
+    """The start and the result of each task. Needs `TasksTransformer`."""
     checkpoints: Projection[dict[str, Any]]
-    """Needs `CheckpointsTransformer`."""
+    """Each checkpoint, once it is stored. Needs `CheckpointsTransformer`."""
     debug: Projection[dict[str, Any]]
-    """Needs `DebugTransformer`."""
+    """Tasks and checkpoints, with their step and time. Needs `DebugTransformer`."""
 
 
 _SCOPE_BYTES = 6000

@@ -25,9 +25,13 @@ _BORDERS = {
 
 
 def smooth(by: Literal["word", "line"] = "word") -> TransformerFactory:
-    """A filter that makes each text delta one word or one line.
+    """A filter that makes each piece of a reply's text and reasoning one word, or one line.
 
-    In scripts without spaces, a word is one character.
+    It adds no delay, so pace the display where you read. A piece is cut at 1,000 characters.
+
+    Args:
+        by: `"word"`, which has the space after it, or `"line"`. In Chinese, Japanese, Thai, Lao,
+            Khmer, Burmese and Tibetan, a word is one character with its marks.
     """
     if by not in ("word", "line"):
         raise ValueError(f"Pass smooth(), smooth('word') or smooth('line'), not by={by!r}.")

@@ -12,14 +12,26 @@ from anabranch._transformers.spans import SpanTransformer
 
 
 class ToolCallStream:
-    """One tool call. Iterate it for the output deltas, and await it for the output."""
+    """One tool call, as an item of `run.tool_calls`.
+
+    ```python
+    async for call in run.tool_calls:
+        async for delta in call.output_deltas:
+            print(call.name, delta)
+    ```
+    """
 
     def __init__(self, started: ToolStarted) -> None:
         self.tool_call_id: str = started["tool_call_id"]
+        """The id that the model gave the call."""
         self.tool_name: str = started.get("tool_name", "")
+        """The name of the tool."""
         self.name = self.tool_name
+        """The same as `tool_name`."""
         self.input: Any = started.get("input")
+        """The call's arguments."""
         self.status: Status = "started"
+        """`started`, and at the end `completed`, `failed`, `interrupted` or `cancelled`."""
         self.error: str | None = None
         """The text of the error, once `status` is `failed`."""
         self._output: Any = None
@@ -27,16 +39,23 @@ class ToolCallStream:
         self._ended: StreamChannel[None] = StreamChannel()
         self._task_id = started.get("task_id")
         self.output_deltas: Projection[Any] = self._deltas
+        """What the tool yields, or gives to its tool writer, while it runs."""
 
     @property
     def output(self) -> Promise[Any]:
-        """The tool's message, or None if the call was interrupted. Raises what the tool raised."""
+        """The call's `tool` message, or None if the run paused with the call open.
+
+        If the call failed, awaiting this raises the tool's exception, or a `ToolError` for an error
+        result. If it was cancelled, it raises the reason.
+        """
         return Promise(self._ended, lambda: self._output)
 
     def __aiter__(self) -> Reader[Any]:
+        """The same as iterating `output_deltas`."""
         return aiter(self._deltas)
 
     def __await__(self) -> Generator[Any, None, Any]:
+        """The same as awaiting `output`."""
         return self.output.__await__()
 
     def __repr__(self) -> str:

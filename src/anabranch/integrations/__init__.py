@@ -9,7 +9,7 @@ __all__ = ["as_graph"]
 
 
 def as_graph(value: object) -> Graph[Any] | None:
-    """`value` if it is a `Graph`, a bridge if it is a compiled LangGraph graph, or else None."""
+    """Give a `Graph` as it is, a bridge for a compiled LangGraph graph, and else None."""
     pregel = sys.modules.get("langgraph.pregel")  # slow to import, and loaded if this is one
     if pregel is not None and isinstance(value, pregel.Pregel):
         from anabranch.integrations.langgraph import from_langgraph

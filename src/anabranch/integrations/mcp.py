@@ -21,9 +21,18 @@ _PORTABLE = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/
 async def load_tools(
     client: Client, *, prefix: str = "", timeout: float | None = None
 ) -> list[Tool]:
-    """A `Tool` for each that the server lists. They work while `client` is open, on its loop.
+    """Make a `Tool` of each tool that an MCP server lists.
 
-    `prefix` keeps the names of several servers apart, and `timeout` limits each call.
+    They work while `client` is open, and only on its event loop, so run the graph there with the
+    async API.
+
+    Args:
+        client: An open client of the `mcp` SDK.
+        prefix: Goes before each name, to keep the tools of several servers apart.
+        timeout: The seconds that each call may take.
+
+    Raises:
+        RuntimeError: The server's list of tools never ends.
     """
     return [
         Tool(

@@ -40,9 +40,14 @@ _encode = _encoder(None)
 
 
 def to_json(value: Any, message_form: MessageForm | None = None) -> str:
-    """Compact JSON on one line, safe as UTF-8 and in a terminal. No value makes it raise.
+    """Encode any value as compact JSON on one line. No value makes it raise.
 
-    `message_form` turns the dict of each message, at any depth, into the one that is written.
+    Control characters, line separators, direction overrides and lone surrogates are escaped, so the
+    text is safe as UTF-8 and in a terminal.
+
+    Args:
+        value: What to encode.
+        message_form: Turns the dict of each message, at any depth, into the one that is written.
     """
     if type(value) is str:  # each token that a server sends
         text = encode_basestring(value)

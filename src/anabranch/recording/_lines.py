@@ -13,7 +13,7 @@ from anabranch import SourceError
 
 
 class RecordingError(SourceError):
-    """The file is damaged or cut short, as opposed to a failure that it has recorded."""
+    """A recording is damaged or cut short. A failure that it recorded is a plain `SourceError`."""
 
 
 type File = str | PathLike[str] | IO[bytes]

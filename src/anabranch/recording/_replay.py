@@ -11,7 +11,11 @@ _FROM_THE_SOURCE = frozenset({*get_args(StreamMode), "lifecycle"})
 
 
 class Recording(ExternalGraph[Any]):
-    """One recorded run, to read once: as parts, or as a graph that ignores its input."""
+    """One recorded run, which can be read once. `read_recording` and `read_runs` make these.
+
+    Give it to `project()`. It is also a graph that ignores its input, so
+    `recording.stream_events(None)` and `recording.stream(None)` replay it too.
+    """
 
     def __init__(self, lines: Lines, *, alone: bool, named_channels: bool) -> None:
         self._lines = lines
@@ -53,6 +57,7 @@ class Recording(ExternalGraph[Any]):
         raise StopAsyncIteration
 
     async def aclose(self) -> None:
+        """Close the file, if `read_recording` opened it. Leaving the run's block does this."""
         if self._alone:
             self._lines.close()
 
@@ -78,16 +83,26 @@ class Recording(ExternalGraph[Any]):
 
 
 def read_recording(file: File, *, named_channels: bool = False) -> Recording:
-    """The one run in a path or binary file, as a source for `project()`.
+    """Open a file that holds one recorded run.
 
-    Transformers make the events of their named channels anew, so the recorded ones are left out.
-    `named_channels=True` keeps them, for a replay without those transformers.
+    Args:
+        file: A path, or a file that is open for reading bytes.
+        named_channels: Replay the events of transformers' named channels too. They are left out by
+            default, as those transformers make them anew.
+
+    Raises:
+        RecordingError: The file is empty, or does not start with a run. A later fault is raised by
+            the replay, when it gets there.
     """
     return Recording(_open(file), alone=True, named_channels=named_channels)
 
 
 def read_runs(file: File, *, named_channels: bool = False) -> Iterator[Recording]:
-    """Each run in a file. Replay one before you take the next, which skips what is left of it."""
+    """Give each run of a file that holds several, such as a pause and then its resume.
+
+    Replay one before you take the next, which skips what is left of it. The arguments and errors
+    are those of `read_recording`.
+    """
     lines = _open(file)
     try:
         while lines.fill():

@@ -10,7 +10,13 @@ from anabranch.recording._encoding import to_json
 
 
 def to_line(event: ProtocolEvent, output_keys: Collection[str] | None = None) -> str:
-    """One line of a recording, with its line end. Pass `run.output_keys`, for the first line."""
+    """Encode an event as one line of a recording, with its line end.
+
+    Args:
+        event: An event of the raw log.
+        output_keys: Pass `run.output_keys`. They go on the first line, so that a replay has the
+            same output.
+    """
     if event["method"] == "lifecycle" and output_keys is not None:
         params = event["params"]
         if not params["namespace"] and params["data"]["event"] == "started":
@@ -19,7 +25,19 @@ def to_line(event: ProtocolEvent, output_keys: Collection[str] | None = None) ->
 
 
 async def arecord(run: Run[Any], file: IO[bytes]) -> None:
-    """Write the raw log to a binary file as it comes. If the run fails, this raises after."""
+    """Write a run's raw log to a file as it comes, until the run ends.
+
+    Call it before you await anything else of the run. If the run fails, this records the failure
+    and then raises it.
+
+    Args:
+        run: A whole run, not one of its subgraphs.
+        file: A file that is open for writing bytes. It is flushed, and left open.
+
+    Raises:
+        TypeError: `file` is not a binary file.
+        ValueError: `run` is a subgraph.
+    """
     _check(run, file)
     async with _lines(run) as batches:
         async for batch in batches:
@@ -28,7 +46,7 @@ async def arecord(run: Run[Any], file: IO[bytes]) -> None:
 
 
 def record(run: SyncRun[Any], file: IO[bytes]) -> None:
-    """`arecord`, for sync code."""
+    """`arecord`, for a run that was entered with a plain `with`."""
     if isinstance(run, Run):
         raise TypeError("In async code, write `await arecord(run, file)`.")
     _check(run, file)

@@ -17,7 +17,15 @@ _FRAME_SECONDS = 0.1
 
 
 async def show(run: Run[Any], *, console: Console | None = None) -> None:
-    """Draw a run until it ends, print its closing line, and raise its error if it has one."""
+    """Draw a run until it ends: as a live tree on a terminal, and as plain lines elsewhere.
+
+    It reads the raw log, so call it before you await anything else of the run. It closes with a
+    line of status, time and usage, and raises the run's error if there is one.
+
+    Args:
+        run: Any run, also a LangGraph graph's or a recording's.
+        console: The rich `Console` to draw on. By default, standard output.
+    """
     with aiter(run).batches() as batches, _watching(run, console) as feed:
         async for batch in batches:
             feed(batch)

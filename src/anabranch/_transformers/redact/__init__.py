@@ -15,10 +15,26 @@ lazy from anabranch._transformers.redact.text import Rules
 def redact(
     *patterns: str | re.Pattern[str], replacement: str = "[REDACTED]", max_length: int = 4096
 ) -> Callable[[Namespace], StreamTransformer]:
-    """A filter that replaces each match of these regular expressions.
+    """A filter that replaces each match of these patterns in all that a run's readers see.
 
-    A match of up to `max_length` characters is found however the tokens split it.
-    Needs `anabranch[redact]`.
+    It leaves the graph's state alone. Matches that overlap get one replacement, and empty ones get
+    none. Needs `anabranch[redact]`.
+
+    Make it once and reuse it. It remembers where the matches are in up to 50,000 texts of over 64
+    characters, by their digests, so later turns do not search a chat's history again. It keeps no
+    text.
+
+    Args:
+        *patterns: Regular expressions of Python's `re`, as text or compiled. For a literal, use
+            `re.escape`. One that begins with a run of characters takes linear time on a long word.
+            Others can backtrack as they do in `re`.
+        replacement: What stands for each match.
+        max_length: The longest match that is sure to be found however the tokens split it, counting
+            what the pattern looks at around it.
+
+    Raises:
+        TypeError: There is no pattern, or one is not text.
+        ValueError: `max_length` is less than 1.
     """
     if not patterns:
         raise TypeError("redact() needs at least one pattern.")

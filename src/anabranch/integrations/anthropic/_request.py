@@ -24,9 +24,18 @@ _DECLINED = (*_THINKING, "connector_text", "tool_use")
 
 
 def messages_request(messages: Any, tools: Tools = ()) -> Json:
-    """Keyword arguments for a call of `client.messages`.
+    """Build the keyword arguments of a call of `client.messages` from a chat.
 
-    A dict among the `tools` is sent as it is, which is how to offer one that Anthropic runs.
+    All system messages become `system`. If the chat ends with a finished reply, the request asks
+    the model to carry that reply on, which not all models allow.
+
+    Args:
+        messages: The chat, as anything that `add_messages` takes. It is left as it is.
+        tools: A `ToolNode` or a list of functions, which needs the extra `tools`. A dict in the
+            list is sent as it is, which is how to offer a tool that Anthropic runs.
+
+    Raises:
+        ValueError: The user's newest message has a file that the API cannot take.
     """
     chat = history(messages, "anthropic", _input_block)
     server_calls = ServerCalls(chat, "anthropic")

@@ -19,7 +19,24 @@ _REASON_FIELDS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
 
 
 async def relay(stream: AsyncIterator[AIMessage], *, hidden: bool = False) -> Message:
-    """Stream `model.astream(...)` as this node's reply. LangChain needs asyncio for that."""
+    """Stream a LangChain chat model's reply to the run's readers, and return it whole.
+
+    ```python
+    reply = await relay(model.astream(to_langchain(state["messages"])))
+    ```
+
+    The reply has LangChain's standard blocks. Its handle exists before the request is sent, so a
+    failed request gives a `failed` handle. The usage of the chunks is added up, except that one
+    which repeats the input count is taken as a running total.
+
+    Args:
+        stream: The model's `astream(...)`, with no output parser after it.
+        hidden: Give readers none of its content. Its usage still counts.
+
+    Raises:
+        RuntimeError: It is on trio, and LangChain's `astream` needs asyncio. Use `relay_sync`.
+        TypeError: `stream` is not an async generator of messages.
+    """
     if not isinstance(stream, AsyncGenerator):
         raise _not_a_stream(stream)
     if get_cancelled_exc_class().__module__.startswith("trio"):
@@ -32,7 +49,7 @@ async def relay(stream: AsyncIterator[AIMessage], *, hidden: bool = False) -> Me
 
 
 def relay_sync(stream: Iterator[AIMessage], *, hidden: bool = False) -> Message:
-    """`relay` for `model.stream(...)`, in a plain node, on either backend."""
+    """`relay` for `model.stream(...)`, in a plain node. It works on asyncio and on trio."""
     if not isinstance(stream, Generator):
         raise _not_a_stream(stream)
     return drive_sync(closing(stream), _ChunkDecoder, hidden)

@@ -13,10 +13,15 @@ _CALLS = ("tool_call", "invalid_tool_call")
 
 
 def to_langchain(messages: Any, *, provider: str | None = None) -> list[BaseMessage]:
-    """The input for a chat model, from anything that `add_messages` takes.
+    """Turn a chat into the input of a LangChain chat model.
 
-    In a chat that changes providers, give the model's `provider`, such as `"anthropic"`. Another
-    provider's replies then have only their text and calls.
+    A message that came from LangChain gets back its `additional_kwargs`, `response_metadata` and
+    `artifact`.
+
+    Args:
+        messages: The chat, as anything that `add_messages` takes. It is left as it is.
+        provider: The next model's provider, such as `"anthropic"`, if the chat changes providers.
+            The replies of any other then have only their text and calls.
     """
     if provider:
         messages = [_as_seen_by(provider, message) for message in add_messages([], messages)]

@@ -40,9 +40,15 @@ __all__ = ["LangGraphBridge", "from_langgraph"]
 
 
 class LangGraphBridge(ExternalGraph[Any]):
-    """The `Graph` that `from_langgraph` makes. Every method works on asyncio and on trio."""
+    """A LangGraph graph as a `Graph`. `from_langgraph` makes one.
+
+    Every method of `Graph` works, on asyncio, on trio and in sync code, whether the checkpointer
+    has sync or async methods. Those that differ are described here.
+    """
 
     storage_format = "LangGraph"
+    graph: Pregel[Any, Any, Any, Any]
+    """LangGraph's own object, for its own methods."""
 
     def __init__(
         self,
@@ -146,11 +152,17 @@ class LangGraphBridge(ExternalGraph[Any]):
                     await call(partial(thread.leave_note, witness))
 
     async def acheck_input(self, input: Any, config: Any = None) -> None:
-        """LangGraph stores an input before it applies it, and a bad one breaks the thread."""
+        """Raise `InvalidUpdateError` for an input that would break the thread.
+
+        LangGraph stores an input before it applies it, so check one that comes from outside.
+        """
         await check_input(self._graph, input, config and partial(self.aget_state, config))
 
     async def aget_state(self, config: Any, *, subgraphs: bool = False) -> Any:
-        """LangGraph's snapshot, with what an unfinished step has added to `messages` so far."""
+        """LangGraph's snapshot, with what an unfinished step has added to `messages` so far.
+
+        Its `interrupts` are only the questions that are still open.
+        """
 
         async def load() -> StateSnapshot:
             return await self._shown(await self._graph.aget_state(config, subgraphs=subgraphs))
@@ -174,11 +186,14 @@ class LangGraphBridge(ExternalGraph[Any]):
     async def aupdate_state(
         self, config: Any, values: Any, as_node: str | None = None, *, context: Any = None
     ) -> Any:
-        """LangGraph gives an update no context."""
+        """Update the thread by LangGraph's rules. `context` is not used."""
         return await call(partial(self._graph.aupdate_state, config, to_langgraph(values), as_node))
 
     async def arecover(self, config: Any, *, repeat_all: bool = False) -> bool:
-        """LangGraph does not store which calls had started, so a step with open calls is unsafe."""
+        """Prepare to carry a thread on after a crash, and tell whether that is safe.
+
+        LangGraph does not store which calls had started, so no step with open calls is safe.
+        """
         thread = Thread.of(self._graph, config)
         return thread is not None and await call(partial(thread.may_run_again, repeat_all))
 
@@ -202,7 +217,12 @@ class LangGraphBridge(ExternalGraph[Any]):
         await call(partial(saver.adelete_thread, str(thread_id)))
 
     def with_checkpointer(self, checkpointer: Any) -> Self:
-        """Takes one of LangGraph's, or None. For our `InMemorySaver` it makes one of theirs."""
+        """A copy with one of LangGraph's checkpointers, or with none.
+
+        Raises:
+            CheckpointError: It is one of our savers. Only `InMemorySaver` is taken, and LangGraph's
+                own is used in its place.
+        """
         if isinstance(checkpointer, checkpoint.InMemorySaver):
             checkpointer = InMemorySaver()
         if not isinstance(checkpointer, BaseCheckpointSaver | None):
@@ -256,7 +276,14 @@ def from_langgraph(
 ) -> LangGraphBridge:
     """Make a compiled LangGraph graph a `Graph`, to stream, serve or add as a node.
 
-    `context` and `durability` are LangGraph's, and go to each run.
+    Args:
+        graph: A compiled graph, an agent or an `@entrypoint`. LangGraph still runs it.
+        stream_transformers: Transformers for every run, after those that it was compiled with.
+        context: The context of every run that is not given its own.
+        durability: LangGraph's setting for when checkpoints are written.
+
+    Raises:
+        TypeError: `graph` is not a compiled LangGraph graph.
     """
     if not isinstance(graph, Pregel):
         kind = type(graph)

@@ -13,12 +13,30 @@ __all__ = ["ResponseFailed", "chat_request", "relay", "relay_sync", "responses_r
 
 
 async def relay(stream: AsyncSource, *, hidden: bool = False) -> Message:
-    """Stream an async client's `create(..., stream=True)` or `stream(...)` as this node's reply."""
+    """Stream a model's reply to the run's readers, and return it whole. Call it in a node.
+
+    ```python
+    reply = await relay(client.responses.create(model=name, stream=True, **request))
+    ```
+
+    The connection is closed however it ends, and the SDK's errors are raised as they are.
+
+    Args:
+        stream: An async client's `create(..., stream=True)` or `stream(...)`, of Chat Completions
+            or Responses. It carries one reply, so `n` must be 1. If you enter a `stream(...)`
+            helper yourself and pass what it gives, its `get_final_*` methods work afterwards.
+        hidden: Give readers none of its content. Its usage still counts.
+
+    Raises:
+        ConnectionError: The stream closed before the reply ended.
+        ResponseFailed: A stream of Responses reported an error.
+        TypeError: `stream` is not an async client's stream.
+    """
     return await drive(stream, _EitherDecoder, hidden)
 
 
 def relay_sync(stream: SyncSource, *, hidden: bool = False) -> Message:
-    """`relay` for a sync client, in a plain node."""
+    """`relay` for a sync client, in a plain node. It notices a stop at its next token."""
     return drive_sync(stream, _EitherDecoder, hidden)
 
 

@@ -26,9 +26,17 @@ _NOT_SENT_BACK = ("server_tool_call", "server_tool_result", "video", "file")
 
 
 def chat_request(messages: Any, tools: Tools = ()) -> Json:
-    """The `extra_body`, or the keyword arguments, of a streamed call of `client.chat.completions`.
+    """Build a streamed Chat Completions request from a chat.
 
-    Raises `ValueError` if the newest message has a file that the API has no form for.
+    Pass the dict as `extra_body`, beside `messages=[]`, or as keyword arguments. It has `messages`,
+    any `tools`, and `stream_options` that ask for the usage. You may edit it.
+
+    Args:
+        messages: The chat, as anything that `add_messages` takes. It is left as it is.
+        tools: A `ToolNode` or a list of functions, which needs the extra `tools`.
+
+    Raises:
+        ValueError: The user's newest message has a file that the API cannot take.
     """
     turns: list[Json] = []
     files: list[Json] = []

@@ -19,11 +19,12 @@ from anabranch.integrations.openai._responses_items import (
 
 
 class ResponseFailed(OpenAIError):
-    """The server reported a failure in the stream, which the SDK passes on as a mere event."""
+    """A stream of Responses reported an error, for which the SDK itself raises nothing."""
 
     def __init__(self, message: str, code: str | None = None) -> None:
         super().__init__(message)
         self.code = code
+        """The server's code for the error, if it gave one."""
 
 
 @dataclass(slots=True)

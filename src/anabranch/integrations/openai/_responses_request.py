@@ -29,9 +29,17 @@ _TEXT_TYPES = {"summary": "summary_text", "content": "reasoning_text"}
 
 
 def responses_request(messages: Any, tools: Tools = ()) -> Json:
-    """The `extra_body`, or the keyword arguments, of a streamed call of `client.responses`.
+    """Build a Responses request from a chat.
 
-    Raises `ValueError` for a file that the API has no form for, such as a video.
+    Pass the dict as `extra_body`, beside `input=[]`, or as keyword arguments. It has `input` and
+    any `tools`. You may edit it.
+
+    Args:
+        messages: The chat, as anything that `add_messages` takes. It is left as it is.
+        tools: A `ToolNode` or a list of functions, which needs the extra `tools`.
+
+    Raises:
+        ValueError: The user's newest message has a file that the API cannot take.
     """
     items: list[Json] = []
     used_ids: set[str] = set()
