@@ -46,9 +46,7 @@ class Limits:
     @property
     def keep_events(self) -> int:
         """Events that an unopened raw log keeps: a tenth of `keep`, as it has every token."""
-        if self.keep == math.inf:
-            return self.keep
-        return min(self.keep, max(1000, self.keep // 10))
+        return self.keep if self.keep == math.inf else self.keep // 10
 
 
 DEFAULT_LIMITS = Limits()
