@@ -307,8 +307,20 @@ def cancelled(reason: BaseException) -> dict[str, Any]:
 class MessageWriter(BlockWriter):
     """Writes one reply outside any node, for a source of stream parts.
 
-    It takes the same pieces as a `Reply`. Every event carries `metadata`, with a new `run_id`.
-    The message's own is set with the method `metadata()`.
+    It has the methods of a `Reply`, such as `text` and `tool_call`. End it with `finish`, `fail` or
+    `cancel`. Writing after that raises `RuntimeError`.
+
+    ```python
+    writer = MessageWriter(metadata={"langgraph_node": "model"})
+    writer.text("Hello")
+    writer.finish()
+    parts = [{"type": "messages", "ns": (), "data": data} for data in writer.take()]
+    ```
+
+    Args:
+        id: The message's id. By default, a new one.
+        metadata: The `MessageMetadata` of every event, to which a new `run_id` is added. The
+            message's own metadata is set with the method `metadata()`.
     """
 
     def __init__(self, *, id: str | None = None, metadata: Mapping[str, Any] | None = None) -> None:
@@ -322,6 +334,7 @@ class MessageWriter(BlockWriter):
         return events
 
     def finish(self) -> None:
+        """End as `completed`."""
         self._end(*self._block_endings(), self._ending())
 
     def fail(self, error: BaseException) -> None:
