@@ -164,3 +164,11 @@ def test_the_page_is_served_unless_it_is_turned_off(tmp_path):
     (tmp_path / "agents.py").write_text(AGENTS)
     with served(tmp_path) as (_, http), served(tmp_path, "--no-page") as (_, bare):
         assert (http.get("/").status_code, bare.get("/").status_code) == (200, 404)
+
+
+def test_an_open_page_does_not_trouble_a_shutdown(tmp_path):
+    (tmp_path / "agents.py").write_text(AGENTS)
+    with served(tmp_path) as (child, http), http.stream("GET", "/page/threads/t/stream") as page:
+        child.send_signal(signal.SIGINT)
+        assert b'"hello"' in page.read()
+        assert (child.wait(), child.stderr.read()) == (0, "")

@@ -67,15 +67,15 @@ class Watch(EventResponse):
         stream.put([frame(["hello", {"heartbeat": self.heartbeat}])])
 
         async def produce() -> None:
-            with watching:
-                try:
+            try:
+                # A shutdown cancels the slot's block, and the response must still end whole.
+                with watching, self._service.setup.admission.join_slot():
                     await self._keep_looking(stream)
-                except Refused as error:  # as when the thread's graph is no longer served
-                    stream.put([frame(["refused", str(error)])])
+            except Refused as error:  # as when the thread's graph is no longer served
+                stream.put([frame(["refused", str(error)])])
             stream.break_off(())
 
-        with self._service.setup.admission.join_slot():
-            await stream.serve(produce, watching.cancel)
+        await stream.serve(produce, watching.cancel)
 
     async def _keep_looking(self, stream: EventStream) -> None:
         setup = self._service.setup
