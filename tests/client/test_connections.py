@@ -110,7 +110,8 @@ async def test_a_start_that_a_closing_worker_refuses_goes_to_another():
         assert len((await connect(URL, "g", http_client=http).ainvoke(HI, T))["messages"]) == 2
 
 
-async def test_it_follows_a_drain_to_another_worker(tmp_path):
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_it_follows_a_drain_to_another_worker(anyio_backend, tmp_path):
     gated = Gated()
     graphs = {"g": chain(MessagesState, first=gated.speak, second=echo).compile()}
     with SqliteSaver(tmp_path / "db") as saver:

@@ -230,9 +230,12 @@ async def test_a_busy_thread_and_a_cancellation_by_another():
         with pytest.raises(ThreadBusy):
             await reach().ainvoke(HI, T)
         await (await reach().ajoin("t")).acancel()
+        seen = []
         with pytest.raises(RunAborted):
-            await run.output
-    assert run.status == "cancelled"
+            async for event in run:
+                seen.append(event)
+    tasks = [event["params"]["data"] for event in seen if event["method"] == "tasks"]
+    assert (run.status, tasks[-1]["error"]) == ("cancelled", "cancelled")
 
 
 async def test_a_failure_names_its_class_and_hides_its_text():

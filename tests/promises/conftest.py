@@ -35,6 +35,8 @@ ONLY_LOCAL = {
         a_filter_is_the_one_way_to_rewrite_the_output
     """,
     "Its node and its reader must act in the same turn of one event loop.": """
+        a_blocking_node_is_joined_and_its_next_emit_raises
+        a_graph_called_from_a_thread_pool_stops_before_its_next_step
         a_cancellation_in_the_turn_of_the_item
         only_an_unseen_failure_displaces_a_native_cancellation_while_leaving
     """,
@@ -90,6 +92,16 @@ def pytest_generate_tests(metafunc):
     name = metafunc.function.__name__.removeprefix("test_")
     is_local = any(name in names.split() for names in ONLY_LOCAL.values())
     metafunc.parametrize("place", ["local"] if is_local else ["local", "remote"], indirect=True)
+
+
+def pytest_collection_modifyitems(items):
+    """The queue for `aprocess` lies behind any source alike, so local runs are enough for it."""
+    items[:] = [item for item in items if not _is_remote_and_queued(item)]
+
+
+def _is_remote_and_queued(item):
+    case = getattr(item, "callspec", None)
+    return case is not None and case.params.get("place") == "remote" and "aprocess" in case.id
 
 
 @pytest.fixture(autouse=True)

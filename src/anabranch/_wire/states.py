@@ -34,8 +34,8 @@ class StatePacker:
         self._offered = frozenset(offered)
         self._nodes: dict[tuple[int, str], int] = {}
         self._pieces: dict[str, int] = {}
-        self._texts: dict[int, tuple[Message, str]] = {}
-        """By a message's `id()`. It is frozen, so its JSON is made once."""
+        self._texts: dict[int, tuple[Message | str, str]] = {}
+        """By the `id()` of a message or a long text. Neither changes, so its JSON is made once."""
         self._size = self._largest = 0
 
     @property
@@ -56,7 +56,7 @@ class StatePacker:
         return f"[null,{','.join(fields)}]" if fields else "[{}]"
 
     def _text(self, item: Any) -> str:
-        if type(item) is not Message:
+        if type(item) is not Message and not (type(item) is str and len(item) > _CHUNK):
             return to_json(item)
         if (known := self._texts.get(id(item))) is None:
             known = self._texts[id(item)] = item, to_json(item)

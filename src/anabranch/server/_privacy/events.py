@@ -30,7 +30,9 @@ class Privacy:
 
     def task(self, task: Mapping[str, Any]) -> dict[str, Any]:
         shown = {key: self.state(task[key]) for key in ("input", "result") if key in task}
-        return {**task, **shown, **({"error": FAILURE} if task.get("error") else {})}
+        if error := task.get("error"):  # one fixed word tells a cancelled task from a failed one
+            shown["error"] = "cancelled" if error == "cancelled" else FAILURE
+        return {**task, **shown}
 
     def event(self, event: ProtocolEvent) -> ProtocolEvent:
         method, params = event["method"], event["params"]
