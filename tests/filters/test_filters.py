@@ -413,6 +413,65 @@ async def test_every_kind_of_block_is_redacted_and_stays_usable():
         assert (await run.output)["messages"] == [every_kind(X)]
 
 
+def citing(text, *parts):
+    spans = [(text.index(part), text.index(part) + len(part)) for part in parts]
+    return [{"type": "citation", "start_index": start, "end_index": end} for start, end in spans]
+
+
+async def cited_parts(model):
+    """Each way to read a reply's citations, with the part of the reply's text that each cites."""
+    graph = chain(MessagesState, model=model).compile()
+    async with graph.stream_events({"messages": []}, transformers=[redact(KEY)]) as run:
+        (handle,) = await collect(run.messages)
+        whole, (stored,) = await handle.output, (await run.output)["messages"]
+        ways = [await collect(handle.citations)]
+    ways += [message.blocks[-1]["annotations"] for message in (whole, stored)]
+    text = whole.blocks[-1]["text"]
+    return [[text[note.get("start_index") : note.get("end_index")] for note in way] for way in ways]
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+async def test_citations_cite_the_same_words_after_redaction(streamed):
+    text = "Use sk-1 or sk-123456789012345 for otters"
+    notes = citing(text, "Use", "sk-1 or", "or sk-12", "45 for", "otters")
+
+    async def model(state):
+        if not streamed:
+            block = {"type": "text", "text": text, "annotations": notes}
+            return {"messages": [Message("ai", blocks=[block])]}
+        async with stream_message() as reply:
+            for letter in text:
+                await reply.text(letter)
+            await reply.text(annotations=notes)
+        return {"messages": [reply.message]}
+
+    assert await cited_parts(model) == [["Use", f"{X} or", f"or {X}", f"{X} for", "otters"]] * 3
+    assert notes[-1]["end_index"] == len(text)
+
+
+async def test_a_citation_stands_for_its_block_if_a_match_spans_blocks():
+    async def model(state):
+        async with stream_message() as reply:
+            await reply.text("Use sk-")
+            await reply.text("12 for otters", index=1)
+            await reply.text(index=1, annotations=citing("12 for otters", "otters"))
+        return {"messages": [reply.message]}
+
+    assert await cited_parts(model) == [[" for otters"]] * 3
+
+
+async def test_a_citation_of_unchanged_text_does_not_wait():
+    async def model(state):
+        async with stream_message() as reply:
+            await reply.text("Otter", annotations=citing("Otter", "Otter"))
+            await anyio.sleep_forever()
+
+    graph = chain(MessagesState, model=model).compile()
+    async with graph.stream_events({"messages": []}, transformers=[redact(KEY)]) as run:
+        handle = await anext(aiter(run.messages))
+        assert (await anext(handle.citations))["end_index"] == 5
+
+
 def test_streamed_base64_stays_whole():
     start = {"event": "content-block-start", "index": 0, "content": {"type": "audio"}}
     parts = [part("messages", (start, {"run_id": "m"})), delta("sk-1", "data", "data")]

@@ -7,7 +7,7 @@ from typing import Any
 from anabranch._protocol.assembler import DELTA_FIELDS
 from anabranch._protocol.events import Namespace, ProtocolEvent
 from anabranch._transformers.rechunk import Held, Pipe, Rechunker, delta_payload
-from anabranch._transformers.redact import shapes
+from anabranch._transformers.redact import citations, shapes
 from anabranch._transformers.redact.json_text import JsonPipe, redact_escaped
 from anabranch._transformers.redact.prose import Piece, Prose
 from anabranch._transformers.redact.text import BytesPipe, Rules, TextPipe
@@ -65,6 +65,8 @@ class Redact(Rechunker[_OpenMessage]):
         if kind == "content-block-delta" and payload["delta"]["type"] in DELTA_FIELDS:
             return self._delta(event, payload, message)
         self._end_prose_before(payload, message)
+        payload = _with_settled_citations(payload, message)
+        params["data"] = payload, metadata
         if kind == "content-block-start":
             if shapes.is_sealed({**payload["content"], "data": ""}, "data"):
                 message.encoded.add(payload["index"])
@@ -147,7 +149,8 @@ class Redact(Rechunker[_OpenMessage]):
                 finish = self._payload(message.finishes.pop(index))
                 if len(prose.blocks) > 1:  # its own text may have only a part of a match
                     shown = "".join(prose.blocks[index].shown)
-                    finish["content"][name] = redact_escaped(self._rules, shown)
+                    text = redact_escaped(self._rules, shown)
+                    finish["content"] = citations.with_text(finish["content"], name, text)
                 self.emitter.emit("messages", (finish, message.metadata))
 
     def _other(self, event: ProtocolEvent) -> bool:
@@ -184,3 +187,15 @@ class Redact(Rechunker[_OpenMessage]):
             super().finalize()
             for call in list(self._tools):
                 self._flush_tool(call)
+
+
+def _with_settled_citations(payload: Any, message: _OpenMessage) -> Any:
+    prose = message.prose.get("text-delta")
+    block = prose.blocks.get(payload.get("index")) if prose else None
+    intact = block.intact if block else 0
+    match payload:
+        case {"event": "content-block-start", "content": {"type": "text"} as content}:
+            return {**payload, "content": citations.settled(content, intact)}
+        case {"delta": {"type": "block-delta", "fields": fields} as delta}:
+            return {**payload, "delta": {**delta, "fields": citations.settled(fields, intact)}}
+    return payload

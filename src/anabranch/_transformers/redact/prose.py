@@ -23,6 +23,9 @@ class _Block:
     index: int
     alone: Matches
     shown: list[str] = field(default_factory=list)
+    intact: int = 0
+    """How many characters had been shown when the first was replaced."""
+    edited: bool = False
 
 
 class Prose:
@@ -99,6 +102,9 @@ class Prose:
                 spans, covered = spans + own, max(covered, covered_alone)
             if spans or covered:
                 text = self._rules.cover(text, spans, covered, len(text))[0]
+                block.edited = True
+            elif not block.edited:
+                block.intact += len(text)
             if text:
                 block.shown.append(text)
                 pieces.append((block.index, text))

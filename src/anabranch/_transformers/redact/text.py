@@ -36,6 +36,16 @@ class Rules:
         spans = self._find(text)
         return self.cover(text, spans, 0, len(text))[0] if spans else text
 
+    def replaced(self, text: str) -> list[Span]:
+        """What each replacement stands for, in order."""
+        merged: list[Span] = []
+        for begin, end in sorted(self._find(text)):
+            if merged and begin < merged[-1][1]:
+                merged[-1] = merged[-1][0], max(end, merged[-1][1])
+            else:
+                merged.append((begin, end))
+        return merged
+
     def apply_across(self, pieces: list[str]) -> list[str]:
         """Redact pieces both joined and alone. A replacement goes where its match began."""
         text = "".join(pieces)

@@ -8,7 +8,7 @@ from typing import Any
 from anabranch._protocol.errors import ErrorText
 from anabranch._protocol.messages import Message
 from anabranch._protocol.values import CODE, Walker, attributes, is_container, is_record, rebuild
-from anabranch._transformers.redact import shapes
+from anabranch._transformers.redact import citations, shapes
 from anabranch._transformers.redact.json_text import redact_escaped
 from anabranch._transformers.redact.text import Rules
 
@@ -145,6 +145,10 @@ class Walk(Walker):
             elif (inner := shape[key]) is not None:
                 result[key] = self._shaped(part, inner)
         self._in_block = was_in_block
+        if shape is shapes.BLOCK and value.get("annotations"):
+            text = _prose(value, "text")
+            if text and result["text"] != text:
+                return citations.moved(result, text, self._rules)
         return result
 
     def _joined(self, blocks: Sequence[Any], redacted: list[Any]) -> list[Any]:
@@ -157,7 +161,9 @@ class Walk(Walker):
                 for at, piece in zip(texts, pieces, strict=True):
                     text = redact_escaped(self._rules, piece)
                     is_bare = isinstance(blocks[at], str)
-                    redacted[at] = text if is_bare else {**redacted[at], name: text}
+                    redacted[at] = (
+                        text if is_bare else citations.with_text(redacted[at], name, text)
+                    )
         return redacted
 
     def _object(self, value: Any) -> Any:
