@@ -74,7 +74,9 @@ class MessageAssembler:
 
     def __init__(self, message_id: str, role: Role = "ai") -> None:
         self.message_id = message_id
+        """The id that the message gets."""
         self.role = role
+        """The role that the message gets."""
         self.blocks: dict[int, GrowingBlock] = {}
         """The blocks so far, by index. The `fields` of each has its `type`, and a call's `id`."""
         self.finish: Mapping[str, Any] = {}

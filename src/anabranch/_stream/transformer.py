@@ -104,6 +104,7 @@ class StreamTransformer(ABC):
 
     def __init__(self, scope: Namespace = ()) -> None:
         self.scope = scope
+        """The namespace of this instance's graph."""
 
     @abstractmethod
     def init(self) -> dict[str, Any]:
