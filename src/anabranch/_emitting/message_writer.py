@@ -19,6 +19,11 @@ _DELTA_TYPES = {field: kind for kind, field in DELTA_FIELDS.items()}
 _new_delta_event = dict_maker(event="content-block-delta", index=None, delta=None)
 _new_text_delta = dict_maker(type="text-delta", text=None)
 
+_CALLS_AND_RESULTS = (
+    *("tool_call", "tool_call_chunk", "invalid_tool_call"),
+    *("server_tool_call", "server_tool_result"),
+)
+
 
 class _GoOn:
     __await__ = ().__iter__  # awaiting this runs no Python code
@@ -206,6 +211,10 @@ class BlockWriter(ABC):
             total_tokens: By default, their sum.
             **details: `input_token_details` and `output_token_details`, as in `Usage`.
         """
+        parts = [count for counts in details.values() if counts for count in counts.values()]
+        for count in (input_tokens, output_tokens, total_tokens or 0, *parts):
+            if not isinstance(count, int | float):
+                raise TypeError(f"reply.usage() takes numbers, not {type(count).__name__}.")
         self._finish["usage"] = {
             "input_tokens": input_tokens,
             "output_tokens": output_tokens,
@@ -234,6 +243,7 @@ class BlockWriter(ABC):
         return len(self._assembler.blocks) - 1
 
     def _begin(self, content: dict[str, Any]) -> Awaitable[None]:
+        _check_names(content.get("type"), content)
         index = len(self._assembler.blocks)
         payload = {"event": "content-block-start", "index": index, "content": content}
         self._assembler.mark(payload)
@@ -245,6 +255,7 @@ class BlockWriter(ABC):
         known = self._assembler.blocks[index].fields
         if fields.get("type", known.get("type")) != known.get("type"):
             raise ValueError(f"A {known.get('type')} block cannot become a {fields['type']} block.")
+        _check_names(known.get("type"), fields)
         known.update(fields)
         delta = {"type": "block-delta", "fields": _copied(fields)}
         return self._send({"event": "content-block-delta", "index": index, "delta": delta})
@@ -270,6 +281,14 @@ class BlockWriter(ABC):
         if "usage" in self._finish:
             failure["usage"] = _copied(self._finish["usage"])
         return failure
+
+
+def _check_names(kind: Any, fields: Mapping[str, Any]) -> None:
+    """A call is kept even if its reply fails, and no later request could be made with this one."""
+    if kind in _CALLS_AND_RESULTS:
+        for key in ("id", "name", "tool_call_id"):
+            if not isinstance(value := fields.get(key), str | None):
+                raise TypeError(f"A tool call's {key} is a str, not {type(value).__name__}.")
 
 
 class _Copier(Walker):

@@ -19,6 +19,8 @@ from typing import Any
 from anyio import CancelScope, current_time
 from jiter import from_json
 
+from anabranch import SourceError
+
 type Event = dict[str, Any]
 type Take = Callable[[Any], None]
 type Ready = Callable[[], Awaitable[None]]
@@ -100,7 +102,10 @@ def _parse(data: bytes) -> Event:
     try:
         event = from_json(data)
     except ValueError:  # jiter refuses half a surrogate pair, and deep nesting
-        event = json.loads(data.decode())
+        try:
+            event = json.loads(data.decode())
+        except RecursionError:
+            raise SourceError("The model sent an event that is nested too deeply.") from None
     return event if isinstance(event, dict) else {}
 
 

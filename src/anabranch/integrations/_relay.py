@@ -9,7 +9,7 @@ from typing import Any
 
 from anyio import CancelScope
 
-from anabranch import Message, Reply, stream_message
+from anabranch import Message, Reply, SourceError, stream_message
 from anabranch.integrations._events import aread, read
 
 type SyncSource = AbstractContextManager[Any]
@@ -36,6 +36,7 @@ _ENDINGS = {
 """The providers' words for why a reply ended, under ours. Servers borrow each other's."""
 
 _NORMALIZED = {word: ours for ours, words in _ENDINGS.items() for word in words}
+_MISREADINGS = AttributeError, LookupError, TypeError
 
 
 class Decoder:
@@ -49,6 +50,20 @@ class Decoder:
     def feed(self, event: Any) -> None:
         """Take the next event. An SDK's comes as the JSON object that the server sent."""
         raise NotImplementedError
+
+    def take(self, event: Any) -> None:
+        """`feed`, with a clear error for an event whose fields are missing or of the wrong type."""
+        try:
+            self.feed(event)
+        except _MISREADINGS as error:
+            raise SourceError(f"The model sent a malformed event: {event!r:.300}") from error
+
+    def end(self) -> None:
+        """`check_finished`, likewise: some fields are read only once all have come."""
+        try:
+            self.check_finished()
+        except _MISREADINGS as error:
+            raise SourceError(f"The model's stream has a malformed field: {error}") from error
 
     def ended_by(self, reason: str, otherwise: str = "other") -> None:
         """Record the provider's finish reason. `otherwise` stands for a word that is not known."""
@@ -76,8 +91,8 @@ async def drive(source: AsyncSource, decode: Callable[[Reply], Decoder], hidden:
     try:
         async with stream_message(hidden=hidden, requested_at=now) as reply:
             decoder = decode(reply)
-            await aread(_beneath(stream, opened), decoder.feed, reply.ready)
-            decoder.check_finished()
+            await aread(_beneath(stream, opened), decoder.take, reply.ready)
+            decoder.end()
     finally:
         with CancelScope(shield=True):
             await stream.__aexit__(*sys.exc_info())
@@ -90,8 +105,8 @@ def drive_sync(source: SyncSource, decode: Callable[[Reply], Decoder], hidden: b
     now = time()
     with source as opened, stream_message(hidden=hidden, requested_at=now) as reply:
         decoder = decode(reply)
-        read(_beneath(source, opened), decoder.feed)
-        decoder.check_finished()
+        read(_beneath(source, opened), decoder.take)
+        decoder.end()
     return reply.message
 
 

@@ -60,12 +60,15 @@ class _ChunkDecoder(Decoder):
         super().__init__(reply)
         self._reader = ChunkReader(reply, apart=True)
 
-    def feed(self, event: Any) -> None:
+    def take(self, event: Any) -> None:
         if not isinstance(event, AIMessage):
             raise TypeError(
                 f"The stream gave a {type(event).__name__}, not a message. "
                 "Relay the chat model itself, with no output parser after it."
             )
+        super().take(event)
+
+    def feed(self, event: Any) -> None:
         self.finished |= self._reader.read(event)
         self.refused |= _refuses(event)
         self._read_ending(event.response_metadata)
