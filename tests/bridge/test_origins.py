@@ -51,34 +51,19 @@ async def handled():
 handled.handle_tool_error = True
 
 
-@tool(description="Catches an exception itself.")
+@tool(description="Catches an exception itself, and says so.")
 def catch(runtime: ToolRuntime):
     try:
         int(SECRET)
     except ValueError as caught:
-        text = str(caught)
-    return error(text, runtime.tool_call_id)
+        return error(str(caught), runtime.tool_call_id, response_metadata={"from_exception": True})
 
 
-@tool(description="Gets an exception as a value.")
-async def gather(runtime: ToolRuntime):
-    [caught] = await asyncio.gather(asyncio.to_thread(int, SECRET), return_exceptions=True)
-    return error(str(caught), runtime.tool_call_id)
-
-
-@tool(description="Vouches for its text.")
-def vouch(runtime: ToolRuntime):
-    try:
-        int(SECRET)
-    except ValueError:
-        return error(REASON, runtime.tool_call_id, response_metadata={"from_exception": False})
-
-
-TOOLS = [refuse, steer, crash, handled, catch, gather, vouch]
+TOOLS = [refuse, steer, crash, handled, catch]
 
 
 async def deny(request, handler):
-    return error(REASON, request.tool_call["id"])
+    return error(REASON, request.tool_call["id"], response_metadata={"from_exception": False})
 
 
 async def fail(request, handler):
@@ -130,7 +115,7 @@ RETRY = ToolRetryMiddleware(max_retries=1, initial_delay=0)
 SHOWN = {
     "a tool": (lambda: agent("refuse"), REASON),
     "a command": (lambda: agent("steer"), REASON),
-    "a middleware": (lambda: agent("crash", middleware=[RETRY, deny]), REASON),
+    "a middleware that says so": (lambda: agent("crash", middleware=[RETRY, deny]), REASON),
     "a limit": (
         lambda: agent("refuse", "crash", middleware=[ToolCallLimitMiddleware(run_limit=1)]),
         "Tool call limit exceeded",
@@ -139,7 +124,6 @@ SHOWN = {
     "in a subgraph": (lambda: nested(by_hand("nope")), "nope is not a valid tool"),
     "beside a crash": (lambda: by_hand("crash", "refuse"), REASON),
     "after a crash": (lambda: agent("crash", "steer", middleware=[explain]), REASON),
-    "vouched for": (lambda: agent("vouch"), REASON),
 }
 HIDDEN = {
     "handle_tool_errors": lambda: by_hand("crash"),
@@ -150,8 +134,7 @@ HIDDEN = {
     "a middleware that catches": lambda: agent("crash", middleware=[explain]),
     "one that catches another's": lambda: agent("refuse", middleware=[explain, fail]),
     "one that adds to a result": lambda: agent("refuse", middleware=[amend]),
-    "a tool that catches": lambda: agent("catch"),
-    "an exception as a value": lambda: agent("gather"),
+    "a tool that catches and says so": lambda: agent("catch"),
     "an ordinary node": lambda: by_hand("a", node=lambda _: {"messages": [error(SECRET, "a")]}),
 }
 

@@ -2,7 +2,6 @@ import shutil
 from importlib.util import find_spec
 
 import pytest
-from chat_graphs import bridged
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
@@ -14,9 +13,6 @@ def browser(require):
     require(present, "Chromium or Playwright is missing.")
     from playwright.sync_api import expect, sync_playwright
 
-    # The bridge turns `sys.monitoring` on at its first tool call. CPython then crashes on an
-    # exception in any frame that a greenlet had suspended, and Playwright runs on greenlets.
-    bridged().invoke({"messages": ["weather"]}, {"configurable": {"thread_id": "first"}})
     expect.set_options(timeout=15_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)

@@ -116,7 +116,7 @@ class LangGraphBridge(ExternalGraph[Any]):
             if self.control is not None and self.storage != "none":
                 options["control"] = theirs = RunControl()
                 self.control.on_drain(theirs.request_drain)
-            origins = Origins(tool_nodes := dict(_tool_nodes(self.graph)))
+            origins = Origins(tool_nodes := list(_tool_nodes(self.graph)))
             config = with_handler(config, origins) if tool_nodes else config
             returned = Returned(self._graph, self.output_keys)
             await Pump(
