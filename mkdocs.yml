@@ -95,6 +95,7 @@ nav:
       - api/errors.md
       - api/integrations.md
       - api/server.md
+      - api/client.md
       - api/testing.md
   - Inside:
       - performance.md

@@ -28,16 +28,20 @@ _KEPT_METADATA = (*SHOWN_METADATA, "run_id", "hidden", "requested_at", "returned
 
 
 class Ending(NamedTuple):
-    """How a run ended, as a client may know it."""
+    """How a run ended, as a client may know it. `Encoder.end` gets one."""
 
     status: Literal["completed", "interrupted", "failed", "cancelled"]
+    """`interrupted` is a pause, and `cancelled` a stop."""
     output: Any = None
+    """The run's output, if it completed or paused."""
     interrupts: Sequence[Any] = ()
+    """The questions that it has paused with."""
     usage: Usage | None = None
+    """The tokens of all its replies."""
     error: str = ""
     """The name of the exception's class."""
     message: str = ""
-    """Never the exception's own text, which goes to the log."""
+    """What to tell the client. Only under `show_errors` is it the exception's own text."""
 
 
 class Opening(NamedTuple):

@@ -23,7 +23,10 @@ class Unreachable(RemoteError, ConnectionError):
 
 
 class Refused(RemoteError):
-    """The server turned a request down. The text has its reason, and `status` its HTTP status."""
+    """The server turned a request down. The text has its reason, such as a bad input or a limit."""
+
+    status: int
+    """The HTTP status."""
 
     def __init__(self, text: str, status: int = 0) -> None:
         super().__init__(text)
@@ -35,7 +38,13 @@ class Unauthorized(Refused):
 
 
 class RunFailed(RemoteError):
-    """The run failed on the server. `error_type` is the name of the exception's class there."""
+    """The run failed on the server. The exception's text stays in the server's log.
+
+    Only a server with `show_errors` sends it.
+    """
+
+    error_type: str
+    """The name of the exception's class there."""
 
     def __init__(self, text: str, error_type: str = "") -> None:
         super().__init__(text)

@@ -37,11 +37,26 @@ def connect(
     reconnect_for: float = 60.0,
     max_bytes: int = 128 * 2**20,
 ) -> RemoteGraph:
-    """The graph that the server at `url` has under `name`. Nothing is sent until it is used.
+    """Get a served graph, with the interface of a local one. Nothing is sent until it is used.
 
-    `timeout` is how many seconds the server may be silent, and a broken stream is tried again for
-    `reconnect_for` seconds. `max_bytes` bounds one event or answer. Each run has connections of
-    its own, unless you give an `http_client`, which you close yourself.
+    ```python
+    agent = connect("http://127.0.0.1:8000", "agent")
+    ```
+
+    Args:
+        url: The server's address, with its prefix if the app is mounted under one.
+        name: The name under which the graph is served.
+        api_key: The server's API key.
+        headers: Sent with each request, as for a user's token. Redirects are not followed.
+        http_client: A client of your own, for kept connections, certificates or refreshed tokens.
+            You close it. By default, each run has connections of its own.
+        timeout: Seconds that the server may be silent. Keep it above the server's `heartbeat`.
+        reconnect_for: Seconds for which a broken stream is tried again.
+        max_bytes: The most that one event or answer may be.
+
+    Raises:
+        ValueError: The address, the name, a header or a number cannot be used.
+        TypeError: `http_client` is not an `httpx2.AsyncClient`, which it must be in sync code too.
     """
     try:
         address = httpx2.URL(url)
@@ -74,7 +89,11 @@ _HEADER_VALUE = r"[!-~]([ -~]*[!-~])?"
 
 
 class RemoteGraph(ExternalGraph[dict[str, Any]]):
-    """Made by `connect`. Any number of runs, threads and event loops can share one."""
+    """A `Graph` that a server runs. `connect` makes one.
+
+    It streams, pauses and stores threads as any `Graph` does, and has the methods below as well.
+    Any number of runs, threads and event loops can share one.
+    """
 
     name: str
 
@@ -91,7 +110,7 @@ class RemoteGraph(ExternalGraph[dict[str, Any]]):
 
     @property
     def storage(self) -> Literal["none", "memory", "lasting"]:
-        """The server has the threads, so they outlive this process."""
+        """`lasting`, since the server has the threads. After `without_threads`, `none`."""
         return "lasting" if self._has_threads else "none"
 
     def without_threads(self) -> Self:
@@ -100,14 +119,14 @@ class RemoteGraph(ExternalGraph[dict[str, Any]]):
         return changed
 
     def with_context(self, context: Any) -> Self:
-        """Only a context that is given here is sent, and never that of a calling graph."""
+        """A copy whose runs send this context. That of a calling graph is never sent."""
         changed = super().with_context(context)
         if context is not None:
             changed._own_context = context
         return changed
 
     def with_breakpoints(self, before: Any = None, after: Any = None) -> Self:
-        """The server checks the names, as a run starts."""
+        """A copy whose runs pause at these nodes. The server checks the names as a run starts."""
         if not (before or after):
             return self
         changed, given = copy(self), {"interrupt_before": before, "interrupt_after": after}
@@ -150,9 +169,15 @@ class RemoteGraph(ExternalGraph[dict[str, Any]]):
             return {key: value for key, value in input.items() if keys is None or key in keys}
 
     async def ajoin(self, thread_id: str | None = None, run_id: str | None = None) -> RemoteRun:
-        """Find the run that a thread has now or had last, or the one with this id.
+        """Find a run on the server, whichever client began it, to watch it or to cancel it.
 
-        Give both for an earlier run of a thread, and `run_id` alone for a run with no thread.
+        Args:
+            thread_id: The thread. Alone, it finds the run that the thread has now, or had last.
+            run_id: A particular run of that thread. Alone, it finds a run that has no thread.
+
+        Raises:
+            Refused: The server's event log has no such run.
+            TypeError: Neither id is given.
         """
         if not (isinstance(thread_id, str | None) and (thread_id or run_id)):
             raise TypeError("join() takes the id of a thread, of a run, or both.")

@@ -19,11 +19,16 @@ from anabranch.client._http import Server, segment
 
 
 class RemoteRun:
-    """What `graph.join()` finds. It has the run's `id`, and whether it was `live` then."""
+    """A run on a server, as `RemoteGraph.join` finds it."""
+
+    id: str
+    """The run's id."""
+    live: bool
+    """Whether it was running, or waiting for its thread, when it was found."""
 
     def __init__(self, server: Server, thread: str, about: Any) -> None:
         with decoding():
-            self.id: str = about["run_id"]
+            self.id = about["run_id"]
             self.live = bool(about["is_live"])
             self._path = f"{thread}/runs/{segment(self.id)}"
             started_at = round(float(about["created_at"]) * 1000)
@@ -37,7 +42,10 @@ class RemoteRun:
         transformers: Sequence[TransformerFactory] | None = None,
         limits: Limits | None = None,
     ) -> RunContext[Run[Any], SyncRun[Any]]:
-        """The run from its start, with the server's times. Leaving the block does not stop it."""
+        """Read the run from its start, with the server's times. Leaving the block does not stop it.
+
+        It takes `transformers` and `limits`, and is entered, as `Graph.stream_events` is.
+        """
         place = self._server, self._thread, self.id
         return self._graph.stream_events(place, transformers=transformers, limits=limits)
 

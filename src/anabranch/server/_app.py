@@ -38,7 +38,7 @@ _FOR_GOOD = Retention()
 
 
 class App(Starlette):
-    """Made by `create_app`. It can be served, or mounted in any other app."""
+    """The ASGI app that `create_app` returns. Serve it, or mount it in another app."""
 
     def __init__(
         self, runner: Runner, routes: Sequence[Route], middleware: Sequence[Middleware]
@@ -53,10 +53,13 @@ class App(Starlette):
 
     @asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
-        """Take over runs that have lost their worker, and `drain` at SIGTERM or at the block's end.
+        """Do the app's background work for the length of an `async with` block.
 
-        A server enters this by itself. Where the app is mounted, give it to the outer app, as in
-        `FastAPI(lifespan=agents.lifespan)`. All else works without it.
+        It takes over runs that have lost their worker, calls `sweep` at the start and then at least
+        hourly, and calls `drain` at SIGTERM or at the block's end. All else works without it.
+
+        An ASGI server enters this by itself. Where the app is mounted, give it to the outer app, as
+        in `FastAPI(lifespan=agents.lifespan)`.
         """
         with _draining_at_sigterm(self._runner):
             async with self._runner.lifespan(), create_task_group() as group:
@@ -79,15 +82,30 @@ class App(Starlette):
         await self._runner.drain()
 
     async def adopt_threads(self, graph: str, source: Any = None, *, owner: Owner = None) -> int:
-        """Copy in the threads of a LangGraph checkpointer, under their ids. Gives how many.
+        """Copy the threads of a LangGraph checkpointer into this app, under their own ids.
 
-        `source` is by default the graph's own checkpointer. `owner` is the identity to get them,
-        or a function from a thread's id and its metadata to that. Known threads are skipped.
+        The originals stay. A thread is skipped if the app has it already, or if its `graph_id` is
+        another graph's.
+
+        Args:
+            graph: The name under which the app serves the LangGraph graph.
+            source: The checkpointer to copy from. By default, the graph's own.
+            owner: The identity that gets the threads, on a server that authenticates. Or a function
+                from a thread's id and its checkpoint's metadata to that identity.
+
+        Returns:
+            How many threads were copied.
+
+        Raises:
+            ValueError: No LangGraph graph has that name, or an id or owner cannot be used.
         """
         return await adopt(self._runner.setup, graph, source, owner)
 
     def shutdown(self) -> None:
-        """Cancel every run, which ends its streams, and refuse new ones. Call it on the loop."""
+        """Cancel every run, end each stream saying so, and answer new runs with 503.
+
+        Call it on the event loop. To let runs finish first, use `drain`.
+        """
         self._runner.shutdown()
 
 
@@ -133,19 +151,51 @@ def create_app(
     show_errors: bool = False,
     page: bool = False,
 ) -> App:
-    """An ASGI app that serves each graph under its name.
+    """Make an ASGI app that serves graphs over HTTP, in all of the server's wire formats.
 
-    Without `api_key` or `authenticate`, it answers only this machine. A drain gives runs `grace`
-    seconds. With `repeat_all`, any node may run again after a crash, as if it had a `RetryPolicy`.
-    `show_errors` sends clients the text of the exception that fails a run, for development.
-    With `page`, the app's root is a web page on which a person can try and inspect the graphs.
+    With no `api_key`, `authenticate` or `auth`, it answers only callers on this machine.
 
-    End users cannot write what the graph says, or go back into the middle of a turn. `trusted`
-    has the identities that can, or is a function that says so of an identity, or of None.
+    ```python
+    app = create_app({"agent": graph}, api_key=os.environ["API_KEY"])
+    ```
 
-    `context` is a function from a caller's identity to the keys of the context that they cannot
-    set. `auth` is a `langgraph_sdk.Auth`, and `store` one of LangGraph's stores. By default
-    the Store lasts as long as the threads.
+    Args:
+        graphs: The graphs to serve, by name. Each is a `Graph` or a compiled LangGraph graph.
+        checkpointer: The saver for all threads. By default a graph keeps its own, and a graph with
+            none shares another's lasting saver, or else uses memory.
+        log: Where the events of resumable runs are kept. By default, an `InMemoryLog`. Workers
+            that share their runs need a `RedisLog`.
+        transformers: Added to every run, and applied to every stored state that is shown.
+        api_key: A secret that each request must send, as `X-Api-Key` or as a Bearer token. Whoever
+            has it is an operator, unless there is an `authenticate`, so give it to no browser.
+        authenticate: A function, sync or async, from a Starlette request to the caller's identity
+            (a string), or to `None` for a 401. It cannot read the body. With `api_key`, both must
+            pass. Each identity has threads of its own, and is an end user.
+        trusted: The identities that are operators, who may write any message, update the state and
+            run from any checkpoint. Or a function from an identity to a bool, which gets `None` on
+            a server that does not authenticate.
+        auth: A `langgraph_sdk.Auth`, in place of `authenticate`.
+        context: A function, sync or async, from the caller's identity to the keys of a run's
+            context that clients cannot set. **A client can set every other key.** It is called as
+            each run starts, on the worker that has the run. Its result is never stored, so it can
+            hold secrets and open clients.
+        store: The LangGraph Store for LangGraph graphs that have none, and for the SDK's
+            `client.store`. By default it lasts as long as the threads.
+        allowed_hosts: The names in the `Host` header to answer to. `"*"` among them allows any.
+        allowed_origins: The web pages that may call the app, such as `"http://localhost:3000"`.
+            They get CORS headers.
+        limits: The caps on requests and runs.
+        retention: When old threads and records of runs are deleted. By default, never.
+        heartbeat: Seconds between the comment lines that keep a silent stream open.
+        grace: Seconds that runs get to finish, or to reach the end of a step, in a `drain`.
+        repeat_all: Let any node run again after a crash, as if it had a `RetryPolicy`.
+        show_errors: Send clients the unfiltered text of the exception that fails a run. It is for
+            development, so `allowed_hosts` must have only loopback names.
+        page: Serve a web page at the app's root, on which a person can try and inspect the graphs.
+
+    Raises:
+        ValueError: A value is out of range, or two arguments cannot go together.
+        TypeError: An argument is of the wrong kind.
     """
     if not heartbeat > 0:
         raise ValueError(f"heartbeat= takes a number of seconds above 0, not {heartbeat!r}.")

@@ -31,7 +31,13 @@ from anabranch.server._privacy.tool_errors import FAILURE
 
 
 class AgUiEncoder(ChatEncoder):
-    """Takes the request's ids. With the client's `history`, no id that it has is used again."""
+    """Writes a run as AG-UI events, for a `RunResponse`.
+
+    Args:
+        thread_id: The request's `threadId`.
+        run_id: The request's `runId`.
+        history: The messages that the client has, so that none of their ids is used again.
+    """
 
     def __init__(self, thread_id: str, run_id: str, history: Sequence[Message] = ()) -> None:
         super().__init__(history)

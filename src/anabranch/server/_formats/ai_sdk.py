@@ -30,7 +30,12 @@ _EARLY_ENDS = {
 
 
 class AiSdkEncoder(ChatEncoder):
-    """To carry on a message, as after an approval, give its id and the client's `history`."""
+    """Writes a run as the AI SDK's UI message stream, for a `RunResponse`.
+
+    Args:
+        message_id: The id of a message to carry on, as after an approval. By default, a new one.
+        history: The messages that the client has. Give them with a `message_id`.
+    """
 
     headers: ClassVar[Mapping[str, str]] = {"x-vercel-ai-ui-message-stream": "v1"}
 

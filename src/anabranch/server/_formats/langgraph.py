@@ -35,7 +35,18 @@ _TOOL_EVENTS = {  # ours: (theirs, our field, their field)
 
 
 class LangGraphEncoder(Encoder):
-    """`checkpoints` and `debug` need their transformers on the run."""
+    """Writes a run as the stream that LangGraph's clients read, for a `RunResponse`.
+
+    Args:
+        stream_mode: One of LangGraph's stream modes, or several. `checkpoints` and `debug` need
+            their transformers on the run.
+        subgraphs: Send the events of subgraphs too. Without it, even their tokens are left out.
+        run_id: The id to tell the client. By default, a new one.
+        thread_id: The thread's id, for the events that name a checkpoint.
+
+    Raises:
+        ValueError: A mode is unknown.
+    """
 
     def __init__(
         self,

@@ -18,6 +18,7 @@ from anabranch.server._http.errors import refuse
 Authenticate = Callable[[Request], Awaitable[str | None] | str | None]
 
 LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "[::1]")
+"""The names of this machine, and the default of `allowed_hosts`. Add your own to them."""
 
 _IDENTITY = "anabranch.identity"
 _HOST = r"(\[[0-9a-f:.]+\]|[\w.-]+)"

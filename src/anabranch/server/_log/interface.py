@@ -12,7 +12,7 @@ from anabranch import AnabranchError
 from anabranch._wire.naming import BUSY as BUSY
 
 type RunStatus = Literal["pending", "running", "success", "error", "interrupted"]
-"""As LangGraph's clients name them: a pause is a `success`, and `interrupted` means cancelled."""
+"""A run's status in LangGraph's words. A pause is a `success`, and a stop is `interrupted`."""
 
 RUN_STATUSES: dict[str, RunStatus] = {
     "completed": "success",
@@ -27,15 +27,24 @@ class FramesGone(AnabranchError):
 
 
 class RunInfo(NamedTuple):
+    """What an `EventLog` records about a run, beside its frames."""
+
     run_id: str
+    """The run's id."""
     thread: str | None
     """The key of its thread, which includes the owner."""
     owner: str | None
+    """The identity that began it, on a server that authenticates."""
     graph: str
+    """The name under which its graph is served."""
     format: str
+    """The name of the wire format in which it was begun."""
     logged: bool
+    """Whether its frames are kept. If not, the log has only this record, and nobody can join."""
     created_at: float
+    """When it was accepted, in seconds since the epoch."""
     status: RunStatus = "running"
+    """Where it stands. A `pending` run waits for its thread."""
     stopping: bool = False
     """It still runs, but has been asked to cancel. The next run waits for it."""
     durable: bool = False
@@ -52,13 +61,19 @@ def id_taken(run: RunInfo) -> ValueError:
 
 
 class Frames(NamedTuple):
+    """What `EventLog.read` returns."""
+
     frames: Sequence[str]
+    """The next frames, in order."""
     last: bool
+    """Whether the run has ended, and no frame follows these."""
     lost: bool = False
     """With `last`: the run's worker went away without ending it."""
 
 
 class LogWriter(Protocol):
+    """How the worker that has a run writes it to an `EventLog`."""
+
     async def append(self, frames: Sequence[str]) -> None:
         """Add frames, numbered on from 1. No client can make this wait."""
 
@@ -76,7 +91,12 @@ class LogWriter(Protocol):
 
 
 class EventLog(ABC):
-    """While its store is down, a method raises a `ConnectionError`, and clients get 503."""
+    """The base of an event log, which keeps runs' events so that clients can join and resume them.
+
+    It also records which run each thread has, and carries requests to cancel. Subclass it to use a
+    store other than memory or Redis. To a log, a *frame* is any text, and an *orphan* is a durable
+    run that has no worker. While the store is down, raise a `ConnectionError`: clients get 503.
+    """
 
     shared = False
     """Whether other processes have it too. If not, a hand-over stores its frames in the saver."""
@@ -98,10 +118,11 @@ class EventLog(ABC):
 
     @abstractmethod
     async def get(self, run_id: str) -> RunInfo | None:
-        """None if the run is unknown, or has expired."""
+        """The run with this id. None if it is unknown, or has expired."""
 
     @abstractmethod
-    async def latest(self, thread: str) -> RunInfo | None: ...
+    async def latest(self, thread: str) -> RunInfo | None:
+        """The run that the thread with this key has now, or had last. None if there is none."""
 
     @abstractmethod
     async def read(self, run_id: str, after: int, *, wait: bool = True) -> Frames:

@@ -44,7 +44,7 @@ class RunLog:
         if not self.info.logged or not frames:
             return
         before = self.size
-        if before > (allowed := self._owner.allowance()):  # first, so the newest can be read
+        if before > (allowed := self._owner._allowance()):  # first, so the newest can be read
             count = 0
             while self.size > allowed * 0.75:
                 self.size -= getsizeof(self._frames[count])
@@ -53,7 +53,7 @@ class RunLog:
             self._dropped += count
         self._frames += frames
         self.size += sum(map(getsizeof, frames))
-        self._owner.running_bytes += self.size - before
+        self._owner._running_bytes += self.size - before
         self._wake()
 
     async def finish(self, status: RunStatus, frames: Sequence[str]) -> None:
@@ -64,17 +64,17 @@ class RunLog:
         await self.cancel_asked.wait()
 
     async def begin(self) -> None:
-        self._owner.give_thread(self)
+        self._owner._give_thread(self)
         self.info = self.info._replace(status="running")
 
     async def hand_over(self) -> None:
-        self._owner.orphaned[self.info.run_id] = self
+        self._owner._orphaned[self.info.run_id] = self
 
     def end(self, status: RunStatus, *, lost: bool = False) -> None:
         self.info, self._lost = self.info._replace(status=status, stopping=False), lost
         self.ended.set()
         self._wake()
-        self._owner.retire(self)
+        self._owner._retire(self)
 
     def _wake(self) -> None:
         if self._grown is not None:
@@ -98,10 +98,18 @@ class RunLog:
 
 
 class InMemoryLog(EventLog):
-    """Keeps a run for `ttl` seconds after its end, and up to `max_run_bytes` of its frames.
+    """An event log for one process. It is the default of `create_app`.
 
-    Past `max_bytes` or `max_runs` of ended runs, the oldest expire early. Past `max_bytes` of
-    running ones, each keeps an equal share.
+    Args:
+        ttl: Seconds that a run is kept after its end. Its memory is freed at the log's next use.
+        max_run_bytes: The most that one run keeps. Past it the run's oldest events go, so only
+            clients that have kept up can go on.
+        max_bytes: The most that ended runs keep together, past which the oldest expire. Running
+            ones may keep as much again, and past that are cut to equal shares.
+        max_runs: How many ended runs are kept.
+
+    Raises:
+        ValueError: A value is not above 0.
     """
 
     def __init__(
@@ -122,8 +130,8 @@ class InMemoryLog(EventLog):
         self._latest: dict[str, RunLog] = {}
         self._ended: deque[tuple[float, RunLog]] = deque()
         self._ended_bytes = 0
-        self.running_bytes = 0
-        self.orphaned: dict[str, RunLog] = {}
+        self._running_bytes = 0
+        self._orphaned: dict[str, RunLog] = {}
 
     @asynccontextmanager
     async def open(self, run: RunInfo) -> AsyncIterator[LogWriter]:
@@ -132,17 +140,17 @@ class InMemoryLog(EventLog):
             raise id_taken(run)
         log = RunLog(run, self)
         if run.status != "pending":
-            self.give_thread(log)
+            self._give_thread(log)
         self._runs[run.run_id] = log
         with self._writing(log):
             yield log
 
     async def orphans(self, limit: int) -> Sequence[str]:
-        return list(self.orphaned)[:limit]
+        return list(self._orphaned)[:limit]
 
     @asynccontextmanager
     async def reopen(self, run: RunInfo) -> AsyncIterator[LogWriter]:
-        if (log := self.orphaned.pop(run.run_id, None)) is None:
+        if (log := self._orphaned.pop(run.run_id, None)) is None:
             raise ThreadBusy(BUSY)
         with self._writing(log):
             yield log
@@ -152,10 +160,10 @@ class InMemoryLog(EventLog):
         try:
             yield
         finally:
-            if not log.ended.is_set() and log.info.run_id not in self.orphaned:
+            if not log.ended.is_set() and log.info.run_id not in self._orphaned:
                 log.end("error", lost=True)
 
-    def give_thread(self, log: RunLog) -> None:
+    def _give_thread(self, log: RunLog) -> None:
         if (thread := log.info.thread) is not None:
             if thread in self._latest and not self._latest[thread].ended.is_set():
                 raise ThreadBusy(BUSY)
@@ -184,14 +192,14 @@ class InMemoryLog(EventLog):
         if run_id in self._runs:
             await self._runs[run_id].ended.wait()
 
-    def allowance(self) -> int:
+    def _allowance(self) -> int:
         """How many bytes a running run may keep."""
-        if self.running_bytes <= self._max_bytes:
+        if self._running_bytes <= self._max_bytes:
             return self._max_run_bytes
         return min(self._max_run_bytes, self._max_bytes // (len(self._runs) - len(self._ended)))
 
-    def retire(self, log: RunLog) -> None:
-        self.running_bytes -= log.size
+    def _retire(self, log: RunLog) -> None:
+        self._running_bytes -= log.size
         self._ended_bytes += log.size
         self._ended.append((monotonic() + self._ttl, log))
         self._expire()

@@ -22,7 +22,17 @@ _ENOUGH = 100
 
 @dataclass(frozen=True, kw_only=True)
 class Retention:
-    """How many seconds `create_app` keeps things for. None, the default, is for good."""
+    """How many seconds a server keeps things for. `None`, the default, is for good.
+
+    A busy thread is never deleted. The app's `lifespan` does the deleting, or else call `sweep`.
+
+    ```python
+    create_app(graphs, retention=Retention(threads=30 * 86400, runs=7 * 86400))
+    ```
+
+    Raises:
+        ValueError: A value is neither `None` nor a number above 0.
+    """
 
     threads: float | None = None
     """From a thread's last change. Its states and its runs' records go with it."""

@@ -17,7 +17,23 @@ from anabranch.server._runner.pump import Pump
 
 
 class RunResponse(EventResponse):
-    """Streams `graph.stream_events(...)`, not yet entered. If the client leaves, the run stops."""
+    """A Starlette or FastAPI response that runs a graph, and streams it as server-sent events.
+
+    If the client leaves, the run is cancelled. If it is slow, the run waits.
+
+    ```python
+    return RunResponse(graph.stream_events({"messages": [question]}), AiSdkEncoder())
+    ```
+
+    Args:
+        run: What `graph.stream_events(...)` returns, not yet entered.
+        encoder: A new `Encoder`, which chooses the wire format.
+        headers: More HTTP headers for the response.
+        heartbeat: Seconds between the comment lines that keep a silent stream open.
+
+    Raises:
+        TypeError: The run has been entered already, or the encoder is not an `Encoder`.
+    """
 
     def __init__(
         self,

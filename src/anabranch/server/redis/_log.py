@@ -21,11 +21,21 @@ _TAIL_BYTES = _READ_BYTES = 2**16
 
 
 class RedisLog(EventLog):
-    """Keeps a run for `ttl` seconds after its end, and up to `max_run_bytes` of its frames.
+    """An event log in Redis, through which several workers share their runs.
 
-    A run is lost when its worker has not reached Redis for `worker_timeout` seconds. Workers
-    share their runs if they have the same `url` and `prefix`. It connects when it is first used.
-    To go through Sentinel, write `redis+sentinel://:password@host1,host2/name`.
+    It needs Redis 6.2 or later, and not a cluster. It connects when it is first used. To
+    disconnect, call `close`, or use it in a `with` block.
+
+    Args:
+        url: A `redis://` or `rediss://` URL. To go through Sentinel, write
+            `redis+sentinel://:password@host1,host2/name`.
+        ttl: Seconds that a run is kept after its end.
+        max_run_bytes: The most that one run keeps. Past it, the run's oldest events go.
+        worker_timeout: Seconds that a worker may fail to reach Redis before it loses its runs.
+        prefix: What its keys start with. Deployments that share a database each need their own.
+
+    Raises:
+        ValueError: The URL cannot be used, or a number is out of range.
     """
 
     shared = True
