@@ -25,7 +25,7 @@ from anabranch._protocol.snapshot import snapshot
 
 # A graph without a checkpointer never loads these.
 lazy from anabranch._engine.durable import DurableSupersteps
-lazy from anabranch._engine.store import Threads
+lazy from anabranch._engine.store import StoredThreads
 
 
 class Invocable(ABC):
@@ -129,9 +129,9 @@ class BlueprintGraph(Invocable):
         self.checkpointer = checkpointer
         self._blueprint = blueprint
         self._info = ScopeInfo((), name, None, blueprint.output_keys, transformers)
-        self._threads: Threads | None = None
+        self._threads: StoredThreads | None = None
         if checkpointer is not None:
-            self._threads = Threads(blueprint, checkpointer)
+            self._threads = StoredThreads(blueprint, checkpointer)
 
     async def _as_node(self, input: Any) -> Any:
         await super()._as_node(input)

@@ -37,7 +37,7 @@ def _thread_id_of(config: RunConfig) -> str:
     return str(thread_id)
 
 
-class Threads:
+class StoredThreads:
     """The threads of one graph in one store."""
 
     def __init__(self, blueprint: Blueprint, saver: Saver) -> None:
@@ -91,7 +91,7 @@ class Threads:
                 walk, passed = bound, True
         elif before is not None:
             passed = walk.at is latest.checkpoint
-        return _History(partial(self._look_at, config, latest), walk, passed, limit)
+        return _StoredHistory(partial(self._look_at, config, latest), walk, passed, limit)
 
     async def _comes_later(self, config: RunConfig, bound: Walk) -> bool:
         """Whether the step that `config` names was not stored before the one that `bound` is at."""
@@ -180,7 +180,7 @@ class Threads:
         return opened
 
 
-class _History(AsyncIterator[StateSnapshot]):
+class _StoredHistory(AsyncIterator[StateSnapshot]):
     """A class, so that leaving a loop over it early needs no cleaning up."""
 
     def __init__(

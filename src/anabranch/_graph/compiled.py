@@ -14,7 +14,7 @@ from anabranch._graph.signatures import AnyState, BuiltinProjection, Context
 from anabranch._protocol.commands import RunConfig, merge_config
 from anabranch._protocol.errors import CheckpointError
 lazy from anabranch._engine.drawing import draw_mermaid
-lazy from anabranch._engine.store import Threads
+lazy from anabranch._engine.store import StoredThreads
 lazy from anabranch._stream.transformer import TransformerFactory, check_factories
 lazy from anabranch._sync.portal import find_loop
 lazy from anabranch.checkpoint import InMemorySaver, Saver, SqliteSaver
@@ -117,7 +117,7 @@ class CompiledGraph[StateT, ContextT = Any, InputT = Any, NameT = Any](
         """The graph and its subgraphs as a Mermaid flowchart."""
         return draw_mermaid(self._blueprint)
 
-    def _stored(self) -> Threads:
+    def _stored(self) -> StoredThreads:
         if self._threads is None:
             raise CheckpointError(NO_THREADS)
         return self._threads

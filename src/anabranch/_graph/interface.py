@@ -299,7 +299,7 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
             before: Give only checkpoints older than the one that this config names.
             limit: The most checkpoints to give.
         """
-        return _History(partial(self.load_history, config, before, limit))
+        return _LazyHistory(partial(self.load_history, config, before, limit))
 
     async def load_history(
         self, config: RunConfig, before: RunConfig | None, limit: int | None
@@ -529,7 +529,7 @@ class Graph[StateT, ContextT = Any, InputT = Any, NameT = Any](Invocable):
             return object.__getattribute__(self, name)
 
 
-class _History(AsyncIterator[StateSnapshot]):
+class _LazyHistory(AsyncIterator[StateSnapshot]):
     """A class, so that leaving a loop over it early needs no cleaning up."""
 
     def __init__(self, load: Callable[[], Awaitable[_States]]) -> None:

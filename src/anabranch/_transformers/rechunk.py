@@ -16,7 +16,7 @@ class Pipe(Protocol):
 
 
 @dataclass(slots=True)
-class Held:
+class HeldBack:
     """What a filter holds back of one open message."""
 
     metadata: Any = None
@@ -25,7 +25,7 @@ class Held:
     """By the index of a block and the type of its deltas."""
 
 
-class Rechunker[HeldT: Held](StreamTransformer):
+class Rechunker[HeldT: HeldBack](StreamTransformer):
     """Passes the deltas of each open content block through a pipe of its own."""
 
     before_builtins = True

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from anabranch._protocol.events import Namespace, ProtocolEvent
 from anabranch._stream.transformer import TransformerFactory
-from anabranch._transformers.rechunk import Held, Pipe, Rechunker
+from anabranch._transformers.rechunk import HeldBack, Pipe, Rechunker
 
 MAX_PIECE = 1000
 
@@ -57,15 +57,15 @@ class _Cutter:
         return pieces
 
 
-class Smooth(Rechunker[Held]):
+class Smooth(Rechunker[HeldBack]):
     routed_methods = ("messages",)
 
     def __init__(self, scope: Namespace, border: re.Pattern[str]) -> None:
         super().__init__(scope)
         self._border = border
 
-    def hold(self, metadata: Any) -> Held:
-        return Held(metadata)
+    def hold(self, metadata: Any) -> HeldBack:
+        return HeldBack(metadata)
 
     def pipe_for(self, delta_type: str) -> Pipe | None:
         return _Cutter(self._border) if delta_type in ("text-delta", "reasoning-delta") else None

@@ -11,7 +11,7 @@ from zlib import crc32
 try:
     import psycopg
 
-    from anabranch.checkpoint._postgres_link import Connection, Pool, Query, Unreachable, exchange
+    from anabranch.checkpoint._postgres_link import Connection, NoPrimary, Pool, Query, exchange
 except ImportError as error:
     raise ImportError(
         "PostgresSaver needs psycopg and its pool. Install them with: "
@@ -25,11 +25,11 @@ from anabranch.checkpoint._postgres_url import read_url
 from anabranch.checkpoint._sql import (
     Access,
     Claimant,
+    ClaimState,
     Contended,
     Database,
     InDoubt,
     Rows,
-    Standing,
     Statement,
 )
 from anabranch.checkpoint._sql_saver import SqlSaver
@@ -176,7 +176,7 @@ class _Postgres(Database):
     def change(self, sql: str, key: bytes, *values: Any) -> None:
         self._changes.add(sql, key, _as_bytes((key, *values)))
 
-    def lock(self, claimants: Sequence[Claimant]) -> dict[bytes, Standing]:
+    def lock(self, claimants: Sequence[Claimant]) -> dict[bytes, ClaimState]:
         """Never waits, so there is no deadlock, and the saver's other threads go on."""
         keys = [*dict(claimants)]
         locks = [_as_bytes((_lock_number(key), key, owner.token)) for key, owner in claimants]
@@ -198,14 +198,14 @@ class _Postgres(Database):
         self.execute(dialect.RENEW, float(lease), keys, tokens)
 
     def is_passing(self, error: Exception) -> bool:
-        if isinstance(error, Unreachable):
+        if isinstance(error, NoPrimary):
             return self._pool.has_connected  # until then, the likely cause is a wrong URL
         return isinstance(error, Contended | InDoubt | psycopg.errors.LockNotAvailable)
 
     def disconnect(self) -> None:
         self._pool.close()
 
-    def _check_receipts(self, claims: dict[bytes, Standing]) -> None:
+    def _check_receipts(self, claims: dict[bytes, ClaimState]) -> None:
         """A standby that lagged may have been promoted with a claim, and without its steps."""
         doubted = {
             key: receipt
@@ -236,7 +236,7 @@ class _Postgres(Database):
                     self._send([], commit=True)
             except psycopg.errors.ReadOnlySqlTransaction as error:
                 self._connection.close()  # the URL may lead to a new primary by now
-                raise Unreachable("the server is read-only") from error
+                raise NoPrimary("the server is read-only") from error
             except Exception as error:
                 if not self._connection.closed:
                     with suppress(psycopg.Error):
@@ -247,7 +247,7 @@ class _Postgres(Database):
                     raise InDoubt(
                         f"the connection was lost in a commit, which may have been stored: {error}"
                     ) from error
-                raise Unreachable(f"the connection was lost: {error}") from error
+                raise NoPrimary(f"the connection was lost: {error}") from error
 
     def _send(self, queries: list[Query], *, commit: bool = False) -> list[list[Any]]:
         """One round trip, which also carries all that has to come before `queries`."""

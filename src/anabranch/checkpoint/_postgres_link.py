@@ -30,7 +30,7 @@ logging.getLogger("psycopg.pool").addFilter(
 )
 
 
-class Unreachable(ConnectionError):
+class NoPrimary(ConnectionError):
     """There is no connection to a primary, and the transaction has not been committed."""
 
 
@@ -79,7 +79,7 @@ class Pool:
                 pool = self._pool = self._pool or self._open()
             with suppress(PoolTimeout, PoolClosed):
                 return pool, pool.getconn(_RECONNECT_AFTER)
-        raise Unreachable(self._refusal[1])  # not psycopg's error, which holds the password
+        raise NoPrimary(self._refusal[1])  # not psycopg's error, which holds the password
 
     def _open(self) -> ConnectionPool[Any]:
         owner = self

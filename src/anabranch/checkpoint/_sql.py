@@ -44,7 +44,7 @@ class InDoubt(Exception):
 
 
 @dataclass(slots=True)
-class Standing:
+class ClaimState:
     """A thread's claim, as the transaction has left it so far."""
 
     locked: bool
@@ -78,7 +78,7 @@ class Database(ABC):
     has_mark = "instr(marks, ?) > 0"
     name_order = "name"
     """With the two above, the catalog's SQL where drivers differ."""
-    claims: dict[bytes, Standing]
+    claims: dict[bytes, ClaimState]
     """What `lock` gave for the writes of this transaction."""
 
     @abstractmethod
@@ -86,7 +86,7 @@ class Database(ABC):
         """Connects if need be."""
 
     @abstractmethod
-    def lock(self, claimants: Sequence[Claimant]) -> dict[bytes, Standing]:
+    def lock(self, claimants: Sequence[Claimant]) -> dict[bytes, ClaimState]:
         """Keep other writers off these threads until the transaction ends, and read their claims.
 
         A thread stays unlocked if that would mean a wait, or if another owner's lease on it is
@@ -131,9 +131,9 @@ def claim_query(db: Database) -> str:
     return f"SELECT token, host, pid, expires > {db.now} FROM claims WHERE thread = ?"
 
 
-def standing_of(rows: Rows, locked: bool) -> Standing:
+def standing_of(rows: Rows, locked: bool) -> ClaimState:
     """Reads the answer to `claim_query`."""
-    return Standing(locked, Owner(*rows[0][:3]), bool(rows[0][3])) if rows else Standing(locked)
+    return ClaimState(locked, Owner(*rows[0][:3]), bool(rows[0][3])) if rows else ClaimState(locked)
 
 
 def take(db: Database, key: bytes, owner: Owner, lease: float) -> bool:
@@ -149,7 +149,7 @@ def take(db: Database, key: bytes, owner: Owner, lease: float) -> bool:
     if claim.owner is not None:
         db.change("DELETE FROM claims WHERE thread = ?", key)
     db.change(f"INSERT INTO claims VALUES (?, ?, ?, ?, {db.now} + ?)", key, *owner, float(lease))
-    db.claims[key] = Standing(locked=True, owner=owner, live=True)
+    db.claims[key] = ClaimState(locked=True, owner=owner, live=True)
     return True
 
 
@@ -162,7 +162,7 @@ def _holds(db: Database, key: bytes, owner: Owner) -> bool:
 def release(db: Database, key: bytes, owner: Owner) -> None:
     if _holds(db, key, owner):
         db.change("DELETE FROM claims WHERE thread = ?", key)
-        db.claims[key] = Standing(locked=True)
+        db.claims[key] = ClaimState(locked=True)
 
 
 _ADD_ITEM = (

@@ -27,7 +27,7 @@ from anabranch.checkpoint._saver import (
     claim_lost,
     thread_busy,
 )
-from anabranch.checkpoint._worker import BATCH, Job, Worker
+from anabranch.checkpoint._worker import BATCH, Transaction, Worker
 
 
 class SqlSaver(Saver):
@@ -132,12 +132,14 @@ class SqlSaver(Saver):
 
     async def _read[T](self, work: Callable[..., _sql.Reading[T]], *args: Any) -> T:
         reader = min(self._readers, key=lambda worker: worker.is_busy)
-        return cast(T, await self._do(reader, Job("read", work, args, monotonic() + self._timeout)))
+        return cast(
+            T, await self._do(reader, Transaction("read", work, args, monotonic() + self._timeout))
+        )
 
     async def _write_unclaimed(self, thread_id: str, work: Callable[..., None], *args: Any) -> None:
         await _Lease(self, thread_id).write("write", work, *args)
 
-    async def _do(self, worker: Worker, job: Job) -> Any:
+    async def _do(self, worker: Worker, job: Transaction) -> Any:
         job.done, reading = Signal(), job.access == "read"
         worker.submit(job)
         await (job.done.event.wait() if reading else wait_through_cancellation(job.done.event))
@@ -182,7 +184,7 @@ class _Lease:
         # A run that is failing on a lock does not wait all over again to tidy up.
         timeout = 0 if self._failing else self._saver._timeout
         try:
-            job = Job(access, work, (self.key, self.owner, *args), monotonic() + timeout)
+            job = Transaction(access, work, (self.key, self.owner, *args), monotonic() + timeout)
             result = cast(T, await self._saver._do(self._writer, job))
         except CheckpointError as error:
             self._failing = True
@@ -206,10 +208,12 @@ def _replace(
     return True
 
 
-def _renewals(held: dict[Owner, bytes], lease: float) -> list[Job]:
+def _renewals(held: dict[Owner, bytes], lease: float) -> list[Transaction]:
     """A forked child leaves its parent's claims alone."""
     mine = [(key, owner) for owner, key in held.copy().items() if owner.pid == os.getpid()]
     return [
-        Job("renew", lambda db, some: db.renew(some, lease), (some,), monotonic() + lease / 3)
+        Transaction(
+            "renew", lambda db, some: db.renew(some, lease), (some,), monotonic() + lease / 3
+        )
         for some in batched(mine, BATCH, strict=False)
     ]

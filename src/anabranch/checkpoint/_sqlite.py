@@ -10,8 +10,8 @@ from anabranch._protocol.errors import CheckpointError
 from anabranch.checkpoint._sql import (
     Access,
     Claimant,
+    ClaimState,
     Database,
-    Standing,
     claim_query,
     newer_schema,
     standing_of,
@@ -97,7 +97,7 @@ class _SqliteFile(Database):
         assert self._connection is not None  # `transaction` has connected
         return self._connection.execute(sql, values).fetchall()
 
-    def lock(self, claimants: Sequence[Claimant]) -> dict[bytes, Standing]:
+    def lock(self, claimants: Sequence[Claimant]) -> dict[bytes, ClaimState]:
         """BEGIN IMMEDIATE has locked them all."""
         query = claim_query(self)
         return {key: standing_of(self.execute(query, key), locked=True) for key in dict(claimants)}

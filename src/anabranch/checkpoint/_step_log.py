@@ -15,7 +15,7 @@ from anabranch.checkpoint._items import NOTHING, Item
 from anabranch.checkpoint._records import make_record
 from anabranch.checkpoint._saver import Record
 from anabranch.checkpoint._steps import Checkpoint, Pause, Step, encode
-from anabranch.checkpoint._values import Change, Held, copy_of, follow, hold
+from anabranch.checkpoint._values import Change, LiveValue, copy_of, follow, hold
 
 _SMALL = 65_536
 _LOG_PER_BASE = 8
@@ -50,7 +50,7 @@ class StepLog:
         self._writes = writes
         self._by_path = by_path
         """Whether large items get records of their own."""
-        self._held: dict[str, Held] = {}
+        self._held: dict[str, LiveValue] = {}
         # A subgraph shares its objects with the graphs around it, which must see its edits too.
         self._edited_below: set[str] = root._edited_below if root else set()
 
@@ -70,7 +70,7 @@ class StepLog:
                     values[key] = copy_of(stored, self.codec)
             except CheckpointError as error:
                 self.unread[key] = error
-                self._held[key] = Held(stored, NOTHING, [NOTHING] * len(stored.items))
+                self._held[key] = LiveValue(stored, NOTHING, [NOTHING] * len(stored.items))
         return values
 
     def record(
@@ -116,8 +116,8 @@ class StepLog:
         return record, unstored
 
     def _follow(
-        self, key: str, value: Any, old: Held | None, written: Written | None
-    ) -> tuple[Held, Change | None]:
+        self, key: str, value: Any, old: LiveValue | None, written: Written | None
+    ) -> tuple[LiveValue, Change | None]:
         if old is not None and self._trusts(key, value, old, written):
             if old.is_as_long(value):
                 return old, None
@@ -131,7 +131,7 @@ class StepLog:
             encode(self.codec, value, f"the state key {key!r}")  # which names the place
             raise
 
-    def _trusts(self, key: str, value: Any, old: Held, written: Written | None) -> bool:
+    def _trusts(self, key: str, value: Any, old: LiveValue, written: Written | None) -> bool:
         """Whether the objects that `old` has are taken to be unedited, without a look."""
         if written is None or old.stored.size <= _SMALL or key in self._edited_below:
             return False
@@ -150,7 +150,7 @@ class StepLog:
             and self._is_edited(old, is_current=values.get(key) is old.value)
         ]
 
-    def _is_edited(self, old: Held, *, is_current: bool) -> bool:
+    def _is_edited(self, old: LiveValue, *, is_current: bool) -> bool:
         checked = old.without_edited()
         if checked is old and (not is_current or old.stored.kind == "text"):
             return False

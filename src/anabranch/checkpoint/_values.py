@@ -153,7 +153,7 @@ def _splice(parts: list[tuple[int, str]], kept: int, tail: str) -> None:
 # Values that a run holds
 
 
-class Held(NamedTuple):
+class LiveValue(NamedTuple):
     """A stored value, and the objects that stand for it in a run's state."""
 
     stored: Value
@@ -168,17 +168,17 @@ class Held(NamedTuple):
             kind == "text" or len(value) == (length if kind == "list" else length // 2)
         )
 
-    def without_edited(self) -> Held:
+    def without_edited(self) -> LiveValue:
         """Forget the objects that have been edited in place. It is `self` if none has."""
         if not (places := edited(self.stored.items, self.objects)):
             return self
         objects = self.objects.copy()
         for at in places:
             objects[at] = NOTHING
-        return Held(self.stored, self.value, objects)
+        return LiveValue(self.stored, self.value, objects)
 
 
-def hold(stored: Value, codec: Codec) -> tuple[Any, Held]:
+def hold(stored: Value, codec: Codec) -> tuple[Any, LiveValue]:
     """A stored value for a run, and what tells later whether the run has changed it."""
     kind, items, _ = stored
     objects, decoded = fresh_copies(items, codec)
@@ -186,7 +186,7 @@ def hold(stored: Value, codec: Codec) -> tuple[Any, Held]:
     value = _join(kind, objects)
     for at in outdated:
         objects[at] = NOTHING
-    return value, Held(stored, NOTHING if outdated else value, objects)
+    return value, LiveValue(stored, NOTHING if outdated else value, objects)
 
 
 def copy_of(stored: Value, codec: Codec) -> Any:
@@ -213,7 +213,7 @@ def _are_texts(keys: Iterable[Any]) -> bool:
     return {str}.issuperset(map(type, keys))
 
 
-def follow(old: Held | None, value: Any, codec: Codec) -> tuple[Held, Change | None]:
+def follow(old: LiveValue | None, value: Any, codec: Codec) -> tuple[LiveValue, Change | None]:
     """What `value` is stored as, after `old`. An object that `old` has is not looked into."""
     if type(value) is list:
         kind, objects = "list", value.copy()
@@ -227,10 +227,10 @@ def follow(old: Held | None, value: Any, codec: Codec) -> tuple[Held, Change | N
         stored, change = _follow_text(old, value, codec)
     else:
         stored, change = _follow_items(old, kind, objects, codec)
-    return Held(stored, value, objects), change
+    return LiveValue(stored, value, objects), change
 
 
-def _follow_text(old: Held | None, value: Any, codec: Codec) -> tuple[Value, Change | None]:
+def _follow_text(old: LiveValue | None, value: Any, codec: Codec) -> tuple[Value, Change | None]:
     if old is not None and old.objects[0] is value:
         return old.stored, None
     text, before = codec.dumps(value), old.stored.items[0].text if old else ""
@@ -244,7 +244,7 @@ def _follow_text(old: Held | None, value: Any, codec: Codec) -> tuple[Value, Cha
 
 
 def _follow_items(
-    old: Held | None, kind: str, objects: list[Any], codec: Codec
+    old: LiveValue | None, kind: str, objects: list[Any], codec: Codec
 ) -> tuple[Value, Change | None]:
     (_, before, size), _, were = old or (Value(kind, [], 0), None, [])
     same = map(is_not, were, objects, strict=False)

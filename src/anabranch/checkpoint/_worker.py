@@ -26,7 +26,7 @@ _IDLE_FOR = 60.0
 
 
 @dataclass(slots=True)
-class Job:
+class Transaction:
     access: Access
     work: Callable[..., Any]
     """Takes the database, then `args`. It may be rolled back and run again."""
@@ -47,17 +47,17 @@ class _Backlog:
     """Gives out each thread's jobs in order, and the threads in turn."""
 
     def __init__(self) -> None:
-        self.threads: OrderedDict[bytes | None, deque[Job]] = OrderedDict()
+        self.threads: OrderedDict[bytes | None, deque[Transaction]] = OrderedDict()
 
-    def add(self, job: Job) -> None:
+    def add(self, job: Transaction) -> None:
         self.threads.setdefault(job.thread, deque()).append(job)
 
-    def put_back(self, jobs: list[Job]) -> None:
+    def put_back(self, jobs: list[Transaction]) -> None:
         for job in reversed(jobs):
             self.threads.setdefault(job.thread, deque()).appendleft(job)
 
-    def take(self, most: int | None = None) -> list[Job]:
-        taken: list[Job] = []
+    def take(self, most: int | None = None) -> list[Transaction]:
+        taken: list[Transaction] = []
         while self.threads and len(taken) != most:
             thread, jobs = self.threads.popitem(last=False)
             taken.append(jobs.popleft())
@@ -72,7 +72,7 @@ class Worker:
     def __init__(
         self,
         database: Database,
-        renewals: Callable[[], Iterable[Job]] = tuple,
+        renewals: Callable[[], Iterable[Transaction]] = tuple,
         every: float = _IDLE_FOR,
     ) -> None:
         self._database = database
@@ -84,7 +84,7 @@ class Worker:
             _workers.add(self)
 
     def _reset(self) -> None:
-        self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        self._jobs: SimpleQueue[Transaction | None] = SimpleQueue()
         self._thread: Thread | None = None
         self._submitting = Lock()
         self._working = Lock()
@@ -93,7 +93,7 @@ class Worker:
     def is_busy(self) -> bool:
         return self._working.locked()
 
-    def submit(self, *jobs: Job) -> None:
+    def submit(self, *jobs: Transaction) -> None:
         """Starts the thread, if this is its first use."""
         with self._submitting:
             if self._closed:
@@ -136,7 +136,7 @@ class Worker:
         with self._working:
             self._database.disconnect()
 
-    def _collect(self, patience: float) -> list[Job | None]:
+    def _collect(self, patience: float) -> list[Transaction | None]:
         """All that is queued. None says to close."""
         with suppress(Empty):
             first = self._jobs.get(timeout=max(patience, 0))
@@ -164,7 +164,7 @@ class Worker:
         send(done)
         return bool(again)
 
-    def _commit(self, jobs: list[Job]) -> None:
+    def _commit(self, jobs: list[Transaction]) -> None:
         database, begun = self._database, False
         access = "durable" if any(job.access == "durable" for job in jobs) else jobs[0].access
         try:
@@ -177,7 +177,7 @@ class Worker:
                 if begun and len(jobs) > 1 and not database.is_passing(error):
                     self._commit([job])  # one job's fault must not fail the others
 
-    def _should_retry(self, job: Job) -> bool:
+    def _should_retry(self, job: Transaction) -> bool:
         if job.error is None or (isinstance(job.error, InDoubt) and job.access == "durable"):
             return False
         return self._database.is_passing(job.error) and monotonic() < job.deadline
@@ -187,7 +187,7 @@ _OF_ONE_BATCH = Contended | InDoubt
 """Errors that say nothing about the jobs that are still queued."""
 
 
-def _write(database: Database, jobs: list[Job]) -> None:
+def _write(database: Database, jobs: list[Transaction]) -> None:
     if claimants := [*dict.fromkeys(job.args[:2] for job in jobs if job.thread is not None)]:
         database.claims = database.lock(claimants)
     for job in jobs:
@@ -197,7 +197,7 @@ def _write(database: Database, jobs: list[Job]) -> None:
             job.error = error
 
 
-def _read(database: Database, jobs: list[Job]) -> None:
+def _read(database: Database, jobs: list[Transaction]) -> None:
     """Takes all the readings forward together, by one statement each at a time."""
     readings = [(job, job.work(database, *job.args)) for job in jobs]
     answers: Iterable[Rows | None] = [None] * len(jobs)

@@ -17,7 +17,7 @@ Display = Callable[[Run[Any]], Awaitable[object]]
 _EXITS = {"completed": Exit.COMPLETED, "interrupted": Exit.INTERRUPTED, "cancelled": Exit.CANCELLED}
 
 
-class Ending(NamedTuple):
+class Verdict(NamedTuple):
     code: Exit
     questions: list[Any]
     error: BaseException | None = None
@@ -53,7 +53,7 @@ def open_display(*, as_json: bool) -> Iterator[Display]:
         yield partial(arecord, file=output)
 
 
-async def watch(context: RunContext[Run[Any], Any], display: Display) -> Ending:
+async def watch(context: RunContext[Run[Any], Any], display: Display) -> Verdict:
     """Show a run to its end. Raises only what goes wrong with the display itself."""
     async with context as run:
         with ctrl_c_aborts(run) as pressed:
@@ -70,6 +70,6 @@ async def watch(context: RunContext[Run[Any], Any], display: Display) -> Ending:
                 await run.output
             except (Exception, SystemExit) as error:
                 if run.status == "cancelled":
-                    return Ending(Exit.CANCELLED, [], stopped=pressed.is_set())
-                return Ending(Exit.FAILED, [], error, run.error)
-            return Ending(_EXITS[run.status], await run.interrupts)
+                    return Verdict(Exit.CANCELLED, [], stopped=pressed.is_set())
+                return Verdict(Exit.FAILED, [], error, run.error)
+            return Verdict(_EXITS[run.status], await run.interrupts)

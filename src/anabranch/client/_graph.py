@@ -219,7 +219,7 @@ class RemoteGraph(ExternalGraph[dict[str, Any]]):
             raise ValueError(f"limit is 0 or more, not {limit}.")
         thread = thread_path(_thread_in(config))
         bounds = setting(config, "checkpoint_id"), setting(before, "checkpoint_id")
-        return _History(self._server, thread, self._holdings.of(thread), *bounds, limit)
+        return _PagedHistory(self._server, thread, self._holdings.of(thread), *bounds, limit)
 
     async def aupdate_state(
         self, config: RunConfig, values: Any, as_node: str | None = None, *, context: Any = None
@@ -252,7 +252,7 @@ def _thread_in(config: RunConfig) -> str:
     return thread_id
 
 
-class _History(AsyncIterator[StateSnapshot]):
+class _PagedHistory(AsyncIterator[StateSnapshot]):
     """Asks for a page whenever the last has been read."""
 
     def __init__(

@@ -30,7 +30,7 @@ from anabranch.server._service.adoption import Owner, adopt
 from anabranch.server._service.graphs import prepare, share_store
 from anabranch.server._service.retention import Retention, keep_house, sweep
 from anabranch.server._service.service import Service
-from anabranch.server._service.threads import Threads
+from anabranch.server._service.threads import ThreadService
 from anabranch.server._trust.callers import Trusted, as_test
 
 _DEFAULT_LIMITS = ServerLimits()
@@ -71,7 +71,7 @@ class App(Starlette):
         """Delete what is older than `retention` allows. The lifespan does this by itself."""
         await sweep(*self._to_keep())
 
-    def _to_keep(self) -> tuple[Setup, Threads, Retention]:
+    def _to_keep(self) -> tuple[Setup, ThreadService, Retention]:
         return self._runner.setup, self.state.service.threads, self.state.retention
 
     async def drain(self) -> None:

@@ -6,12 +6,12 @@ from typing import Any
 
 from anabranch._protocol.assembler import DELTA_FIELDS
 from anabranch._protocol.events import Namespace, ProtocolEvent
-from anabranch._transformers.rechunk import Held, Pipe, Rechunker, delta_payload
+from anabranch._transformers.rechunk import HeldBack, Pipe, Rechunker, delta_payload
 from anabranch._transformers.redact import citations, shapes
 from anabranch._transformers.redact.json_text import JsonPipe, redact_escaped
 from anabranch._transformers.redact.prose import Piece, Prose
 from anabranch._transformers.redact.text import BytesPipe, Rules, TextPipe
-from anabranch._transformers.redact.values import Findings, Walk
+from anabranch._transformers.redact.values import Findings, Redaction
 
 _PROSE = ("text-delta", "reasoning-delta")
 _CALL_KEYS = ("tool_call_id", "run_id")
@@ -19,7 +19,7 @@ _Call = tuple[tuple[str, Any], ...]
 
 
 @dataclass(slots=True)
-class _OpenMessage(Held):
+class _OpenMessage(HeldBack):
     given: Any = None
     """The metadata that its last event came with. `metadata` is the same, redacted."""
     prose: dict[str, Prose] = field(default_factory=dict)
@@ -52,8 +52,8 @@ class Redact(Rechunker[_OpenMessage]):
             self._failed = True
             raise
 
-    def _walk(self) -> Walk:
-        return Walk(self._rules, self._in_state)
+    def _walk(self) -> Redaction:
+        return Redaction(self._rules, self._in_state)
 
     def _message(self, event: ProtocolEvent) -> bool:
         params = event["params"]

@@ -19,7 +19,7 @@ type Piece = tuple[int, str]
 
 
 @dataclass(slots=True)
-class _Block:
+class _ProseBlock:
     index: int
     alone: Matches
     shown: list[str] = field(default_factory=list)
@@ -32,10 +32,10 @@ class Prose:
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
         self._joined = Matches(rules)
-        self.blocks: dict[int, _Block] = {}
+        self.blocks: dict[int, _ProseBlock] = {}
         self.latest: int | None = None
         """The index of the block that was written to last."""
-        self._held: deque[tuple[_Block, list[str]]] = deque()
+        self._held: deque[tuple[_ProseBlock, list[str]]] = deque()
         """What readers have not had, of each turn that a block was given."""
 
     @property
@@ -74,9 +74,11 @@ class Prose:
         alone = self.blocks[index].alone
         return alone.size > alone.taken
 
-    def _begin(self, index: int) -> _Block:
+    def _begin(self, index: int) -> _ProseBlock:
         self._stop_sharing()
-        self.blocks[index] = _Block(index, Matches(self._rules) if self.blocks else self._joined)
+        self.blocks[index] = _ProseBlock(
+            index, Matches(self._rules) if self.blocks else self._joined
+        )
         return self.blocks[index]
 
     def _stop_sharing(self) -> None:

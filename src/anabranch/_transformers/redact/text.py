@@ -84,7 +84,7 @@ class Rules:
         return "".join(pieces) + text[start:stop], max(start, stop)
 
 
-class Search:
+class Matcher:
     """Finds the matches in a text that grows."""
 
     def __init__(self, rules: Rules) -> None:
@@ -150,7 +150,7 @@ class Matches:
     """The matches in one growing text, which are taken as that text is let go."""
 
     def __init__(self, rules: Rules) -> None:
-        self._search = Search(rules)
+        self._search = Matcher(rules)
         self._spans: list[Span] = []
         self._covered = 0
         self.size = self.taken = 0

@@ -28,7 +28,7 @@ class Findings:
     """By the `id()` of each message in which nothing matched, the copy that readers got."""
 
 
-class Walk(Walker):
+class Redaction(Walker):
     """One pass over the data of one event."""
 
     def __init__(self, rules: Rules, known: Findings) -> None:
@@ -45,7 +45,7 @@ class Walk(Walker):
         result = self._shaped(value, shape) if shape else self.walk(value)
         if self._met_cycle and self.edits and not self._cuts_cycles:
             # The copy leads back to the original, and so to what was redacted.
-            again = Walk(self._rules, self.found)
+            again = Redaction(self._rules, self.found)
             again._cuts_cycles = True
             return again.redact(value, shape)
         return result

@@ -33,7 +33,7 @@ _COUNTED_APART = ("compaction", "advisor_message")
 """The kinds of iteration whose tokens the API leaves out of its totals."""
 
 
-class _Block:
+class _ApiBlock:
     """One of the API's blocks, from its start to its stop."""
 
     def __init__(self, fields: Json) -> None:
@@ -68,11 +68,11 @@ class MessagesDecoder(Decoder):
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
         self._paragraphs = Paragraphs(reply)
-        self._open: dict[int, _Block] = {}
+        self._open: dict[int, _ApiBlock] = {}
         """A block is its own index in the reply, as the API can use a number twice."""
-        self._calls: list[_Block] = []
-        self._before: _Block | None = None
-        self._latest: _Block | None = None
+        self._calls: list[_ApiBlock] = []
+        self._before: _ApiBlock | None = None
+        self._latest: _ApiBlock | None = None
         self._usage: Json = {}
 
     def feed(self, event: Any) -> None:
@@ -99,7 +99,7 @@ class MessagesDecoder(Decoder):
 
     def _start(self, fields: Json, index: int) -> None:
         self._stop(index)
-        block = self._open[index] = _Block(fields)
+        block = self._open[index] = _ApiBlock(fields)
         self._before, self._latest = self._latest, block
         match block.kind:
             case "text":
@@ -135,7 +135,7 @@ class MessagesDecoder(Decoder):
         else:
             block.add(delta)
 
-    def _text(self, text: str, block: _Block) -> None:
+    def _text(self, text: str, block: _ApiBlock) -> None:
         # The API splits a sentence where a citation begins or ends, or another model takes over.
         before = self._before
         carries_on = before is not None and (

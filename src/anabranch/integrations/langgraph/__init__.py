@@ -21,18 +21,18 @@ from langgraph.types import Durability, StateSnapshot
 from anabranch import CheckpointError, ExternalGraph, GraphOutline, PartFeeder, Place, checkpoint
 from anabranch.integrations.langgraph._astream import with_handler
 from anabranch.integrations.langgraph._checking import check_input, input_keys
-from anabranch.integrations.langgraph._copying import Threads
+from anabranch.integrations.langgraph._copying import ThreadCopier
 from anabranch.integrations.langgraph._history import History
 from anabranch.integrations.langgraph._inputs import own_config, to_langgraph, with_originals
 from anabranch.integrations.langgraph._loop import call
 from anabranch.integrations.langgraph._origins import Origins
 from anabranch.integrations.langgraph._outline import outline_of
-from anabranch.integrations.langgraph._pump import Pump
+from anabranch.integrations.langgraph._pump import BridgedRun
 from anabranch.integrations.langgraph._returned import Returned
 from anabranch.integrations.langgraph._savers import with_async_saver
 from anabranch.integrations.langgraph._sqlite import sqlite_saver
 from anabranch.integrations.langgraph._transformers import adapted
-from anabranch.integrations.langgraph._unfinished import Thread
+from anabranch.integrations.langgraph._unfinished import BridgedThread
 from anabranch.integrations.langgraph._watcher import current_place, given_name
 from anabranch.integrations.langgraph._witness import Witness
 
@@ -119,7 +119,7 @@ class LangGraphBridge(ExternalGraph[Any]):
             origins = Origins(tool_nodes := list(_tool_nodes(self.graph)))
             config = with_handler(config, origins) if tool_nodes else config
             returned = Returned(self._graph, self.output_keys)
-            await Pump(
+            await BridgedRun(
                 self._graph, input, config, feeder, witness, returned, origins, options
             ).run()
             if self.control is not None and witness.drained:
@@ -137,7 +137,7 @@ class LangGraphBridge(ExternalGraph[Any]):
     async def _turn(self, input: Any, config: Any) -> AsyncIterator[tuple[Any, Witness]]:
         """Around a run: settle the thread's unfinished step, and note what this run leaves."""
         witness, finished = Witness(), False
-        if (thread := Thread.of(self._graph, config)) is None:
+        if (thread := BridgedThread.of(self._graph, config)) is None:
             yield config, witness
             return
         await checkpoint_if_cancelled()
@@ -180,7 +180,7 @@ class LangGraphBridge(ExternalGraph[Any]):
         return await History(page, before, limit).begun()
 
     async def _shown(self, state: StateSnapshot) -> StateSnapshot:
-        thread = Thread.of(self._graph, state.config)
+        thread = BridgedThread.of(self._graph, state.config)
         return state if thread is None else await thread.shown(state)
 
     async def aupdate_state(
@@ -194,11 +194,11 @@ class LangGraphBridge(ExternalGraph[Any]):
 
         LangGraph does not store which calls had started, so no step with open calls is safe.
         """
-        thread = Thread.of(self._graph, config)
+        thread = BridgedThread.of(self._graph, config)
         return thread is not None and await call(partial(thread.may_run_again, repeat_all))
 
     async def asettle(self, config: Any) -> None:
-        if (thread := Thread.of(self._graph, config)) is None:
+        if (thread := BridgedThread.of(self._graph, config)) is None:
             return await super().asettle(config)
         await call(partial(thread.begin, {}))
 
@@ -209,7 +209,7 @@ class LangGraphBridge(ExternalGraph[Any]):
         if self.storage == "none":
             return await super().acopy_thread(thread_id, new_id)
         await self._check_unused(str(new_id))
-        await Threads(self.graph, None).copy(str(thread_id), str(new_id))
+        await ThreadCopier(self.graph, None).copy(str(thread_id), str(new_id))
 
     async def adelete_thread(self, thread_id: str) -> None:
         if not isinstance(saver := self._graph.checkpointer, BaseCheckpointSaver):

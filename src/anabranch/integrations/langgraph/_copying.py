@@ -10,7 +10,7 @@ from anabranch.integrations.langgraph._loop import call
 from anabranch.integrations.langgraph._savers import with_async_saver
 
 
-class Threads:
+class ThreadCopier:
     """Those in `source`, which is by default the checkpointer of LangGraph's `graph`."""
 
     def __init__(self, graph: Any, source: Any) -> None:

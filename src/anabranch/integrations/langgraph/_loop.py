@@ -63,7 +63,7 @@ def _outside_any_node() -> Context:
         return context.copy()
 
 
-class Job[T]:
+class LoopTask[T]:
     """LangGraph at work in a plain asyncio task, out of the reach of any cancel scope.
 
     A cancel scope cancels again and again, which breaks LangGraph's cleanup and leaves its
@@ -130,7 +130,7 @@ class Job[T]:
 async def call[T](function: Callable[[], Awaitable[T]]) -> T:
     """Await one of LangGraph's methods. Nothing of it outlives the call."""
     await checkpoint_if_cancelled()
-    job = Job(function)
+    job = LoopTask(function)
     try:
         await on_loop(job.wait())
     finally:

@@ -12,7 +12,7 @@ from langgraph.pregel import Pregel
 
 from anabranch import PartFeeder, StreamPart
 from anabranch.integrations.langgraph._astream import astream
-from anabranch.integrations.langgraph._loop import Job, on_asyncio, on_loop
+from anabranch.integrations.langgraph._loop import LoopTask, on_asyncio, on_loop
 from anabranch.integrations.langgraph._origins import Origins
 from anabranch.integrations.langgraph._returned import Returned
 from anabranch.integrations.langgraph._translator import Translator
@@ -27,7 +27,7 @@ WIDE = 16
 _NEEDED_MODES = ("values", "updates", "tasks", "custom")
 
 
-class Pump:
+class BridgedRun:
     """One run. LangGraph starts a step only when `astream` is read, so that is where it waits.
 
     On asyncio the pump feeds each part itself. From trio, parts cross over in batches. So they do
@@ -62,7 +62,7 @@ class Pump:
         self._on_asyncio = on_asyncio()
         self._start_afresh()
         self._translator = Translator(self, watcher, witness, returned, origins, feeder.modes)
-        self._job = Job(self._pump)
+        self._job = LoopTask(self._pump)
         self._news, self._resumed = asyncio.Event(), asyncio.Event()
         self._paused = self._ended = False
 

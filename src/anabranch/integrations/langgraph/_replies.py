@@ -41,7 +41,7 @@ def is_from_model(metadata: Mapping[str, Any]) -> bool:
     return "ls_model_type" in metadata or "ls_provider" in metadata
 
 
-class Replies:
+class ReplyTranslator:
     """One per run. Its methods give the `(payload, metadata)` of `messages` events."""
 
     def __init__(self, heard: Callable[[str, Message], None], watcher: Watcher) -> None:

@@ -22,7 +22,7 @@ _FIELDS = {"text-delta": "text", "reasoning-delta": "reasoning", "tool-call-delt
 _STATE_KEYS = ("input", "result", "values")
 
 
-class _Block:
+class _ShownBlock:
     """What a filter has let through of one block."""
 
     def __init__(self, delta_type: str) -> None:
@@ -50,7 +50,7 @@ class Showing:
         self._filters = filters
         self._all_as_values = all_as_values
         self._gathered: dict[str, list[dict[str, Any]]] = {}
-        self._blocks: dict[str, dict[int, _Block]] = {}
+        self._blocks: dict[str, dict[int, _ShownBlock]] = {}
         self._unedited: Any = None
 
     def before(self, event: ProtocolEvent) -> ProtocolEvent | None:
@@ -115,7 +115,7 @@ class Showing:
         if kind in ("message-finish", "error"):
             del self._blocks[metadata["run_id"]]
         elif kind == "content-block-delta" and (field := _FIELDS.get(payload["delta"]["type"])):
-            block = blocks.setdefault(payload["index"], _Block(payload["delta"]["type"]))
+            block = blocks.setdefault(payload["index"], _ShownBlock(payload["delta"]["type"]))
             piece = payload["delta"][field]
             # The finish has the arguments parsed, so edited pieces may not be a prefix of them.
             if field == "args" and (block.held or piece != self._unedited):

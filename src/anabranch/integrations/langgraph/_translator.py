@@ -7,7 +7,7 @@ from langchain_core.messages import AIMessageChunk, ToolMessage
 
 from anabranch import ExternalGraph, RunAborted, StreamPart
 from anabranch.integrations.langgraph._origins import Origins, is_deliberate
-from anabranch.integrations.langgraph._replies import Data, Replies
+from anabranch.integrations.langgraph._replies import Data, ReplyTranslator
 from anabranch.integrations.langgraph._returned import Returned
 from anabranch.integrations.langgraph._subgraphs import Outlet, Subgraphs, error_text
 from anabranch.integrations.langgraph._watcher import CallKey, Namespace, Note, Watcher, task_of
@@ -31,7 +31,7 @@ class Translator:
         self._wants_tools = "tools" in modes
         self._wants_replies = "messages" in modes
         self._subgraphs = Subgraphs(outlet, watcher.transformers)
-        self._replies = Replies(witness.heard, watcher)
+        self._replies = ReplyTranslator(witness.heard, watcher)
         self._witness = witness
         self._returned = returned
         self._origins = origins

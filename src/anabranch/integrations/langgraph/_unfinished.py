@@ -24,7 +24,7 @@ from langgraph.pregel import NodeBuilder, Pregel
 from langgraph.types import Command, Overwrite, PregelTask, StateSnapshot, StateUpdate
 
 from anabranch.history import IN_DOUBT, NEVER_RAN, NO_RESULT, pair_calls
-from anabranch.integrations.langgraph._witness import CallState, Progress, Witness
+from anabranch.integrations.langgraph._witness import CallState, TaskProgress, Witness
 
 _NOTE = "anabranch_note"
 _SETTLER = "anabranch_settle"
@@ -35,10 +35,10 @@ class _Note(TypedDict):
     """A checkpoint's writes cannot be replaced, so the highest number counts."""
     whole: bool
     """Whether every run of this step was watched to its end. A killed one leaves no note."""
-    tasks: dict[str, Progress]
+    tasks: dict[str, TaskProgress]
 
 
-class Thread:
+class BridgedThread:
     """One run's thread, or one reader's. Its methods run on LangGraph's loop."""
 
     def __init__(self, graph: Any, config: Any) -> None:
@@ -55,7 +55,7 @@ class Thread:
         self._found_whole = False
 
     @classmethod
-    def of(cls, graph: Pregel[Any, Any, Any, Any], config: Any) -> Thread | None:
+    def of(cls, graph: Pregel[Any, Any, Any, Any], config: Any) -> BridgedThread | None:
         """None unless `config` names a stored thread of this graph, and not a subgraph's part."""
         place = config.get("configurable") or {}
         stores = isinstance(graph.checkpointer, BaseCheckpointSaver)
@@ -127,7 +127,8 @@ class Thread:
             self._found, self._found_whole = _id_of(saved.config), note["whole"]
             if note["number"]:
                 tasks = {
-                    id: Progress(calls=t["calls"], replies=[]) for id, t in note["tasks"].items()
+                    id: TaskProgress(calls=t["calls"], replies=[])
+                    for id, t in note["tasks"].items()
                 }
                 await self._write(saved.config, note, False, tasks)
 
@@ -215,7 +216,7 @@ class Thread:
         return _last_note(await self._graph.checkpointer.aget_tuple(config))
 
     async def _write(
-        self, config: Any, last: _Note, whole: bool, tasks: dict[str, Progress]
+        self, config: Any, last: _Note, whole: bool, tasks: dict[str, TaskProgress]
     ) -> None:
         note = _Note(number=last["number"] + 1, whole=whole, tasks=tasks)
         await self._graph.checkpointer.aput_writes(config, [(_NOTE, note)], str(uuid4()))

@@ -17,7 +17,7 @@ type CallState = ToolMessage | Literal["started", "asking"]
 _NO_CALL = "", ""
 
 
-class Progress(TypedDict):
+class TaskProgress(TypedDict):
     """How far one task got."""
 
     calls: dict[str, CallState]
@@ -33,7 +33,9 @@ class Witness(GraphCallbackHandler):
 
     def __init__(self) -> None:
         self.paused = self.drained = False
-        self._tasks: dict[str, Progress] = defaultdict(lambda: Progress(calls={}, replies=[]))
+        self._tasks: dict[str, TaskProgress] = defaultdict(
+            lambda: TaskProgress(calls={}, replies=[])
+        )
         self._running: dict[UUID, tuple[str, str]] = {}
         self._hosts: set[str] = set()
         """The tasks with a subagent that called a tool, and so may have acted before asking."""
@@ -43,7 +45,7 @@ class Witness(GraphCallbackHandler):
         self._tasks.clear()
         self._hosts.clear()
 
-    def progress(self, task_ids: Iterable[str]) -> dict[str, Progress]:
+    def progress(self, task_ids: Iterable[str]) -> dict[str, TaskProgress]:
         return {task_id: self._tasks[task_id] for task_id in task_ids}
 
     def heard(self, task_id: str, reply: Message) -> None:

@@ -8,8 +8,8 @@ from anabranch import Message, ProtocolEvent, StateSnapshot
 from anabranch.recording import to_json
 from anabranch.server._formats.ag_ui_messages import (
     ClientChat,
+    ClientMessage,
     Comparison,
-    Held,
     media_part,
     result_content,
     wire_message,
@@ -157,7 +157,7 @@ class ThreadEncoder(AgUiEncoder):
         partial: bool = False,
     ) -> None:
         super().__init__(thread_id, run_id, history)
-        self._chat = ClientChat((Held(*item) for item in held), partial=partial)
+        self._chat = ClientChat((ClientMessage(*item) for item in held), partial=partial)
         self._is_unknown = self._has_suspended = False
 
     def encode(self, event: ProtocolEvent) -> Iterator[str]:
@@ -194,7 +194,7 @@ class ThreadEncoder(AgUiEncoder):
 
 
 def thread_frames(
-    thread_id: str, run_id: str, state: StateSnapshot, held: Iterable[Held]
+    thread_id: str, run_id: str, state: StateSnapshot, held: Iterable[ClientMessage]
 ) -> Iterator[str]:
     """A whole run that only shows a stored thread: its state, its chat and its open questions."""
     found = ClientChat(held).compare({"messages": [], **state.values})

@@ -84,7 +84,7 @@ def _text_part(item: Any) -> dict[str, Any]:
 # What the client has
 
 
-class Held(NamedTuple):
+class ClientMessage(NamedTuple):
     """A message of the client's, small enough to store with a run."""
 
     id: str
@@ -93,9 +93,9 @@ class Held(NamedTuple):
     answers: str | None = None
 
 
-def held_of(messages: Iterable[Message]) -> list[Held]:
+def held_of(messages: Iterable[Message]) -> list[ClientMessage]:
     return [
-        Held(m.id, _digest_of(m), [call["id"] for call in _calls(m)], m.tool_call_id)
+        ClientMessage(m.id, _digest_of(m), [call["id"] for call in _calls(m)], m.tool_call_id)
         for m in messages
         if not _is_blank(m)
     ]
@@ -152,17 +152,17 @@ class Comparison(NamedTuple):
 class ClientChat:
     """What a client sent, and has been sent since. If `partial`, it has older messages too."""
 
-    def __init__(self, held: Iterable[Held], *, partial: bool = False) -> None:
+    def __init__(self, held: Iterable[ClientMessage], *, partial: bool = False) -> None:
         self._held = list(held)
         self._partial = partial
 
     def add_reply(self, id: str, text: str, calls: Sequence[Call]) -> None:
         if text or calls:
             digest = _digest("ai", text, [(call.name, call.args) for call in calls])
-            self._held.append(Held(id, digest, [call.id for call in calls]))
+            self._held.append(ClientMessage(id, digest, [call.id for call in calls]))
 
     def add_result(self, id: str, call_id: str, output: Any) -> None:
-        self._held.append(Held(id, _digest("tool", result_content(output)), (), call_id))
+        self._held.append(ClientMessage(id, _digest("tool", result_content(output)), (), call_id))
 
     def compare(self, state: Any) -> Comparison | None:
         """None if the state shows no chat."""
@@ -190,7 +190,7 @@ class ClientChat:
             in_place=self._in_place(chat),
         )
 
-    def _partners(self, shown: Sequence[tuple[Message, str]]) -> list[Held | None]:
+    def _partners(self, shown: Sequence[tuple[Message, str]]) -> list[ClientMessage | None]:
         """The client's version of each message but results: by its id, or else by its content."""
         left = {held.id: held for held in self._held if held.answers is None}
         partners = [None if m.role == "tool" else left.pop(m.id, None) for m, _ in shown]
@@ -203,7 +203,7 @@ class ClientChat:
         return partners
 
     def _under_clients_ids(
-        self, stored: Sequence[Message], partners: list[Held | None]
+        self, stored: Sequence[Message], partners: list[ClientMessage | None]
     ) -> list[Message]:
         """Also finds the partners of results, which go by the client's ids for their calls."""
         results = {held.answers: held for held in self._held if held.answers is not None}

@@ -14,7 +14,7 @@ _SHORT = 2000
 """Characters of a reply. Beyond them, it is sent again only once it has grown by a fiftieth."""
 
 
-class _Reply:
+class _PartialMessage:
     def __init__(self, message: Span, start: Mapping[str, Any]) -> None:
         self.assembler = MessageAssembler(message.id or "", start.get("role", "ai"))
         self._size = self._sent = 0
@@ -44,7 +44,7 @@ class WholeMessageFrames:
 
         for phase, span, payload in self._tracker.feed(event) if method == "messages" else ():
             if phase == "start":
-                span.attached = _Reply(span, payload)
+                span.attached = _PartialMessage(span, payload)
                 yield frame("metadata", {span.id: {"metadata": shown_metadata(span.metadata)}})
             elif payload is not None and (span.attached.is_due_after(payload) or phase == "end"):
                 yield frame("partial", [span.attached.assembler.message()])

@@ -29,7 +29,7 @@ from anabranch.server._runner.threads import state_key
 from anabranch.server._service.access import access_of
 from anabranch.server._service.search import ran_on
 from anabranch.server._service.service import service_of
-from anabranch.server._streaming.joining import Follower
+from anabranch.server._streaming.joining import LogFollower
 
 _POLL, _WHILE_RUNNING, _WHILE_IDLE = 0.1, 0.5, 5
 """Seconds between looks for a new run, and between looks at the stored state."""
@@ -125,5 +125,5 @@ class Watch(EventResponse):
         await stream.write([frame(["run", about])])
         if run.logged:
             encoder = PageEncoder(self._states if run.is_live else None)
-            follower = Follower(self._service.setup.log, run.run_id, encoder)
+            follower = LogFollower(self._service.setup.log, run.run_id, encoder)
             await follower.follow(_Part(stream))  # type: ignore[arg-type]

@@ -27,7 +27,7 @@ from anabranch.server._routes.langgraph_threads import state_json
 from anabranch.server._runner.run_records import RunRecord
 from anabranch.server._runner.threads import ThreadRecord
 from anabranch.server._service.service import Service, service_of
-from anabranch.server._streaming.joining import Follower
+from anabranch.server._streaming.joining import LogFollower
 
 _MODES = ("run_modes", "lifecycle", "state_update")
 _POLL = 0.2
@@ -135,7 +135,7 @@ class _Watch(EventResponse):
                 ours = opening and run.format == FORMAT
                 options = Opening.read(opening[0]).options if ours else {}
                 encoder = _Endless(**options, run_id=run_id, thread_id=self._thread.thread_id)
-                follower = Follower(self._log, run_id, encoder)
+                follower = LogFollower(self._log, run_id, encoder)
                 await follower.skip_to(self._cursors.get(run_id, 0))
                 await follower.follow(part)  # type: ignore[arg-type]
             except FramesGone as error:

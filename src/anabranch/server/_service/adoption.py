@@ -6,7 +6,7 @@ from typing import Any
 from anabranch.server._errors import Refused
 from anabranch.server._runner.setup import Setup
 from anabranch.server._runner.threads import state_key
-lazy from anabranch.integrations.langgraph._copying import Threads
+lazy from anabranch.integrations.langgraph._copying import ThreadCopier
 
 type Owner = str | Callable[[str, Mapping[str, Any]], str | None] | None
 
@@ -15,7 +15,7 @@ async def adopt(setup: Setup, name: str, source: Any, owner: Owner) -> int:
     graph: Any = setup.graphs.get(name)
     if graph is None or graph.storage_format != "LangGraph":
         raise ValueError(f"{name!r} is not a LangGraph graph that this app serves.")
-    threads, found = Threads(graph.graph, source), []
+    threads, found = ThreadCopier(graph.graph, source), []
     for thread_id, metadata in (await threads.metadata()).items():
         is_served = thread_id.startswith("thread/") and thread_id.count("/") > 1
         if not is_served and metadata.get("graph_id", name) == name:

@@ -13,7 +13,7 @@ from anabranch.server._errors import Refused, logger
 from anabranch.server._http.paced import Pace
 from anabranch.server._runner.setup import Setup
 from anabranch.server._runner.threads import keys_under, owner_and_id, passing_over
-from anabranch.server._service.threads import Threads
+from anabranch.server._service.threads import ThreadService
 
 _HOUR = 3600
 _ENOUGH = 100
@@ -45,7 +45,7 @@ class Retention:
                 raise ValueError(f"Retention.{name} is seconds above 0, or None, not {age!r}.")
 
 
-async def keep_house(setup: Setup, threads: Threads, retention: Retention) -> None:
+async def keep_house(setup: Setup, threads: ThreadService, retention: Retention) -> None:
     """For an app's lifespan: complete the catalog, and then sweep now and again."""
     ages = [age for age in vars(retention).values() if age]
     while True:
@@ -60,14 +60,14 @@ async def keep_house(setup: Setup, threads: Threads, retention: Retention) -> No
         await sleep(min(_HOUR, max(min(ages) / 10, 1)))
 
 
-async def sweep(setup: Setup, threads: Threads, retention: Retention) -> None:
+async def sweep(setup: Setup, threads: ThreadService, retention: Retention) -> None:
     if retention.threads:
         await _sweep_threads(threads, time() - retention.threads)
     if retention.runs:
         await _sweep_runs(setup, time() - retention.runs)
 
 
-async def _sweep_threads(threads: Threads, cutoff: float) -> None:
+async def _sweep_threads(threads: ThreadService, cutoff: float) -> None:
     """The catalog only suggests: each thread's own state decides."""
     old, recent, pace = [], 0, Pace()
     async for key in await threads.index.keys(Search(None, order="updated_at", descending=False)):

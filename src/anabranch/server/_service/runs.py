@@ -13,13 +13,13 @@ from anabranch.server._runner.run_records import RunRecord
 from anabranch.server._runner.runner import Runner
 from anabranch.server._runner.threads import ThreadRecord
 from anabranch.server._service.search import ran_on
-from anabranch.server._service.threads import Threads
+from anabranch.server._service.threads import ThreadService
 
 NO_RUN = "There is no such run, or it has expired."
 
 
 class Runs:
-    def __init__(self, runner: Runner, threads: Threads) -> None:
+    def __init__(self, runner: Runner, threads: ThreadService) -> None:
         self.runner = runner
         self._setup = runner.setup
         self._log = runner.setup.log

@@ -29,8 +29,8 @@ from anabranch.server._service.audience import Audience
 from anabranch.server._service.configs import safe_config
 from anabranch.server._service.runs import NO_RUN, Runs
 from anabranch.server._service.search import ran_on
-from anabranch.server._service.threads import Threads
-from anabranch.server._streaming.joining import Follower, JoinResponse
+from anabranch.server._service.threads import ThreadService
+from anabranch.server._streaming.joining import JoinResponse, LogFollower
 from anabranch.server._streaming.starting import StartResponse
 
 type MakeEncoder = Callable[[Mapping[str, Any]], Encoder]
@@ -47,7 +47,7 @@ class Service:
         setup = self.setup = runner.setup
         self.created_at = time()
         self.audience = Audience()
-        self.threads = Threads(setup)
+        self.threads = ThreadService(setup)
         self.runs = Runs(runner, self.threads)
         self.graph_names = list(setup.graphs)
         self.limits = setup.limits
@@ -166,7 +166,7 @@ class Service:
         try:
             entries = (await self._log.read(run.run_id, 0)).frames
             options = Opening.read(entries[0]).options if entries and run.format == format else {}
-            follower = Follower(self._log, run.run_id, make_encoder(options))
+            follower = LogFollower(self._log, run.run_id, make_encoder(options))
             await follower.skip_to(max(int(cursor), 0))
         except FramesGone as error:
             raise HTTPException(410, str(error)) from None

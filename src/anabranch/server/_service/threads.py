@@ -27,7 +27,7 @@ _MOST_LABELS = 1000
 _NO_THREAD = "There is no such thread."
 
 
-class Threads:
+class ThreadService:
     def __init__(self, setup: Setup) -> None:
         self.index = Index(setup)
         self._setup = setup

@@ -23,7 +23,7 @@ _BATCH = 2**16
 """Characters of frames to make at a time. A few entries can stand for many whole states."""
 
 
-class Follower:
+class LogFollower:
     """Turns a run's log into one client's frames. It holds its place, so it can stop and go on."""
 
     def __init__(self, log: EventLog, run_id: str, encoder: Encoder) -> None:
@@ -116,7 +116,7 @@ class Follower:
 class JoinResponse(EventResponse):
     """What a follower has left to give."""
 
-    def __init__(self, follower: Follower, admission: Admission, heartbeat: float) -> None:
+    def __init__(self, follower: LogFollower, admission: Admission, heartbeat: float) -> None:
         super().__init__(follower.encoder.headers, heartbeat)
         self._admission = admission
         self._follower = follower

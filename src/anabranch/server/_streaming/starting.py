@@ -16,7 +16,7 @@ from anabranch.server._runner.job import Job, Outlet
 from anabranch.server._runner.pump import broken
 from anabranch.server._runner.runner import HasLeft, Runner
 from anabranch.server._runner.spec import RunSpec
-from anabranch.server._streaming.joining import Follower
+from anabranch.server._streaming.joining import LogFollower
 from anabranch.server._streaming.response import http_error, put_last
 
 
@@ -51,7 +51,7 @@ class StartResponse(EventResponse):
 
     async def _follow(self, job: Job, stream: EventStream) -> None:
         """The client that starts a logged run reads the log like any other."""
-        follower = Follower(self._runner.setup.log, self._spec.run_id, self._encoder)
+        follower = LogFollower(self._runner.setup.log, self._spec.run_id, self._encoder)
         following = CancelScope()
 
         async def follow() -> None:
