@@ -1,11 +1,13 @@
 """A turn sends what it adds, and what the client holds is never stale."""
 
 from dataclasses import replace
+from typing import TypedDict
 
 import pytest
 from client.remote_support import ECHO, HI, T, on, served
+from support import chain
 
-from anabranch import Message, RemoveMessage
+from anabranch import Message, MessagesState, RemoveMessage
 
 CHAT = [Message(("human", "ai")[n % 2], f"Turn {n}. " * 40) for n in range(400)]
 
@@ -62,3 +64,37 @@ async def test_the_least_recent_thread_gives_way(monkeypatch):
             await remote.ainvoke({"messages": CHAT[:41]}, on(thread))
         assert (await traffic(reach, remote, config=on("c")))[1] < 4000
         assert (await traffic(reach, remote, config=on("a")))[1] > 15_000
+
+
+async def test_a_message_that_a_node_edits_in_place_arrives_edited():
+    def propose(state):
+        call = {"id": "c", "name": "pay", "args": {"sum": 900}}
+        return {"messages": [Message("ai", "", tool_calls=[call])]}
+
+    def review(state):
+        proposal = state["messages"][-1]
+        proposal.tool_calls[0]["args"]["sum"] = 9
+        proposal.metadata["reviewed"] = True
+        return {"messages": [proposal]}
+
+    async with served(chain(MessagesState, propose=propose, review=review).compile()) as reach:
+        proposal = (await reach().ainvoke(HI, T))["messages"][-1]
+    assert (proposal.tool_calls[0]["args"], proposal.metadata) == ({"sum": 9}, {"reviewed": True})
+
+
+async def test_equal_parts_of_an_output_are_separate_objects():
+    class Board(TypedDict):
+        rows: list
+        spare: list
+        ann: dict
+        bob: dict
+
+    def fresh(state=None):
+        return {"rows": [[0], [0]], "spare": [[0]], "ann": {"cards": []}, "bob": {"cards": []}}
+
+    async with served(chain(Board, deal=fresh).compile()) as reach:
+        output = await reach().ainvoke({}, T)
+        for board in (output, (await reach().aget_state(T)).values):
+            board["rows"][0].append(1)
+            board["ann"]["cards"].append("ace")
+            assert board == fresh() | {"rows": [[0, 1], [0]], "ann": {"cards": ["ace"]}}

@@ -26,6 +26,7 @@ from anabranch.recording import from_json, to_json
 _CHUNK = 1024
 _LEAST_KEPT = 2**20
 _WORTH_HOLDING = 256
+_ATOMS = frozenset({str, int, float, bool, type(None)})
 MAX_OFFERED = 64
 
 
@@ -34,8 +35,9 @@ class StatePacker:
         self._offered = frozenset(offered)
         self._nodes: dict[tuple[int, str], int] = {}
         self._pieces: dict[str, int] = {}
-        self._texts: dict[int, tuple[Message | str, str]] = {}
-        """By the `id()` of a message or a long text. Neither changes, so its JSON is made once."""
+        self._texts: dict[int, tuple[Message | str, str, Any]] = {}
+        """By the `id()` of a message or a long text: itself, its JSON, and a copy of its
+        `_editable` parts. The JSON is made again only if a node has edited those in place."""
         self._size = self._largest = 0
 
     @property
@@ -58,9 +60,14 @@ class StatePacker:
     def _text(self, item: Any) -> str:
         if type(item) is not Message and not (type(item) is str and len(item) > _CHUNK):
             return to_json(item)
-        if (known := self._texts.get(id(item))) is None:
-            known = self._texts[id(item)] = item, to_json(item)
-            self._size += len(known[1])
+        try:
+            known = self._texts.get(id(item))
+            if known is None or known[2] != _editable(item):
+                parts = _copy_plain(_editable(item))
+                known = self._texts[id(item)] = item, to_json(item), parts
+                self._size += len(known[1])
+        except Exception:  # it holds an object whose edits no comparison would show, or a cycle
+            return to_json(item)
         return known[1]
 
     def _path(self, pieces: list[str]) -> str:
@@ -83,6 +90,21 @@ class StatePacker:
             node = child
         self._size += _weight(new)
         return ",".join(written)
+
+
+def _editable(item: Message | str) -> Any:
+    return None if isinstance(item, str) else [item.blocks, item.metadata, item.usage]
+
+
+def _copy_plain(value: Any) -> Any:
+    """It shares the strings, which makes comparing quick. Raises for all but JSON's own types."""
+    if type(value) is dict:
+        return {k: v if type(v) in _ATOMS else _copy_plain(v) for k, v in value.items()}
+    if type(value) is list:
+        return [v if type(v) in _ATOMS else _copy_plain(v) for v in value]
+    if value is not None:
+        raise TypeError
+    return None
 
 
 def _weight(pieces: list[str]) -> int:
@@ -151,9 +173,23 @@ class StateUnpacker:
     def unpack(self, states: list[Any]) -> list[Any]:
         self._room = self._max_size
         return [
-            {key: self._value(*rest) for key, *rest in fields} if fields else whole
+            self._unshared({key: self._value(*rest) for key, *rest in fields}) if fields else whole
             for whole, *fields in states
         ]
+
+    def _unshared(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Equal pieces are sent once, but an edit of one must not show in another."""
+        seen: set[int] = set()
+        for value in state.values():
+            if type(value) not in (list, dict):
+                continue
+            for at, part in enumerate(value) if type(value) is list else value.items():
+                if type(part) is list or type(part) is dict:
+                    if id(part) in seen:
+                        self._spend(len(text := to_json(part)))
+                        value[at] = from_json(text)
+                    seen.add(id(part))
+        return state
 
     def _value(self, kind: str, start: int | str, *new: Any) -> Any:
         nodes, pieces = self._nodes, []
