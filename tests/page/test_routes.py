@@ -81,6 +81,21 @@ def test_a_turn_sends_what_it_adds_and_nothing_private():
         assert "First" not in seen
 
 
+def test_a_run_that_is_followed_live_does_not_resend_the_history():
+    gate = uuid4().hex
+    with client() as http:
+        http.post("/threads/t/runs/wait", json=saying("First")).raise_for_status()
+        with watching(http, "t") as until:
+            assert "First" in str(until("run"))
+            http.post("/page/threads/t/runs", json=saying(f"Second |{gate}|")).raise_for_status()
+            seen = until("run", lambda run: run["live"])
+            GATES[gate].set()
+            seen += until("thread", lambda thread: not thread["run"])
+    states = str([frame for frame in seen if frame[0] == "state"])
+    assert "Second" in states
+    assert "First" not in states
+
+
 def test_an_end_user_is_held_to_their_part():
     with client(authenticate=lambda request: "ada") as http:
         assert http.get("/page/graphs/echo").json()["outline"] is None

@@ -40,7 +40,6 @@ class StateChanges:
         self._known: Mapping[str, Any] = {}
 
     def frames(self, state: Any) -> list[str]:
-        """`state` is plain JSON data."""
         state = state if isinstance(state, Mapping) else {"value": state}
         changes = {key: self._change(key, value) for key, value in state.items()}
         same = changes.keys() == self._known.keys() and not any(changes.values())
@@ -49,13 +48,17 @@ class StateChanges:
 
     def _change(self, key: str, value: Any) -> list[Any]:
         old = self._known.get(key)
-        if key in self._known and type(old) is type(value) and old == value:
-            return []
         if not (isinstance(old, list) and isinstance(value, list)):
-            return [value]
-        differing = (at for at, (a, b) in enumerate(zip(old, value, strict=False)) if a != b)
+            return [] if key in self._known and _looks_same(old, value) else [value]
+        pairs = enumerate(zip(old, value, strict=False))
+        differing = (at for at, (a, b) in pairs if not _looks_same(a, b))
         kept = next(differing, min(len(old), len(value)))
-        return [kept, value[kept:]]
+        return [] if kept == len(old) == len(value) else [kept, value[kept:]]
+
+
+def _looks_same(old: Any, new: Any) -> bool:
+    """By their JSON, as a stored state and a logged one hold a message in different forms."""
+    return old is new or to_json(old) == to_json(new)
 
 
 class PageEncoder(Encoder):

@@ -10,14 +10,12 @@ Beside the frames of `encoder`, it has:
 There is no cursor. A page that comes back is told the stored state and the latest run again.
 """
 
-import json
 from collections.abc import Iterable, Sequence
 
 from anyio import CancelScope, current_time, sleep
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
-from anabranch.recording import to_json
 from anabranch.server._errors import Refused
 from anabranch.server._formats.encoder import frame
 from anabranch.server._http.guards import identity_of
@@ -103,7 +101,7 @@ class Watch(EventResponse):
             run = run if run and ran_on(run, record) else None
             standing = await threads.index.standing(record)
             state = await threads.shown(record, standing.state)
-            frames = self._states.frames(json.loads(to_json(state.values)))
+            frames = self._states.frames(state.values)
             running = run.run_id if run and run.is_live else None
             # A LangGraph thread has this status after a Stop too.
             runs = await self._service.runs.of(record) if standing.status == "error" else []
