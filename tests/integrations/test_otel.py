@@ -223,6 +223,33 @@ async def test_so_it_is_in_a_langgraph_graph(traces, as_node):
     assert all("gen_ai.provider.name" in span.attributes for span in traces.named("chat"))
 
 
+async def test_work_that_outlives_its_tool_call_belongs_to_the_node(traces):
+    call_ended, logged = anyio.Event(), anyio.Event()
+
+    async def log():
+        await call_ended.wait()
+        with traces.span("log"):
+            logged.set()
+
+    async def quick(city: str):
+        """Leaves work running."""
+        background.start_soon(log)
+
+    async def slow(city: str):
+        """Keeps the node open."""
+        await logged.wait()
+
+    async with (
+        anyio.create_task_group() as background,
+        agent(quick, slow).stream_events(QUESTION, transformers=[traces.transformer()]) as run,
+    ):
+        async for event in run:
+            if event["method"] == "tools" and event["params"]["data"]["event"] == "tool-finished":
+                call_ended.set()
+    assert not traces.named("execute_tool")
+    assert "invoke_agent desk > tools > log" in traces.paths()
+
+
 async def test_a_run_of_its_own_in_a_node_adds_no_spans(traces):
     def look(state):
         with traces.span("in a node"):

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from anabranch._emitting.context import TaskContext, current_task
-from anabranch._emitting.tool_call import cause_in
+from anabranch._emitting.tool_call import current_call
 from anabranch._protocol.events import Namespace
 from anabranch._protocol.place import Place
 
@@ -32,10 +32,10 @@ def current_place() -> Place | None:
         return _below(other, other.locate())
     if task is None:
         return None
-    graph, cause = task.graph, cause_in(task)
+    graph, call = task.graph, current_call.get()
     if task.ended:
         return graph.called_from
-    call_id = cause and cause["tool_call_id"]
+    call_id = call.id if call and call.task is task and not call.ended else None
     return Place(graph.namespace, task.node, task.id, call_id, graph.called_from)
 
 

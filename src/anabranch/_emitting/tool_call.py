@@ -20,7 +20,7 @@ class ToolCallContext:
         self.task = task
         self.id = call_id
         self.commands: list[Command[Any]] = []
-        self._ended = False
+        self.ended = False
         self._keys = {"tool_call_id": call_id}
 
     def start(self, name: str, input: Any) -> None:
@@ -30,7 +30,7 @@ class ToolCallContext:
         self._emit("tool-started", input=input, task_id=self.task.id)
 
     def delta(self, delta: Any) -> bool:
-        if self._ended:
+        if self.ended:
             raise RunAborted(f"Tool call {self.id!r} has ended, so it can emit nothing more.")
         return self._emit("tool-output-delta", delta=delta)
 
@@ -46,7 +46,7 @@ class ToolCallContext:
         self._end("tool-error", message=text, code="cancelled")
 
     def _end(self, event: str, **fields: Any) -> None:
-        self._ended = True
+        self.ended = True
         if "run_id" not in self._keys:
             del self.task.graph.tool_calls[self.id]
         self._emit(event, **fields)
