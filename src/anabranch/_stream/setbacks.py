@@ -19,11 +19,11 @@ from typing import Any
 from anabranch._protocol.events import Namespace, ProtocolEvent, caller_of
 from anabranch._stream.channel import StreamChannel
 
-type Place = tuple[Namespace, str | None]
+type TaskKey = tuple[Namespace, str | None]
 """A graph, and the id of a task in it if that is known."""
 
 
-def place_of(subgraph: Namespace) -> Place:
+def place_of(subgraph: Namespace) -> TaskKey:
     parent, _, task_id = caller_of(subgraph)
     return parent, task_id
 
@@ -34,7 +34,7 @@ class Setbacks:
         self._settled = False
         self._error: BaseException | None = None
 
-    def add(self, place: Place, channels: Iterable[StreamChannel[Any]]) -> None:
+    def add(self, place: TaskKey, channels: Iterable[StreamChannel[Any]]) -> None:
         self.waiting.setdefault(place[0], {}).setdefault(place[1], []).extend(channels)
         if self._settled:
             self.settle(self._error)
@@ -54,7 +54,7 @@ class Setbacks:
             ):
                 self._go_on((namespace, origin.get("task_id")))
 
-    def _go_on(self, place: Place) -> None:
+    def _go_on(self, place: TaskKey) -> None:
         if tasks := self.waiting.get(place[0]):
             _finish([*tasks.pop(place[1], ()), *tasks.pop(None, ())], None)
             if not tasks:

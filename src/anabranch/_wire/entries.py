@@ -16,7 +16,7 @@ from math import inf
 from typing import Any, Literal, NamedTuple
 
 from anabranch import Command, Interrupt, ProtocolEvent, Usage
-from anabranch._wire.shown import SHOWN_METADATA, checkpoint_metadata, checkpoint_of
+from anabranch._wire.shown import SHOWN_METADATA, shown_data
 from anabranch._wire.states import Held, StatePacker, StateUnpacker
 from anabranch.recording import from_json, to_json
 
@@ -76,7 +76,8 @@ class _Reply:
 class EntryWriter:
     """`offered` is the `Held.offer` of the one who will read the entries."""
 
-    def __init__(self, offered: Collection[str] = ()) -> None:
+    def __init__(self, offered: Collection[str] = (), thread_id: str | None = None) -> None:
+        self._thread_id = thread_id
         self._offered = offered
         self._states = StatePacker(offered)
         self._replies: dict[Any, _Reply] = {}
@@ -97,6 +98,7 @@ class EntryWriter:
         if self._states.is_stale:
             self._states, reset = StatePacker(self._offered), (RESET,)
             self._replies.clear()
+        data = shown_data(method, data, self._thread_id)
         states: list[str] = []
         rest = _with_states(method, data, lambda state: states.append(self._states.pack(state)))
         more = {"interrupts": params["interrupts"]} if "interrupts" in params else {}
@@ -204,7 +206,7 @@ def new_event(method: str, namespace: list[str], time: int, data: Any) -> Protoc
 
 
 def _with_states(method: str, data: Any, swap: Callable[[Any], Any]) -> Any:
-    """The data with each state in it swapped, and with no more of a config than clients see."""
+    """The data with each state in it swapped."""
     if method == "values":
         return swap(data)
     if method == "updates":
@@ -214,13 +216,12 @@ def _with_states(method: str, data: Any, swap: Callable[[Any], Any]) -> Any:
     if method == "debug":
         kind = "checkpoints" if data["type"] == "checkpoint" else "tasks"
         return {**data, "payload": _with_states(kind, data["payload"], swap)}
-    shown = {**data, "metadata": checkpoint_metadata(data.get("metadata"))}
-    for key in ("config", "parent_config"):
-        named = checkpoint_of(data.get(key), None)
-        shown[key] = named and {"configurable": named}
-    shown["values"] = swap(data["values"])
-    shown["tasks"] = [_with_states("tasks", {**t, "state": None}, swap) for t in data["tasks"]]
-    return shown
+    values = swap(data["values"])  # before the tasks', on both sides
+    return {
+        **data,
+        "values": values,
+        "tasks": [_with_states("tasks", t, swap) for t in data["tasks"]],
+    }
 
 
 @dataclass(frozen=True, slots=True)

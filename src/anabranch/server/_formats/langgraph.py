@@ -5,7 +5,7 @@ from typing import Any
 from uuid import uuid4
 
 from anabranch import ProtocolEvent, Tracker
-from anabranch._wire.shown import checkpoint_metadata, checkpoint_of
+from anabranch._wire.shown import shown_data
 from anabranch.server._formats.encoder import EVENTS_LOST, Encoder, Ending, frame
 from anabranch.server._formats.langgraph_json import wire_frame
 from anabranch.server._formats.langgraph_messages import ChunkFrames, NewResults
@@ -72,8 +72,8 @@ class LangGraphEncoder(Encoder):
             "values": lambda event: _values(event["params"]),
             "tools": self._tool,
             "lifecycle": lambda event: _lifecycle(event["params"]),
-            "checkpoints": lambda event: self._checkpoint(event["params"]["data"]),
-            "debug": lambda event: self._debug(event["params"]),
+            "checkpoints": self._shown,
+            "debug": self._shown,
         }
 
     def start(self) -> Iterable[str]:
@@ -125,20 +125,8 @@ class LangGraphEncoder(Encoder):
         call = {"toolCallId": data["tool_call_id"], "name": changes[-1][1].name if changes else ""}
         return {"event": kind, **call, theirs: data.get(ours)}
 
-    def _checkpoint(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        shown = {**data, "metadata": checkpoint_metadata(data.get("metadata"))}
-        for key in ("config", "parent_config"):
-            named = checkpoint_of(data.get(key), self._thread_id)
-            shown[key] = named and {"configurable": named}
-        # A subgraph's task holds a config too.
-        shown["tasks"] = [{**task, "state": None} for task in data["tasks"]]
-        return shown
-
-    def _debug(self, params: Mapping[str, Any]) -> Any:
-        data = params["data"]
-        if data["type"] != "checkpoint":
-            return data
-        return {**data, "payload": self._checkpoint(data["payload"])}
+    def _shown(self, event: ProtocolEvent) -> Any:
+        return shown_data(event["method"], event["params"]["data"], self._thread_id)
 
 
 def output_of(ending: Ending) -> Any:

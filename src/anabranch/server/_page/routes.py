@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from anabranch import GraphOutline
+from anabranch._wire.snapshots import write_outline
 from anabranch.server._page.questions import answering
 from anabranch.server._page.watching import Watch
 from anabranch.server._routes.langgraph_common import json_response
@@ -26,7 +25,7 @@ async def graph(request: Request) -> Response:
     return json_response(
         {
             "keys": None if served.input_keys is None else sorted(served.input_keys),
-            "outline": _drawable(served.outline()) if is_operator(request) else None,
+            "outline": write_outline(served.outline()) if is_operator(request) else None,
             "max_page": service.limits.max_page,
         }
     )
@@ -49,11 +48,6 @@ async def start(request: Request) -> Response:
         return json_response({"run_id": spec.run_id})
 
     return BackgroundResponse(service.runs.runner, [spec], answer)
-
-
-def _drawable(outline: GraphOutline) -> dict[str, Any]:
-    below = {name: _drawable(inner) for name, inner in outline.subgraphs.items()}
-    return {"nodes": outline.nodes, "edges": outline.edges, "subgraphs": below}
 
 
 ROUTES = [

@@ -34,7 +34,7 @@ _POLL, _WHILE_RUNNING, _WHILE_IDLE = 0.1, 0.5, 5
 
 
 class _Part:
-    """What a follower takes for its stream. Its end leaves the thread's stream open."""
+    """The `FrameSink` of one run. Its end leaves the thread's stream open."""
 
     def __init__(self, stream: EventStream) -> None:
         self.last_id, self.closed = 0, False
@@ -124,4 +124,4 @@ class Watch(EventResponse):
         if run.logged:
             encoder = PageEncoder(self._states if run.is_live else None)
             follower = LogFollower(self._service.setup.log, run.run_id, encoder)
-            await follower.follow(_Part(stream))  # type: ignore[arg-type]
+            await follower.follow(_Part(stream))

@@ -50,7 +50,7 @@ async def watch(request: Request) -> Response:
         seen = {key for key in seen if (runs[key].started_at or 0) < since}
         seen |= {run_id} if number == "end" else set()
     cursors = {run_id: int(number)} if number.isdecimal() else {}
-    return _Watch(service, thread, modes, seen, cursors)
+    return _ThreadWatch(service, thread, modes, seen, cursors)
 
 
 class _Endless(LangGraphEncoder):
@@ -61,7 +61,7 @@ class _Endless(LangGraphEncoder):
 
 
 class _OneRun:
-    """What a follower takes for its stream. Its end leaves the thread's stream open."""
+    """The `FrameSink` of one run. Its end leaves the thread's stream open."""
 
     def __init__(self, stream: EventStream, run_id: str) -> None:
         self.last_id, self.closed = 0, False
@@ -80,7 +80,7 @@ class _OneRun:
         self.closed, self.last_frames = True, [*frames]
 
 
-class _Watch(EventResponse):
+class _ThreadWatch(EventResponse):
     def __init__(
         self,
         service: Service,
@@ -137,7 +137,7 @@ class _Watch(EventResponse):
                 encoder = _Endless(**options, run_id=run_id, thread_id=self._thread.thread_id)
                 follower = LogFollower(self._log, run_id, encoder)
                 await follower.skip_to(self._cursors.get(run_id, 0))
-                await follower.follow(part)  # type: ignore[arg-type]
+                await follower.follow(part)
             except FramesGone as error:
                 part.break_off(
                     [wire_frame({"error": "FramesGone", "message": str(error)}, "error")]

@@ -5,6 +5,7 @@ makes, and sends those after the client's cursor. Any worker so gives a frame th
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol
 
 from anyio import CancelScope, get_cancelled_exc_class
 from anyio.lowlevel import checkpoint
@@ -21,6 +22,17 @@ from anabranch.server._runner.pump import broken
 
 _BATCH = 2**16
 """Characters of frames to make at a time. A few entries can stand for many whole states."""
+
+
+class FrameSink(Protocol):
+    """Where a follower writes: an `EventStream`, or one run's part of a thread's stream."""
+
+    last_id: int
+    closed: bool
+
+    async def write(self, frames: Sequence[str], *, last: bool = False) -> None: ...
+
+    def break_off(self, frames: Iterable[str]) -> None: ...
 
 
 class LogFollower:
@@ -54,7 +66,7 @@ class LogFollower:
         count = max(0, min(cursor - self._number, len(self._ready)))
         return self._number + count, self._ready[count:]
 
-    async def follow(self, stream: EventStream) -> None:
+    async def follow(self, stream: FrameSink) -> None:
         try:
             while not stream.closed:
                 if self._ready or self._ended:
