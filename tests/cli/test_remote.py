@@ -60,6 +60,10 @@ def test_a_thread_is_watched_and_carried_on(cli, url):
     assert cli("replay", "-", stdin=out.encode())[0] == 0
 
 
+def test_a_served_graph_is_drawn(cli, url):
+    assert cli("draw", f"{url}/ask") == (0, GRAPHS["ask"].draw_mermaid(), "")
+
+
 @posix
 def test_ctrl_c_cancels_a_run_but_not_one_that_is_watched(url):
     def press_ctrl_c(process):
@@ -83,12 +87,14 @@ def test_ctrl_c_cancels_a_run_but_not_one_that_is_watched(url):
 @pytest.mark.parametrize(
     ("words", "code", "problem"),
     [
-        (["run", "URL/fail"], 1, "failed on the server with ValueError"),
+        (["run", "URL/fail"], 1, "failed with ValueError"),
         (["run", "URL/nope"], 1, "Graphs here: ask, hang, fail"),
         (["run", "URL/ask", "--input", '{"x": 1}'], 1, "'x' is not an input"),
         (["run", "URL"], 2, "a graph's name"),
         (["run", "URL/ask", "--db", "x"], 2, "takes no --db"),
         (["run", "URL/ask", "--header", "x"], 2, "a name and a value"),
+        (["draw", "URL/nope"], 1, "Graphs here: ask, hang, fail"),
+        (["draw", "a.py:b", "--header", "x: y"], 2, "for a graph at a URL"),
         (["watch", "URL/ask"], 2, "--thread ID or --run ID"),
         (["watch", "URL/ask", "--thread", "new"], 1, "has had no run"),
     ],

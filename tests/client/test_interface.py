@@ -20,6 +20,7 @@ from anabranch import (
     CheckpointsTransformer,
     Command,
     DebugTransformer,
+    ExternalGraph,
     Interrupt,
     Limits,
     Message,
@@ -28,6 +29,7 @@ from anabranch import (
     RemoveMessage,
     RunAborted,
     Runtime,
+    Send,
     StateGraph,
     ThreadBusy,
     ToolNode,
@@ -37,7 +39,7 @@ from anabranch import (
     tools_condition,
 )
 from anabranch.checkpoint import InMemorySaver
-from anabranch.client import Refused, RunFailed, connect
+from anabranch.client import Refused, RunFailed, Unauthorized, connect
 from anabranch.server import create_app
 from anabranch.testing import ScriptedModel, ScriptedReply
 
@@ -95,6 +97,7 @@ def test_sync_code_on_a_real_server(server):
         assert graph.invoke(HI, T) == graph.get_state(T).values
         assert len(list(graph.get_state_history(T))) == 6
         assert graph.outline()[:3] == ECHO.outline()[:3]
+        assert graph.describe().input_keys == ECHO.input_keys
         graph.join("t").cancel()
         graph.delete_thread("t")
         assert graph.get_state(T).values == {}
@@ -253,7 +256,9 @@ async def test_a_failure_names_its_class_and_hides_its_text():
     ("given", "config", "kind", "words"),
     [
         ({"messages": [object()]}, T, TypeError, "type object cannot be sent"),
-        ({"messages": Overwrite([])}, T, TypeError, "Overwrite"),
+        ({"messages": Overwrite([])}, T, TypeError, "Overwrite.*around a reducer"),
+        (Command(goto=Send("echo", {})), T, TypeError, "Send.*may not steer"),
+        ({"messages": [{"role": "x"}]}, T, Refused, "a reducer or the schema turned"),
         ({"messages": float("nan")}, T, ValueError, "as JSON"),
         (HI, {"thread_id": "t"}, ValueError, "under 'configurable'"),
         (HI, {"recursion_limt": 3}, ValueError, "no key 'recursion_limt'"),
@@ -267,6 +272,37 @@ async def test_a_bad_call_says_why(given, config, kind, words):
             await reach().ainvoke(given, config)
         with pytest.raises(CheckpointError, match="Name the thread"):
             await reach().aget_state({})
+
+
+async def test_all_learn_the_keys_and_only_the_operator_the_schemas_and_drawing():
+    class Question(TypedDict):
+        topic: str
+
+    class Notes(Question):
+        private: str
+
+    builder = StateGraph(Notes, input_schema=Question, output_schema=Question)
+    graph = builder.add_node("idle", lambda _: {}).add_edge(START, "idle").compile()
+    options = {"authenticate": lambda request: request.headers["user"], "trusted": ["op"]}
+    async with served(graph, **options) as reach:
+        operator, user = (reach(headers={"user": name}) for name in ("op", "ada"))
+        about = await operator.adescribe()
+        assert about.input_schema == about.output_schema
+        assert about.input_schema["properties"] == {"topic": {"title": "Topic", "type": "string"}}
+        assert await operator.adraw_mermaid() == graph.draw_mermaid()
+        assert await user.adescribe() == (("topic",), ("topic",), None, None, None)
+        with pytest.raises(Unauthorized):
+            await user.adraw_mermaid()
+
+
+async def test_a_graph_that_tells_nothing_of_itself():
+    class Silent(ExternalGraph):
+        async def produce(self, input, config, feeder): ...
+
+    async with served(Silent()) as reach:
+        assert await reach().adescribe() == (None,) * 5
+        with pytest.raises(NotImplementedError, match="cannot draw"):
+            await reach().adraw_mermaid()
 
 
 async def test_a_wrong_name_or_address_says_so():

@@ -176,7 +176,7 @@ class PartFeeder:
         elif status == "failed":
             outcome = Outcome(status, error=exception_behind(data.get("error") or "It failed."))
         else:
-            outcome = Outcome(status, error=RunAborted("The source says that it was cancelled."))
+            outcome = Outcome(status, error=RunAborted("The graph was cancelled before its end."))
         if graph is self._root:
             self._reported = outcome
         else:

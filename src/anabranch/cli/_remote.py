@@ -21,6 +21,11 @@ def add_header_option(parser: ArgumentParser) -> None:
     )
 
 
+def refuse_headers(args: Namespace) -> None:
+    if args.header:
+        raise UsageError("--header is for a graph at a URL.")
+
+
 def is_url(target: str | None) -> bool:
     return (target or "").lower().startswith(("http://", "https://"))
 

@@ -16,7 +16,7 @@ from anabranch.cli._errors import Exit, UsageError, failure_report, say
 from anabranch.cli._filtering import filtered
 from anabranch.cli._output import Display, open_display, watch
 from anabranch.cli._reading import read_json
-from anabranch.cli._remote import URL_HELP, add_header_option, is_url, remote_graph
+from anabranch.cli._remote import URL_HELP, add_header_option, is_url, refuse_headers, remote_graph
 from anabranch.cli._selection import TARGET_HELP, Selection
 from anabranch.cli._stores import in_database, open_store
 from anabranch.cli._thread import first_input, say_how_to_carry_on
@@ -57,8 +57,7 @@ def execute(args: Namespace) -> Exit:
     import_module(args.backend)  # a missing extra is reported before any of the user's code runs
     if is_url(args.target):
         return _run_remotely(given, config, context, args)
-    if args.header:
-        raise UsageError("--header is for a graph at a URL.")
+    refuse_headers(args)
 
     with open_display(as_json=args.json) as display, ExitStack() as stack:
         selection = Selection([args.target] if args.target else [], serving=False)

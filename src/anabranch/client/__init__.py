@@ -1,5 +1,6 @@
 """A graph that a server runs, with the interface of any other. Needs `anabranch[client]`."""
 
+from anabranch.client._description import GraphDescription
 from anabranch.client._errors import (
     BadReply,
     Refused,
@@ -13,6 +14,7 @@ from anabranch.client._run import RemoteRun
 
 __all__ = [
     "BadReply",
+    "GraphDescription",
     "Refused",
     "RemoteError",
     "RemoteGraph",

@@ -52,9 +52,7 @@ class RunFailed(RemoteError):
 
 
 def run_failed(kind: object, message: object) -> RunFailed:
-    return RunFailed(
-        f"The run failed on the server with {kind!s:.100}: {message!s:.2000}", str(kind)
-    )
+    return RunFailed(f"The run failed with {kind!s:.100}: {message!s:.2000}", str(kind))
 
 
 class BadReply(RemoteError, SourceError):

@@ -18,6 +18,7 @@ from anabranch import (
 from anabranch._wire.naming import LATEST
 from anabranch._wire.snapshots import read_outline, read_snapshot
 from anabranch._wire.states import Held, StateUnpacker
+from anabranch.client._description import GraphDescription, read_description
 from anabranch.client._errors import BadReply, Refused, decoding
 from anabranch.client._following import Follower
 from anabranch.client._holdings import Holdings
@@ -189,9 +190,41 @@ class RemoteGraph(ExternalGraph[dict[str, Any]]):
         """`ajoin`, for sync code."""
         return self.run_sync(self.ajoin, thread_id, run_id)
 
+    # How it is built
+
+    async def _about(self, subject: str) -> Any:
+        return await self._server.call("GET", f"/assistants/{segment(self.name)}/{subject}")
+
+    async def adescribe(self) -> GraphDescription:
+        """Ask the server for the graph's input keys, output keys and schemas.
+
+        The properties, such as `input_keys`, make no request, and so are None on a remote graph.
+        """
+        about = await self._about("description")
+        with decoding():
+            return read_description(about)
+
+    def describe(self) -> GraphDescription:
+        """`adescribe`, for sync code."""
+        return self.run_sync(self.adescribe)
+
+    async def adraw_mermaid(self) -> str:
+        """The served graph as a Mermaid flowchart. Only the operator may read it.
+
+        Raises:
+            NotImplementedError: The served graph's engine cannot draw.
+        """
+        if not isinstance(chart := await self._about("mermaid"), str):
+            raise NotImplementedError(f"The server cannot draw the graph {self.name!r}.")
+        return chart
+
+    def draw_mermaid(self) -> str:
+        """`adraw_mermaid`, for sync code."""
+        return self.run_sync(self.adraw_mermaid)
+
     async def aoutline(self) -> GraphOutline:
         """The served graph's nodes, edges and subgraphs. Only the operator may read them."""
-        about = await self._server.call("GET", f"/assistants/{segment(self.name)}/outline")
+        about = await self._about("outline")
         with decoding():
             return read_outline(about)
 

@@ -20,10 +20,18 @@ def as_body(**fields: Any) -> str:
 
 
 def _sendable(value: Any) -> Any:
-    steers = isinstance(value, Command | Overwrite | Send | Writes)
-    if steers or (plain := simplify(value)) == placeholder(value):
-        raise TypeError(f"A value of type {type(value).__name__} cannot be sent to a server.")
-    return plain
+    if isinstance(value, Overwrite):
+        reason = (
+            "a client may not go around a reducer. Send what the reducer takes: "
+            "RemoveMessage('__remove_all__') clears a list of messages"
+        )
+    elif isinstance(value, Command | Send | Writes):
+        reason = "a client may not steer a graph, and a Command must be the whole input"
+    elif (plain := simplify(value)) == placeholder(value):
+        reason = "it has no JSON form. Send plain data, messages, dataclasses or pydantic models"
+    else:
+        return plain
+    raise TypeError(f"A value of type {type(value).__name__} cannot be sent to a server: {reason}.")
 
 
 def input_fields(given: Any) -> dict[str, Any]:

@@ -64,7 +64,7 @@ async def graph(request: Request) -> Response:
 
 
 async def schemas(request: Request) -> Response:
-    return json_response({"graph_id": _name(request), **_schemas(_outline(request))})
+    return json_response({"graph_id": _name(request), **json_schemas(_outline(request))})
 
 
 async def subgraphs(request: Request) -> Response:
@@ -72,7 +72,7 @@ async def subgraphs(request: Request) -> Response:
     depth = 0 if wanted is None else wanted.count("|")
     return json_response(
         {
-            name: _schemas(outline)
+            name: json_schemas(outline)
             for name, outline in _below(_outline(request), "")
             if wanted is None or f"{name}|".startswith(f"{wanted}|")
             if recurse or name.count("|") == depth
@@ -120,7 +120,7 @@ def _below(outline: GraphOutline, prefix: str) -> Iterator[tuple[str, GraphOutli
         yield from _below(inner, f"{prefix}{name}|")
 
 
-def _schemas(outline: GraphOutline) -> dict[str, Any]:
+def json_schemas(outline: GraphOutline) -> dict[str, Any]:
     """The state that a client sees is the output."""
     output = _json_schema(outline.output_schema)
     return {

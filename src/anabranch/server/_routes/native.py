@@ -14,7 +14,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from anabranch import Command, StateSnapshot
+from anabranch import Command, Graph, GraphOutline, StateSnapshot
 from anabranch._wire.naming import LATEST, PREFIX, RENEW_EVERY, run_id_of
 from anabranch._wire.snapshots import write_outline, write_snapshot
 from anabranch._wire.states import MAX_OFFERED, StatePacker
@@ -24,11 +24,12 @@ from anabranch.server._http.guards import identity_of
 from anabranch.server._http.paced import Pace
 from anabranch.server._log.interface import RunInfo
 from anabranch.server._routes import langgraph_threads
+from anabranch.server._routes.langgraph_assistants import json_schemas
 from anabranch.server._routes.langgraph_common import checkpoint_id, flag, known_thread
 from anabranch.server._routes.langgraph_specs import read_spec
 from anabranch.server._runner.states import place
 from anabranch.server._service.service import service_of
-from anabranch.server._trust.callers import require_operator
+from anabranch.server._trust.callers import is_operator, require_operator
 
 FORMAT = "anabranch"
 
@@ -37,14 +38,28 @@ _STATES_PER_PAGE, _TEXT_PER_PAGE = 50, 2**20
 
 
 async def keys(request: Request) -> Response:
-    graph = service_of(request).setup.graph(request.path_params["assistant_id"])
-    return _json(to_json({"input_keys": graph.input_keys}))
+    return _json(to_json({"input_keys": _graph(request).input_keys}))
+
+
+async def description(request: Request) -> Response:
+    """A schema's defaults can be prompts, so an end user gets the keys alone."""
+    graph = _graph(request)
+    about = {"input_keys": graph.input_keys, "output_keys": graph.output_keys}
+    shown = graph.outline() if is_operator(request) else GraphOutline()
+    return _json(to_json(about | json_schemas(shown)))
 
 
 async def outline(request: Request) -> Response:
     require_operator(request, "read how a graph is built")
-    graph = service_of(request).setup.graph(request.path_params["assistant_id"])
-    return _json(to_json(write_outline(graph.outline())))
+    return _json(to_json(write_outline(_graph(request).outline())))
+
+
+async def mermaid(request: Request) -> Response:
+    require_operator(request, "read how a graph is built")
+    try:
+        return _json(to_json(_graph(request).draw_mermaid()))
+    except NotImplementedError:
+        return _json("null")
 
 
 async def start(request: Request) -> Response:
@@ -147,6 +162,10 @@ async def _run(request: Request) -> RunInfo:
     return run
 
 
+def _graph(request: Request) -> Graph[Any]:
+    return service_of(request).setup.graph(request.path_params["assistant_id"])
+
+
 def _with_messages(given: Any) -> Any:
     """Each dict that has exactly the form of a message is one again."""
     if isinstance(given, Command):
@@ -178,7 +197,9 @@ _THREAD = PREFIX + "/threads/{thread_id:path}"  # an id may have slashes, so the
 
 ROUTES = [
     Route(PREFIX + "/assistants/{assistant_id:path}/keys", keys),
+    Route(PREFIX + "/assistants/{assistant_id:path}/description", description),
     Route(PREFIX + "/assistants/{assistant_id:path}/outline", outline),
+    Route(PREFIX + "/assistants/{assistant_id:path}/mermaid", mermaid),
     Route(PREFIX + "/threads", langgraph_threads.create, methods=["POST"]),
     Route(_THREAD + "/state", state),
     Route(_THREAD + "/state", update_state, methods=["POST"]),

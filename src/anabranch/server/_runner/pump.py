@@ -25,6 +25,10 @@ Finish = Callable[[Ending], Awaitable[None]]
 
 # How a reducer turns an input down. Its own words could show private state.
 MISFITS = (ValueError, TypeError, KeyError, AttributeError)
+_MISFIT = (
+    "The input does not fit the graph's state: a reducer or the schema turned a value down. "
+    "The details are in the server's log."
+)
 _FULL_BATCH = 32
 _PAUSE, _LONGEST_PAUSE = 0.001, 0.05
 
@@ -117,7 +121,7 @@ class Pump:
         """`in_graph`: as against in the encoder or the log."""
         if not self._began:
             misfit = in_graph and type(error) in MISFITS
-            self.refusal = Invalid("The input does not fit the graph's state.") if misfit else error
+            self.refusal = Invalid(_MISFIT) if misfit else error
         if not isinstance(error, Invalid) and not isinstance(
             self.refusal, ThreadBusy | InvalidUpdateError
         ):  # the client's to fix
