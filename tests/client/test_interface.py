@@ -10,7 +10,7 @@ import anyio
 import langgraph.graph
 import pytest
 from client.remote_support import ECHO, HI, Gated, T, echo, on, served, texts
-from in_process import URL
+from in_process import URL, in_process
 from serving import SERVERS, serving
 from support import State, chain, collect
 
@@ -303,6 +303,23 @@ async def test_a_graph_that_tells_nothing_of_itself():
         assert await reach().adescribe() == (None,) * 5
         with pytest.raises(NotImplementedError, match="cannot draw"):
             await reach().adraw_mermaid()
+
+
+@pytest.mark.parametrize(("name", "words"), [("h", "belongs to the graph 'g'"), ("x", "no graph")])
+async def test_a_thread_is_out_of_reach_under_another_name(name, words):
+    async with in_process(create_app({"g": ECHO, "h": ECHO})) as (http, _):
+        graph, other = (connect(URL, each, http_client=http) for each in ("g", name))
+        state = await graph.ainvoke(HI, T)
+        for attempt in (
+            lambda: other.ajoin("t"),
+            lambda: other.aget_state(T),
+            lambda: collect(other.aget_state_history(T)),
+            lambda: other.aupdate_state(T, HI),
+            lambda: other.adelete_thread("t"),
+        ):
+            with pytest.raises(Refused, match=words):
+                await attempt()
+        assert (await graph.aget_state(T)).values == state
 
 
 async def test_a_wrong_name_or_address_says_so():

@@ -1,8 +1,9 @@
 """`connect`, and the graph that it gives."""
 
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from copy import copy
+from functools import partial
 from typing import Any, Literal, Self
 
 import httpx2
@@ -177,13 +178,14 @@ class RemoteGraph(ExternalGraph[dict[str, Any]]):
             run_id: A particular run of that thread. Alone, it finds a run that has no thread.
 
         Raises:
-            Refused: The server's event log has no such run.
+            Refused: The server's event log has no such run, or it is another graph's.
             TypeError: Neither id is given.
         """
         if not (isinstance(thread_id, str | None) and (thread_id or run_id)):
             raise TypeError("join() takes the id of a thread, of a run, or both.")
         thread = thread_path(thread_id)
-        about = await self._server.call("GET", f"{thread}/runs/{segment(run_id or LATEST)}")
+        path = f"{thread}/runs/{segment(run_id or LATEST)}"
+        about = await self._server.call("GET", path, graph=self.name)
         return RemoteRun(self._server, thread, about)
 
     def join(self, thread_id: str | None = None, run_id: str | None = None) -> RemoteRun:
@@ -237,7 +239,7 @@ class RemoteGraph(ExternalGraph[dict[str, Any]]):
     async def aget_state(self, config: RunConfig, *, subgraphs: bool = False) -> StateSnapshot:
         thread, at = thread_path(_thread_in(config)), setting(config, "checkpoint_id")
         held = self._holdings.of(thread)
-        query: dict[str, Any] = {"checkpoint_id": at, "subgraphs": subgraphs}
+        query: dict[str, Any] = {"checkpoint_id": at, "subgraphs": subgraphs, "graph": self.name}
         written = await self._server.call("GET", f"{thread}/state", held=held.offer, **query)
         with decoding():
             state = read_snapshot(written, StateUnpacker(held, self._server.max_bytes))
@@ -252,7 +254,9 @@ class RemoteGraph(ExternalGraph[dict[str, Any]]):
             raise ValueError(f"limit is 0 or more, not {limit}.")
         thread = thread_path(_thread_in(config))
         bounds = setting(config, "checkpoint_id"), setting(before, "checkpoint_id")
-        return _PagedHistory(self._server, thread, self._holdings.of(thread), *bounds, limit)
+        held, path = self._holdings.of(thread), f"{thread}/history"
+        ask = partial(self._server.call, "POST", path, held=held.offer, graph=self.name)
+        return _PagedHistory(ask, held, self._server.max_bytes, *bounds, limit)
 
     async def aupdate_state(
         self, config: RunConfig, values: Any, as_node: str | None = None, *, context: Any = None
@@ -264,18 +268,18 @@ class RemoteGraph(ExternalGraph[dict[str, Any]]):
         body = as_body(values=values, as_node=as_node, checkpoint_id=at)
         async with self._server.session() as session:
             try:
-                made = await session.call("POST", path, body)
+                made = await session.call("POST", path, body, graph=self.name)
             except Refused as error:
                 if error.status != 404 or at is not None:
                     raise
                 new = as_body(thread_id=thread_id, metadata={"graph_id": self.name})
                 await session.call("POST", "/threads", new)
-                made = await session.call("POST", path, body)
+                made = await session.call("POST", path, body, graph=self.name)
         with decoding():
             return {"configurable": {**made["configurable"]}}
 
     async def adelete_thread(self, thread_id: str) -> None:
-        await self._server.call("DELETE", thread := thread_path(str(thread_id)))
+        await self._server.call("DELETE", thread := thread_path(str(thread_id)), graph=self.name)
         self._holdings.keep(thread, None)
 
 
@@ -290,15 +294,15 @@ class _PagedHistory(AsyncIterator[StateSnapshot]):
 
     def __init__(
         self,
-        server: Server,
-        thread: str,
+        ask: Callable[[str], Awaitable[Any]],
         held: Held,
+        max_bytes: int,
         start: str | None,
         before: str | None,
         limit: int | None,
     ) -> None:
-        self._server = server
-        self._path = f"{thread}/history"
+        self._ask = ask
+        self._max_bytes = max_bytes
         self._held = held
         self._start = start
         self._before = before
@@ -312,11 +316,11 @@ class _PagedHistory(AsyncIterator[StateSnapshot]):
             raise StopAsyncIteration
         if self._more and not self._page:
             body = as_body(checkpoint_id=self._start, before=self._before, limit=self._limit)
-            answer = await self._server.call("POST", self._path, body, held=self._held.offer)
+            answer = await self._ask(body)
             with decoding():
                 page, self._more = answer
                 self._page = [*reversed(page)]
-            self._unpacker = StateUnpacker(self._held, self._server.max_bytes)
+            self._unpacker = StateUnpacker(self._held, self._max_bytes)
         if not self._page:
             raise StopAsyncIteration
         with decoding():

@@ -27,7 +27,9 @@ from anabranch.server._routes import langgraph_threads
 from anabranch.server._routes.langgraph_assistants import json_schemas
 from anabranch.server._routes.langgraph_common import checkpoint_id, flag, known_thread
 from anabranch.server._routes.langgraph_specs import read_spec
+from anabranch.server._runner.inputs import check_graph
 from anabranch.server._runner.states import place
+from anabranch.server._runner.threads import ThreadRecord
 from anabranch.server._service.service import service_of
 from anabranch.server._trust.callers import is_operator, require_operator
 
@@ -79,7 +81,8 @@ async def start(request: Request) -> Response:
 
 
 async def find(request: Request) -> Response:
-    run = await _run(request)
+    _check_graph(request, None)
+    _check_graph(request, (run := await _run(request)).graph)
     about = {"run_id": run.run_id, "graph": run.graph, "created_at": run.created_at}
     return _json(to_json({**about, "is_live": run.is_live}))
 
@@ -109,7 +112,7 @@ async def cancel(request: Request) -> Response:
 async def state(request: Request) -> Response:
     service, thread_id = service_of(request), request.path_params["thread_id"]
     at, below = request.query_params.get("checkpoint_id"), flag(request, "subgraphs")
-    if at or await service.thread(request, thread_id):
+    if await _thread(request) or at:
         found = await service.state(request, thread_id, at, subgraphs=below)
     else:
         found = StateSnapshot({}, (), place(thread_id))
@@ -124,8 +127,8 @@ async def history(request: Request) -> Response:
         raise body.invalid("limit", "must be 1 or more")
     before, at = checkpoint_id(body, "before"), body.get("checkpoint_id", str)
     page, size = list[str](), 0
-    if await service.thread(request, request.path_params["thread_id"]):
-        await service.let_stop(record := await known_thread(request))
+    if record := await _thread(request):
+        await service.let_stop(record)
         async with aclosing(service.threads.history(record, limit, before, at)) as states:
             async for snapshot in states:
                 page.append(write_snapshot(snapshot, packer))
@@ -139,7 +142,10 @@ async def history(request: Request) -> Response:
 async def update_state(request: Request) -> Response:
     require_operator(request, "update a thread's state")
     service = service_of(request)
-    body, record = await service.body(request), await known_thread(request)
+    body, record = (
+        await service.body(request),
+        await _thread(request) or await known_thread(request),
+    )
     values, as_node = _with_messages(body.get("values", dict)), body.get("as_node", str)
     at = body.get("checkpoint_id", str)
     made = await service.threads.update_state(record, values, as_node, at)
@@ -147,9 +153,8 @@ async def update_state(request: Request) -> Response:
 
 
 async def delete(request: Request) -> Response:
-    service, thread_id = service_of(request), request.path_params["thread_id"]
-    if record := await service.setup.threads.get(identity_of(request), thread_id):
-        await service.threads.delete(record)
+    if record := await _thread(request):
+        await service_of(request).threads.delete(record)
     return Response(status_code=204)
 
 
@@ -160,6 +165,20 @@ async def _run(request: Request) -> RunInfo:
     if (run := await service.latest_run(request, path["thread_id"])) is None:
         raise HTTPException(404, "This thread has had no run, or its last one has expired.")
     return run
+
+
+async def _thread(request: Request) -> ThreadRecord | None:
+    threads = service_of(request).setup.threads
+    record = await threads.get(identity_of(request), request.path_params["thread_id"])
+    _check_graph(request, record.graph if record else None)
+    return record
+
+
+def _check_graph(request: Request, bound: str | None) -> None:
+    """Graphs share their thread ids, but a client of one must not read or change another's."""
+    if (name := request.query_params.get("graph")) is not None:
+        service_of(request).setup.graph(name)  # 404 for an unknown graph
+        check_graph(bound, name)
 
 
 def _graph(request: Request) -> Graph[Any]:

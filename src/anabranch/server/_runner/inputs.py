@@ -31,7 +31,7 @@ async def prepare(setup: Setup, spec: RunSpec) -> tuple[RunSpec, float]:
     graph, given, key, state = setup.graph(spec.graph), spec.input, spec.key, None
     if key is not None and spec.thread_id is not None:
         known = await setup.threads.get(spec.owner, spec.thread_id)
-        _check_graph(known and known.graph, spec)
+        check_graph(known and known.graph, spec.graph)
         resends = spec.by_operator and graph.storage != "none" and speaks_for_the_graph(given)
         if carries_on(given) or spec.checkpoint_id or resends or (known and not spec.by_operator):
             state = await load_state(graph, key, spec.checkpoint_id)
@@ -93,13 +93,13 @@ async def record_thread(setup: Setup, spec: RunSpec) -> float:
     record = await setup.threads.ensure(
         spec.owner, spec.thread_id, spec.thread_metadata, spec.graph
     )
-    _check_graph(record.graph, spec)
+    check_graph(record.graph, spec.graph)
     return max(time(), record.created_at)
 
 
-def _check_graph(bound: Any, spec: RunSpec) -> None:
+def check_graph(bound: Any, graph: str) -> None:
     # Another graph could show keys that this one keeps private.
-    if bound not in (None, spec.graph):
+    if bound not in (None, graph):
         raise Conflict(f"This thread belongs to the graph {bound!r}.")
 
 
