@@ -69,6 +69,14 @@ def test_a_reload_shows_the_half_reply(chat):
 
 
 @both
+@pytest.mark.parametrize("text", ["wait", "delegate wait"])
+def test_a_stop_is_not_a_failure(chat, text):
+    chat.stop(text)
+    assert [task["error"] for task in chat.state()["tasks"]] == [None]
+    assert chat.client.get(chat.path).json()["status"] == "interrupted"
+
+
+@both
 @pytest.mark.parametrize("same_id", [True, False])
 def test_a_resent_half_reply_neither_replaces_nor_doubles_ours(chat, same_id):
     reply = chat.stop("wait")

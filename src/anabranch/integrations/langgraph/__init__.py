@@ -16,7 +16,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl
 from langgraph.store.base import BaseStore
-from langgraph.types import Durability, StateSnapshot
+from langgraph.types import Durability, PregelTask, StateSnapshot
 
 from anabranch import CheckpointError, ExternalGraph, GraphOutline, PartFeeder, Place, checkpoint
 from anabranch.integrations.langgraph._astream import with_handler
@@ -161,13 +161,14 @@ class LangGraphBridge(ExternalGraph[Any]):
     async def aget_state(self, config: Any, *, subgraphs: bool = False) -> Any:
         """LangGraph's snapshot, with what an unfinished step has added to `messages` so far.
 
-        Its `interrupts` are only the questions that are still open.
+        Its `interrupts` are only the questions that are still open, and a task that was cancelled
+        has no `error`.
         """
 
         async def load() -> StateSnapshot:
             return await self._shown(await self._graph.aget_state(config, subgraphs=subgraphs))
 
-        return _with_open_questions(await call(load))
+        return _corrected(await call(load))
 
     async def load_history(self, config: Any, before: Any, limit: int | None) -> AsyncIterator[Any]:
         async def page(bound: Any, size: int) -> list[StateSnapshot]:
@@ -175,7 +176,7 @@ class LangGraphBridge(ExternalGraph[Any]):
             states = [state async for state in history]
             if states and bound is before:
                 states[0] = await self._shown(states[0])
-            return [*map(_with_open_questions, states)]
+            return [*map(_corrected, states)]
 
         return await History(page, before, limit).begun()
 
@@ -261,10 +262,17 @@ def _tool_nodes(graph: Pregel[Any, Any, Any, Any]) -> Iterator[tuple[str, ToolNo
             yield from _tool_nodes(node.bound)
 
 
-def _with_open_questions(state: StateSnapshot) -> StateSnapshot:
+def _corrected(state: StateSnapshot) -> StateSnapshot:
     """LangGraph goes on listing the question of a task that has since finished."""
     waiting = (item for task in state.tasks if task.result is None for item in task.interrupts)
-    return state._replace(interrupts=tuple(waiting))
+    return state._replace(interrupts=tuple(waiting), tasks=tuple(map(_not_failed, state.tasks)))
+
+
+def _not_failed(task: PregelTask) -> PregelTask:
+    """LangGraph stores the `repr` of a cancellation as an error, so a Stop reads as a failure."""
+    if isinstance(task.state, StateSnapshot):
+        task = task._replace(state=_corrected(task.state))
+    return task._replace(error=None) if str(task.error).startswith("CancelledError(") else task
 
 
 def from_langgraph(
