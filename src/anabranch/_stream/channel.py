@@ -28,7 +28,7 @@ from anabranch._stream.buffer import Buffer
 from anabranch._stream.flow import Blocking, Flow
 from anabranch._stream.reader import Reader
 
-type Ending = Callable[[BaseException | None], None]
+type _OnEnd = Callable[[BaseException | None], None]
 
 _ARRIVALS = count()
 """Orders the items that unopened projections keep, for `interleave`."""
@@ -236,7 +236,7 @@ class StreamChannel[T](Projection[T]):
         self._to_log: Callable[[Any], None] | None = None
         self._keeping, self._owed = True, 0
         self._concluded = self._finished = False
-        self._diverted: tuple[Callable[[Any], None], Ending] | None = None
+        self._diverted: tuple[Callable[[Any], None], _OnEnd] | None = None
         self._kept, self._arrivals = [], []
         if (owner := this_thread.turn.owner or current_owner.get()) is not None:
             owner.adopt(self)
@@ -321,7 +321,7 @@ class StreamChannel[T](Projection[T]):
             self._account, self._owed = self._account or flow.budget.open(self), 0
             flow.budget.charge(self._account, size, value)
 
-    def _divert(self, push: Callable[[T], None], end: Ending) -> None:
+    def _divert(self, push: Callable[[T], None], end: _OnEnd) -> None:
         """Send further items and the end to these, in place of a reader."""
         self._mark_opened()
         self._diverted = push, end

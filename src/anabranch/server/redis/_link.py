@@ -31,10 +31,10 @@ def to_bytes(text: str) -> bytes:
 
 
 @dataclass(slots=True)
-class Request:
+class RedisCall:
     operation: tuple[Any, ...]
     """The name of a function in operations.lua, and its arguments."""
-    then: Callable[[Request], Iterable[Signal]] | None = None
+    then: Callable[[RedisCall], Iterable[Signal]] | None = None
     """Runs in the link's thread once there is a result or an error. Returns whom to wake."""
     retry: Callable[[], bool] | None = None
     """Whether to try again while Redis is away."""
@@ -54,12 +54,12 @@ class Link:
         self._settings = to_bytes(to_json(settings))
         self._chore = chore
         self._tick = tick
-        self._calls: deque[Request] = deque()
+        self._calls: deque[RedisCall] = deque()
         self._changed = Condition()
         self._closed = False
         self._thread: Thread | None = None
 
-    def submit(self, call: Request) -> bool:
+    def submit(self, call: RedisCall) -> bool:
         """False if the link is closed."""
         with self._changed:
             if self._closed:
@@ -71,7 +71,7 @@ class Link:
             self._changed.notify_all()
         return True
 
-    async def ask(self, call: Request) -> Any:
+    async def ask(self, call: RedisCall) -> Any:
         call.signal = Signal()
         if not self.submit(call):
             raise LogUnavailable(CLOSED)
@@ -98,8 +98,8 @@ class Link:
                 self._send(connection, calls)
         connection.disconnect()
 
-    def _take(self, until: float) -> list[Request]:
-        calls: list[Request] = []
+    def _take(self, until: float) -> list[RedisCall]:
+        calls: list[RedisCall] = []
         size = 0
         with self._changed:
             if not self._calls and not self._closed:
@@ -109,7 +109,7 @@ class Link:
                 size += calls[-1].size
         return calls
 
-    def _send(self, connection: Any, calls: list[Request]) -> None:
+    def _send(self, connection: Any, calls: list[RedisCall]) -> None:
         try:
             operations = to_bytes(to_json([call.operation for call in calls]))
             results = self._evaluate(connection, operations)
@@ -147,7 +147,7 @@ class Link:
         connection.send_command(command, script, 0, self._settings, operations)
         return json.loads(connection.read_response())
 
-    def _retry_or_fail(self, calls: list[Request], error: str) -> None:
+    def _retry_or_fail(self, calls: list[RedisCall], error: str) -> None:
         again, failed = [], []
         for call in calls:
             if call.retry is not None and call.retry() and not self._closed:
@@ -161,7 +161,7 @@ class Link:
         sleep(RETRY_AFTER)
 
 
-def _settle(calls: list[Request]) -> None:
+def _settle(calls: list[RedisCall]) -> None:
     signals: list[Signal] = []
     for call in calls:
         if call.then is not None:

@@ -11,7 +11,7 @@ from anyio.lowlevel import checkpoint
 from anabranch.server._log.interface import EventLog, Frames, FramesGone, LogWriter, RunInfo
 from anabranch.server.redis._address import Address
 from anabranch.server.redis._errors import LogUnavailable
-from anabranch.server.redis._link import CLOSED, Link, Request
+from anabranch.server.redis._link import CLOSED, Link, RedisCall
 from anabranch.server.redis._tail import Tail, decode
 from anabranch.server.redis._watcher import Watcher
 from anabranch.server.redis._writer import Writer
@@ -79,7 +79,7 @@ class RedisLog(EventLog):
         return self._writing(run, Writer.open)
 
     async def orphans(self, limit: int) -> Sequence[str]:
-        return await self._link.ask(Request(("orphans", limit))) or ()
+        return await self._link.ask(RedisCall(("orphans", limit))) or ()
 
     def reopen(self, run: RunInfo) -> AbstractAsyncContextManager[LogWriter]:
         return self._writing(run, Writer.reopen)
@@ -100,10 +100,10 @@ class RedisLog(EventLog):
             await writer.leave()
 
     async def get(self, run_id: str) -> RunInfo | None:
-        return _info(await self._link.ask(Request(("get", run_id))))
+        return _info(await self._link.ask(RedisCall(("get", run_id))))
 
     async def latest(self, thread: str) -> RunInfo | None:
-        return _info(await self._link.ask(Request(("latest", thread))))
+        return _info(await self._link.ask(RedisCall(("latest", thread))))
 
     async def read(self, run_id: str, after: int, *, wait: bool = True) -> Frames:
         while True:
@@ -120,10 +120,10 @@ class RedisLog(EventLog):
                 return frames
 
     async def cancel(self, run_id: str) -> None:
-        await self._link.ask(Request(("cancel", run_id)))
+        await self._link.ask(RedisCall(("cancel", run_id)))
 
     async def wait(self, run_id: str) -> None:
-        while (count := await self._link.ask(Request(("progress", run_id)))) is not False:
+        while (count := await self._link.ask(RedisCall(("progress", run_id)))) is not False:
             tail = await self._follow(run_id, count, until=inf)
             if tail.ended:
                 return
@@ -142,7 +142,7 @@ class RedisLog(EventLog):
         return tail
 
     async def _fetch(self, run_id: str, after: int) -> Frames:
-        if reply := await self._link.ask(Request(("read", run_id, str(after)), size=_READ_BYTES)):
+        if reply := await self._link.ask(RedisCall(("read", run_id, str(after)), size=_READ_BYTES)):
             level, *entries = reply
             if (level or entries) and (frames := decode(entries, after)):
                 return frames

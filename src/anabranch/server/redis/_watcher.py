@@ -13,7 +13,7 @@ from redis import exceptions
 
 from anabranch.server.redis._address import Address, is_failover
 from anabranch.server.redis._errors import LogUnavailable
-from anabranch.server.redis._link import CLOSED, RETRY_AFTER, Link, Request, to_bytes
+from anabranch.server.redis._link import CLOSED, RETRY_AFTER, Link, RedisCall, to_bytes
 from anabranch.server.redis._tail import Tail, decode
 from anabranch.waking import Signal, send
 
@@ -67,7 +67,7 @@ class Watcher:
             if tail := self.tail(run_id):
                 return tail
             self._watches[run_id] = _Watch(fresh)
-        if not self._link.submit(Request(("wake", self.inbox))):
+        if not self._link.submit(RedisCall(("wake", self.inbox))):
             raise LogUnavailable(CLOSED)
         return fresh
 
@@ -78,14 +78,14 @@ class Watcher:
                 send(watch.tail.close())
             else:
                 checked = partial(_checked, watch, watch.tail.count, timeout)
-                self._link.submit(Request(("progress", run_id), checked))
+                self._link.submit(RedisCall(("progress", run_id), checked))
 
     def close(self) -> None:
         """Closes the link too, which has to carry the last wake."""
         with self._lock:
             self._closed.set()
         if self._thread is not None:
-            self._link.submit(Request(("wake", self.inbox)))
+            self._link.submit(RedisCall(("wake", self.inbox)))
         self._link.close()
         for watch in self._live().values():
             send(watch.tail.close(CLOSED))
@@ -135,7 +135,7 @@ def _packed(command: list[bytes]) -> bytes:
     return b"*%d\r\n%b" % (len(parts), b"".join(parts))
 
 
-def _checked(watch: _Watch, count: int, timeout: float, call: Request) -> list[Signal]:
+def _checked(watch: _Watch, count: int, timeout: float, call: RedisCall) -> list[Signal]:
     if call.error is None and call.result is not False and call.result >= count:
         watch.confirmed = monotonic()
     elif call.error is None or monotonic() > watch.confirmed + timeout:

@@ -11,7 +11,7 @@ from anyio import move_on_after
 from anabranch import ThreadBusy
 from anabranch.server._log.interface import BUSY, Frames, RunInfo, RunStatus, id_taken
 from anabranch.server.redis._errors import LogUnavailable, RunLost
-from anabranch.server.redis._link import Link, Request, to_json
+from anabranch.server.redis._link import Link, RedisCall, to_json
 from anabranch.server.redis._tail import Tail
 from anabranch.waking import Signal, send
 
@@ -38,7 +38,7 @@ class Writer:
         run = self._run
         thread = run.thread is not None and run.thread
         fields = inbox, to_json(run), thread, run.status, run.durable
-        outcome = await self._link.ask(Request(("open", *self._claim, *fields)))
+        outcome = await self._link.ask(RedisCall(("open", *self._claim, *fields)))
         if outcome == "busy":
             raise ThreadBusy(BUSY)
         if outcome == "exists":
@@ -46,14 +46,14 @@ class Writer:
         self.opened = True
 
     async def reopen(self, inbox: str) -> None:
-        count = await self._link.ask(Request(("reopen", *self._claim, inbox)))
+        count = await self._link.ask(RedisCall(("reopen", *self._claim, inbox)))
         if count is False:
             raise ThreadBusy(BUSY)
         self._submitted = self.tail.count = count
         self.opened = True
 
     async def begin(self) -> None:
-        outcome = await self._link.ask(Request(("begin", *self._claim), retry=self._held))
+        outcome = await self._link.ask(RedisCall(("begin", *self._claim), retry=self._held))
         if outcome == "busy":
             raise ThreadBusy(BUSY)
         if outcome == "lost":
@@ -67,7 +67,7 @@ class Writer:
 
     async def hand_over(self) -> None:
         send(self.tail.close())  # its readers go on from Redis
-        await self._link.ask(Request(("abandon", *self._claim, True), retry=self._held))
+        await self._link.ask(RedisCall(("abandon", *self._claim, True), retry=self._held))
 
     async def finish(self, status: RunStatus, frames: Sequence[str]) -> None:
         await self._write(frames if self._run.logged else (), status)
@@ -80,11 +80,11 @@ class Writer:
         if self.tail.closed:
             return
         if not self.opened:  # though Redis may have opened it, unheard
-            self._link.submit(Request(("abandon", *self._claim)))
+            self._link.submit(RedisCall(("abandon", *self._claim)))
             return
         try:
             with move_on_after(self._timeout / 10, shield=True), suppress(LogUnavailable):
-                await self._link.ask(Request(("abandon", *self._claim)))
+                await self._link.ask(RedisCall(("abandon", *self._claim)))
         finally:
             send(self.lose("It was left unfinished."))
 
@@ -96,7 +96,7 @@ class Writer:
             operation = ("write", *self._claim, after, self._submitted, text, status or False)
             written = partial(self._written, Frames(tuple(frames), self._ending))
             try:
-                await self._link.ask(Request(operation, written, self._held, len(text)))
+                await self._link.ask(RedisCall(operation, written, self._held, len(text)))
             except LogUnavailable as error:
                 send(self.lose(str(error)))
         self._check_held()
@@ -105,7 +105,7 @@ class Writer:
         if self._loss is not None:
             raise RunLost(f"This worker has lost the run. {self._loss}")
 
-    def _written(self, frames: Frames, call: Request) -> list[Signal]:
+    def _written(self, frames: Frames, call: RedisCall) -> list[Signal]:
         return self.tail.add(frames) if call.result else self.lose(call.error or _DISOWNED)
 
     def _held(self) -> bool:
@@ -119,9 +119,11 @@ class Writer:
         elif not self._beating:
             self._beating = True
             beaten = partial(self._beaten, monotonic())
-            self._link.submit(Request(("beat", *self._claim, self.tail.count), beaten, self._held))
+            self._link.submit(
+                RedisCall(("beat", *self._claim, self.tail.count), beaten, self._held)
+            )
 
-    def _beaten(self, sent: float, call: Request) -> list[Signal]:
+    def _beaten(self, sent: float, call: RedisCall) -> list[Signal]:
         self._beating = False
         if call.result == "lost":  # or just ended, in which case the last write has the answer
             return [] if self._ending else self.lose(_DISOWNED)
@@ -134,7 +136,7 @@ class Writer:
             return []
         self._loss = reason
         if self.opened:
-            self._link.submit(Request(("abandon", *self._claim)))
+            self._link.submit(RedisCall(("abandon", *self._claim)))
         if self._run.durable:  # Redis tells its readers whether another worker goes on with it
             return [*self.tail.close(), self.stop]
         return [*self.tail.add(Frames((), True, True)), self.stop]
