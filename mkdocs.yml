@@ -84,7 +84,6 @@ nav:
       - projects.md
       - migration.md
   - Reference:
-      - reference.md
       - api/graphs.md
       - api/runs.md
       - api/messages.md

@@ -1,14 +1,17 @@
-"""The docs' examples run, their links lead somewhere, and they name the whole public API."""
+"""The docs' examples run, their links lead somewhere, and they describe the whole public API."""
 
+import inspect
 import pkgutil
 import re
 import subprocess
 import sys
 import tomllib
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 
+import griffe
 import pytest
 from docs_models import models_of
 
@@ -84,11 +87,62 @@ def public_modules():
     return ["anabranch", *(module.name for module in found if "._" not in module.name)]
 
 
-def test_the_reference_has_every_public_name():
-    reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
-    names = [n for m in public_modules() for n in getattr(import_module(m), "__all__", ())]
-    assert "RedisLog" in names
-    assert [name for name in names if not re.search(rf"`{name}\b", reference)] == []
+# These say that they have another class's methods, which are described there.
+TWINS = {
+    anabranch.MessageWriter: anabranch.Reply,
+    anabranch.SyncChatModelStream: anabranch.ChatModelStream,
+    anabranch.SyncRun: anabranch.Run,
+}
+# What these private bases call on their subclasses is not for users.
+PRIVATE_CONTRACTS = {"ChatSteps", "SpanTransformer"}
+
+
+def methods_of(cls):
+    """The names of a class's public methods and properties, inherited ones included."""
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("anabranch")]
+    hooks = {name for base in ours if base.__name__ in PRIVATE_CONTRACTS for name in vars(base)}
+    return {
+        name
+        for base in ours
+        for name, value in vars(base).items()
+        if inspect.isroutine(value) or isinstance(value, property | cached_property)
+        if not name.startswith("_") and name not in hooks
+    }
+
+
+def described_names(site):
+    """Builds the site, and gives the dotted names that have both an entry and a docstring."""
+    command = [sys.executable, "-m", "mkdocs", "build", "--site-dir", site]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    pages = "".join(map(text_of, (site / "api").rglob("*.html")))
+    package = griffe.load("anabranch", search_paths=[ROOT / "src"])
+    entries = re.findall(r'<h\d id="anabranch\.([\w.]+)"', pages)
+    return {f"anabranch.{entry}" for entry in entries if package[entry].docstring}
+
+
+@pytest.mark.timeout(180)
+def test_the_reference_describes_every_public_name(tmp_path):
+    described = described_names(tmp_path)
+    public = {
+        f"{module.__name__}.{name}": getattr(module, name)
+        for module in map(import_module, public_modules())
+        for name in getattr(module, "__all__", ())
+    }
+    assert "anabranch.server.redis.RedisLog" in public
+    missing = public.keys() - described
+    classes = {path: value for path, value in public.items() if isinstance(value, type)}
+    for path, cls in classes.items():
+        # A method is described once: on its class, on a base, or on a subclass that users hold.
+        kin = [
+            other_path
+            for other_path, other in classes.items()
+            if other in cls.__mro__ or cls in other.__mro__ or other is TWINS.get(cls)
+        ]
+        for name in methods_of(cls):
+            if not any(f"{relative}.{name}" in described for relative in kin):
+                missing.add(f"{path}.{name}")
+    assert sorted(missing) == []
 
 
 def test_the_extra_all_has_every_extra():

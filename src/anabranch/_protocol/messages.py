@@ -128,7 +128,8 @@ class Message(Sealable):
     metadata: dict[str, Any]
     """The `api` that a reply came from, its `model` and `response_id`, and keys of your own.
 
-    Clients of a served graph can read it.
+    Clients of a served graph can read it, a tool's `artifact` included, except for keys that start
+    with `_`.
     """
 
     if TYPE_CHECKING:  # as fields, so that a type checker lets `replace` take them
