@@ -11,6 +11,7 @@ import langgraph.graph
 import pytest
 from client.remote_support import ECHO, HI, Gated, T, echo, on, served, texts
 from in_process import URL, in_process
+from langchain_core.messages import AIMessage
 from serving import SERVERS, serving
 from support import State, chain, collect
 
@@ -198,10 +199,14 @@ async def test_invoke_is_sent_no_tokens():
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_served_langgraph_graph(anyio_backend):
     builder = langgraph.graph.StateGraph(langgraph.graph.MessagesState)
-    builder.add_node("a", lambda _: {"messages": [("ai", "Hello")]}).add_edge(START, "a")
+    reply = AIMessage("Hello", response_metadata={"finish_reason": "length"})
+    builder.add_node("a", lambda _: {"messages": [reply]}).add_edge(START, "a")
     async with served(builder.compile()) as reach:
         output = await reach().ainvoke({"messages": [Message("human", "Hi")]}, T)
-    assert output == {"messages": [Message("human", "Hi"), Message("ai", "Hello")]}
+    assert [(m.role, m.text, m.finish_reason) for m in output["messages"]] == [
+        ("human", "Hi", None),
+        ("ai", "Hello", "length"),
+    ]
 
 
 async def test_as_a_node_it_streams_and_is_sent_only_its_own():

@@ -46,6 +46,11 @@ def flatten_langchain(value: Any) -> dict[str, Any] | None:
     flat["usage"] = getattr(value, "usage_metadata", None) or None
     kept = {name: getattr(value, name) for name in ("additional_kwargs", "response_metadata")}
     flat["metadata"] = metadata = {name: part for name, part in kept.items() if part}
+    if role == "ai":
+        about = value.response_metadata
+        reason = about.get("finish_reason") or about.get("stop_reason")
+        flat["finish_reason"] = reason and str(getattr(reason, "name", reason))  # maybe an enum
+        flat["normalized_finish_reason"] = about.get("normalized_finish_reason")
     if (artifact := getattr(value, "artifact", None)) is not None:
         metadata["artifact"] = artifact
     content = value.content
