@@ -1,6 +1,7 @@
 """Runs the app under uvicorn, until SIGINT cancels its runs or SIGTERM drains them."""
 
 import gc
+import logging
 import signal
 import socket
 from collections.abc import Awaitable, Callable
@@ -60,6 +61,7 @@ def serve_until_signal(
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             # First, while it still listens: uvicorn waits for the open streams to end.
             if self.stopped_by == signal.SIGTERM:
+                logging.getLogger("uvicorn.error").addFilter(_is_not_about_a_cut_stream)
                 await self.app.drain()
             else:
                 self.app.shutdown()
@@ -77,3 +79,8 @@ def serve_until_signal(
             Server(config).run([listener])
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def _is_not_about_a_cut_stream(record: logging.LogRecord) -> bool:
+    """A drain cuts streams on purpose: a client would take one that ended whole for a run's end."""
+    return record.msg != "ASGI callable returned without completing response."
