@@ -76,13 +76,19 @@ def test_serves_stops_on_a_signal_and_keeps_threads(tmp_path):
             history = http.post(f"/threads/{graph}/history", json={}).json()
             assert history[0]["values"] == {"text": "hi!"}
             assert http.delete(f"/threads/{graph}").is_success
-        stop_in_mid_run(child, http, "theirs", signal.SIGTERM)
+        durable = {"assistant_id": "ours", "input": {"text": "wait"}, "stream_resumable": True}
+        with http.stream("POST", "/threads/long/runs/stream", json=durable) as reply:
+            stop_in_mid_run(child, http, "theirs", signal.SIGTERM)  # which logs no error
+            with pytest.raises(httpx.RemoteProtocolError):  # cut, so that the client comes back
+                reply.read()
 
 
-def test_limits_logs_and_error_text_can_be_asked_for(tmp_path):
+def test_limits_operators_logs_and_error_text_can_be_asked_for(tmp_path):
     (tmp_path / "agents.py").write_text(AGENTS)
-    options = "--limit=max_body_bytes=500", "--show-errors", "--log-level=info"
+    options = "--limit=max_body_bytes=500", "--show-errors", "--log-level=info", "--trust=root"
     with served(tmp_path, *options) as (child, http):
+        assert http.get("/metrics").status_code == 403
+        assert http.get("/metrics", headers={"x-user": "root"}).status_code == 200
         assert run(http, "x" * 500, "t", "ours").status_code == 413
         assert "the till is empty" in run(http, "fail", "t", "ours").text
         child.send_signal(signal.SIGINT)
@@ -101,6 +107,7 @@ def test_limits_logs_and_error_text_can_be_asked_for(tmp_path):
     [
         ("--host=0.0.0.0", "ANABRANCH_API_KEY"),
         ("--auth=who", "names nothing"),
+        ("--trust=root", "needs --auth"),
         ("--limit=runs=3", "max_runs"),
         ("--limit=max_runs=0", "from 1"),
     ],

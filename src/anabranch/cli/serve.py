@@ -34,6 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="MODULE:NAME",
         help="a function from a request to its identity, or an Auth",
     )
+    add("--trust", action="append", default=[], metavar="IDENTITY", help="make it an operator")
     add("--fix-context", metavar="MODULE:NAME", help="a function from an identity to its context")
     add("--allow-origin", action="append", default=[], metavar="ORIGIN", help="of a web page")
     add("--allow-host", action="append", default=[], metavar="NAME", help="that clients call it by")
@@ -65,6 +66,8 @@ def execute(args: Namespace) -> Exit:
         raise UsageError(f"--host {args.host} is open to others: set {_API_KEY}, or give --auth.")
     if args.show_errors and not is_local(args.host):
         raise UsageError("Error text can hold secrets, so --show-errors works only on loopback.")
+    if args.trust and auth_target is None:
+        raise UsageError("--trust takes an identity that --auth gives, so it needs --auth.")
     limits = _read_limits(args.limit)
     options = {} if auth_target is None else _auth_option(auth_target, of_project=args.auth is None)
     if args.fix_context is not None:
@@ -80,6 +83,7 @@ def execute(args: Namespace) -> Exit:
             store=stores.store(graphs, selection.store_settings),
             log=log,
             api_key=api_key,
+            trusted=args.trust,
             allowed_hosts=[*LOOPBACK_HOSTS, host, *args.allow_host],
             allowed_origins=[*args.allow_origin, *(project.origins if project else ())],
             grace=args.grace,

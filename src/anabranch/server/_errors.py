@@ -28,7 +28,7 @@ class Forbidden(Refused):
     @classmethod
     def to(cls, action: str) -> Forbidden:
         """For what an end user has asked. `action` follows "may"."""
-        return cls(f"Only the operator may {action}. See create_app(trusted=).")
+        return cls(f"Only the operator may {action}. See create_app(trusted=), or serve --trust.")
 
 
 class NotFound(Refused): ...

@@ -11,7 +11,7 @@ ANSWERED = "The question was already answered, or the chat has moved on."
 _MID_TURN = (
     "This checkpoint is not the start of a turn, and a run from it could repeat what the turn did. "
     "Regenerate the first reply after the user's message, or edit that message. "
-    "Only the operator may run from here. See create_app(trusted=)."
+    "Only the operator may run from here. See create_app(trusted=), or serve --trust."
 )
 
 
