@@ -143,6 +143,21 @@ async def test_an_unfinished_line_shows_and_a_cancelled_view_closes(terminal):
     assert screen.text.splitlines()[-1].startswith("cancelled in ")
 
 
+async def test_a_cut_reply_is_told_apart_from_the_next():
+    async def node(state):
+        with anyio.CancelScope() as scope:
+
+            async def stop():
+                scope.cancel()
+                await anyio.sleep_forever()
+
+            await saying("Hel", then=stop)(state)
+        await saying("Hello")(state)
+
+    text = await Screen().watch(chain(a=node).compile())
+    assert "[a] > Hel\n[a] reply cut short: Hel\n[a] > Hello\n" in text
+
+
 async def test_parallel_replies_lose_no_text_in_a_pipe():
     pieces = {name: [f"{name}{n} " for n in range(200)] + ["川" * 250] for name in "ab"}
     text = await Screen().watch(parallel(**{k: saying(*v) for k, v in pieces.items()}).compile())

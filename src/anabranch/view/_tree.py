@@ -135,3 +135,5 @@ class Tree:
             self.answer = speech
         if span.status == "failed":
             self._note(speech.row, "reply failed", span.error)
+        elif span.status == "cancelled" and text:  # its node may go on, and answer afresh
+            self._note(speech.row, "reply cut short", brief(text))
