@@ -181,7 +181,7 @@ async def test_the_raw_log_keeps_less():
 
 
 @pytest.mark.parametrize(
-    ("keep", "events"), [(500, 50), (10_000, 1000), (50_000, 5000), (math.inf, math.inf)]
+    ("keep", "events"), [(5, 5), (10_000, 1000), (50_000, 5000), (math.inf, math.inf)]
 )
 def test_keep_events_follows_keep(keep, events):
     assert Limits(keep=keep).keep_events == events

@@ -45,8 +45,13 @@ class Limits:
 
     @property
     def keep_events(self) -> int:
-        """Events that an unopened raw log keeps: a tenth of `keep`, as it has every token."""
-        return self.keep if self.keep == math.inf else self.keep // 10
+        """Events that an unopened raw log keeps: by default 1,000, as it has every token.
+
+        It follows `keep` down below 1,000. Above 10,000, it is a tenth of `keep`.
+        """
+        if self.keep == math.inf:
+            return self.keep
+        return min(self.keep, max(1000, self.keep // 10))
 
 
 DEFAULT_LIMITS = Limits()
