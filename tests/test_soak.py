@@ -1,6 +1,7 @@
 """Runs with random endings leave nothing behind. Set ANABRANCH_SOAK_RUNS for a long soak."""
 
 import gc
+import logging
 import os
 import random
 import sys
@@ -10,6 +11,8 @@ from contextlib import suppress
 import anyio
 import pytest
 from anyio.lowlevel import checkpoint
+from opentelemetry.sdk.trace import TracerProvider
+from serving import serving
 from support import chain, parallel
 
 from anabranch import (
@@ -21,6 +24,9 @@ from anabranch import (
     stream_message,
 )
 from anabranch.checkpoint import SqliteSaver
+from anabranch.client import RunFailed, connect
+from anabranch.integrations.otel import trace
+from anabranch.server import InMemoryLog, create_app
 
 RUNS = int(os.environ.get("ANABRANCH_SOAK_RUNS", 300))
 ENDINGS = ["output", "unread", "break", "abort", "raise", "cancel", "node", "hook", "pause"]
@@ -106,7 +112,7 @@ def stops(run, ending):
 
 async def play(runs):
     for context, ending, after in runs:
-        with suppress(Boom, RunAborted), anyio.CancelScope() as outer:
+        with suppress(Boom, RunAborted, RunFailed), anyio.CancelScope() as outer:
             async with context as run:
                 if ending != "unread":
                     _left_unread = run.tokens.tee(2)
@@ -161,3 +167,24 @@ def test_sync_runs_leave_nothing_behind(runs):
     before = held(counter.invoke({})["n"])
     play_sync(runs(RUNS))
     check_flat(before, held(counter.invoke({})["n"]))
+
+
+async def test_remote_and_traced_runs_leave_nothing_behind(caplog):
+    caplog.set_level(logging.CRITICAL, "anabranch")  # a captured traceback holds its run
+    chance = random.Random(0)
+    team = parallel(talk=talk, work=work, child=chain(talk=talk).compile()).compile()
+    traced = [trace(TracerProvider(shutdown_on_exit=False))]
+    app = create_app({"team": team}, log=InMemoryLog(max_runs=10), transformers=traced)
+
+    def remote_runs(graph, count):
+        for _ in range(count):
+            ending = chance.choice([ending for ending in ENDINGS if ending != "hook"])
+            context = graph.stream_events({"n": 0}, {"configurable": {"ending": ending}})
+            yield context, ending, chance.randrange(1, 20)
+
+    async def held_after(count):
+        with serving(app) as url:  # whose end waits for the runs that clients have left
+            await play(remote_runs(connect(url, "team"), count))
+        return held(len(anyio.get_running_tasks()))
+
+    check_flat(await held_after(40), await held_after(RUNS // 10))
