@@ -165,7 +165,7 @@ WITH_BODIES = [
 WITHOUT_BODIES = [
     get("/info"),
     get("/metrics"),
-    *(get(f"{OURS}/assistants/g/{part}") for part in ("keys", "outline")),
+    *(get(f"{OURS}/assistants/g/{part}") for part in ("keys", "outline", "description", "mermaid")),
     get(f"{OURS}/threads/t/state", query=b"subgraphs=true&held=0"),
     get(f"{OURS}/threads/t/runs/latest"),
     get(f"{OURS}/threads/t/runs/$RUN/stream", query=WANTED),

@@ -27,6 +27,13 @@ FAILS_AS_AN_OUTER_SCOPE_CANCELS = Case(
     [("open", "custom", 3), ("take", 3, 6)],
     "cancel",
 )
+EDITS_WHAT_IS_STILL_ON_ITS_WAY = Case(
+    [[Node(False, [])]],
+    [("await", None, 0), ("hold_back", None, 0)],
+    Limits(read_ahead=1),
+    [("open", "values", 1), ("take", 0, 2)],
+    "output",
+)
 
 
 def eager_loop():
@@ -63,6 +70,7 @@ def test_the_promises_hold(loop, monkeypatch):
     @given(cases, st.integers(0, 255))
     @example(ENDS_AS_THE_RUN_STOPS, 0)
     @example(FAILS_AS_AN_OUTER_SCOPE_CANCELS, 0)
+    @example(EDITS_WHAT_IS_STILL_ON_ITS_WAY, 0)
     def search(case, schedule):
         nonlocal played
         played += 1

@@ -83,6 +83,22 @@ class _Nursery(list[StreamChannel[Any]]):
     adopt = list.append
 
 
+class _FilteredState(StreamTransformer):
+    """Copies each state as the filters leave it, before a reader or a transformer can edit it."""
+
+    routed_methods, routed_depth = ("values",), 0
+
+    def __init__(self, scope: Scope) -> None:
+        self._of = scope
+
+    def init(self) -> dict[str, Any]:
+        return {}
+
+    def process(self, event: ProtocolEvent) -> bool:
+        self._of._state = snapshot(event["params"]["data"])
+        return True
+
+
 class Scope:
     __slots__ = (
         "_announced", "_closed", "_filtered", "_kept_by", "_logs", "_required_modes", "_routes",
@@ -216,6 +232,9 @@ class Scope:
                 while nursery:
                     stage.adopt(nursery.pop(0))
                 self._register(stage, owners)
+            if self._filtered:
+                self._register(Stage(self, _FilteredState(self), BUILTIN), owners)
+                self.stages.insert(0, self.stages.pop())
         except BaseException as error:
             self.control.fail(error)
             self.close(Outcome("failed", error=error))
@@ -354,8 +373,6 @@ class Scope:
                     add_usage(scope.usage, payload["usage"])
                     scope = scope.parent
             elif method == "values":
-                if self._filtered:
-                    self._state = snapshot(params["data"])
                 for interrupt in params.get("interrupts", ()):
                     self.interrupts[getattr(interrupt, "id", len(self.interrupts))] = interrupt
             if self.control.setbacks.waiting:

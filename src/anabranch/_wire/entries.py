@@ -187,9 +187,9 @@ class EntryReader:
     def _state(
         self, method: str, namespace: list[str], time: int, rest: Any, more: Any, packed: Any
     ) -> ProtocolEvent:
-        states = iter(self._states.unpack(packed))
+        states = [*self._states.unpack(packed)]
         event = new_event(
-            method, namespace, time, _with_states(method, rest, lambda _: next(states))
+            method, namespace, time, _with_states(method, rest, lambda _: states.pop(0))
         )
         event["params"].update(more)
         if method == "values" and not namespace:
