@@ -111,7 +111,7 @@ def finish(folder, *words):
 
 @contextmanager
 def served(folder, *words):
-    with start(folder, "serve", "--port=0", *words) as child:
+    with start(folder, "serve", "--port=0", "--no-page", *words) as child:
         try:
             greeting, _, url = child.stderr.readline().strip().partition(" at ")
             assert greeting.startswith("Serving"), greeting + child.stderr.read()
