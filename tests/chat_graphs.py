@@ -215,7 +215,8 @@ async def _release(request):
 def chat_server(server):
     graphs = {"ours": ours(), "bridged": bridged(), "tangled": tangled(), "asking": asking()}
     release = Route("/release/{thread}", _release, methods=["POST"])
-    with serving(Starlette(routes=[release, Mount("/", create_app(graphs))]), server) as url:
+    app = create_app(graphs, heartbeat=0.02)  # hypercorn sees a client leave only when it writes
+    with serving(Starlette(routes=[release, Mount("/", app)]), server) as url:
         try:
             yield url
         finally:

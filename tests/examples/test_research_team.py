@@ -33,7 +33,7 @@ def test_the_offline_model_quotes_what_the_agents_found(folder, backend):
 
 
 def test_it_searches_the_docs_by_default(tmp_path):
-    assert "[promises.md]" in research(tmp_path).stdout
+    assert "[recipes/run-ahead.md]" in research(tmp_path).stdout
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])

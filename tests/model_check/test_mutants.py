@@ -42,7 +42,7 @@ def leaves_without_joining(patch):
         self._flow.group.cancel_scope.__exit__(None, None, None)
         self._flow.group._tasks = tasks
 
-    patch(StreamMux, "leave", leave)
+    patch(StreamMux, "_leave", leave)
 
 
 def skips_an_item_on_cancel(patch):
@@ -67,7 +67,7 @@ def calls_a_cancelled_run_complete(patch):
 
 
 def hides_unseen_failures(patch):
-    patch(StreamMux, "raise_unseen", lambda self, raised: None)
+    patch(StreamMux, "_raise_unseen", lambda self, raised: None)
 
 
 def wraps_a_lone_error(patch):

@@ -59,8 +59,10 @@ def app_of(node, encoder=Plain, input=None, **options):
 
 @contextmanager
 def reading(app, server):
-    with serving(app, server) as url, httpx.stream("GET", url, timeout=20) as response:
-        yield sse_frames(response)
+    with serving(app, server) as url:
+        with httpx.stream("GET", url, timeout=20) as response:
+            yield sse_frames(response)
+        assert app.returned.acquire(timeout=20)  # or hypercorn's own end would cancel it
     assert app.raised == []
 
 
@@ -108,7 +110,7 @@ def test_a_client_that_leaves_cancels_the_model_call(server):
             async with AsyncOpenAI(base_url=model, api_key="none") as client:
                 await relay(client.chat.completions.create(model="m", messages=[], stream=True))
 
-        with serving(app := app_of(node), server) as url:
+        with serving(app := app_of(node, heartbeat=0.02), server) as url:
             with httpx.stream("GET", url, timeout=20) as response:
                 assert any("Hi" in line for line in response.iter_lines())
             assert hold.closed.wait(20)

@@ -89,7 +89,7 @@ def check_whole(frames, n):
 
 
 def test_a_client_that_leaves_cancels_its_run(site):
-    site.serve()
+    site.serve(heartbeat=0.02)  # hypercorn sees a client leave only when it writes
     response = site.start(resumable=False)
     assert list(islice(events(response), 2))[1] == ("custom", "0", 2)
     response.close()

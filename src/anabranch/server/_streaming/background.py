@@ -47,7 +47,11 @@ class BackgroundResponse(Response):
                     job.abort()
                 raise
             with suppress(OSError):  # the client has left
-                await (await self._answer(jobs))(scope, receive, send)
+                response = await self._answer(jobs)
+                if any(job.in_request for job in jobs) and scope["http_version"].startswith("1"):
+                    # hypercorn reads a connection's next request only once this call has returned.
+                    response.headers["connection"] = "close"
+                await response(scope, receive, send)
 
 
 class SlowJson(Response):
