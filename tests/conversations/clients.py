@@ -131,7 +131,8 @@ class Site:
         self._open, self._changed = 0, threading.Condition()
 
     def start(self, agent):
-        self._app = create_app({"agent": agent.graph}, **agent.server_options)
+        # hypercorn sees a client leave only when it writes.
+        self._app = create_app({"agent": agent.graph}, heartbeat=0.02, **agent.server_options)
 
     async def __call__(self, scope, receive, send):
         if scope["type"] != "http":
