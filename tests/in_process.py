@@ -45,6 +45,7 @@ class Body(httpx2.AsyncByteStream):
         path, _, query = request.url.raw_path.partition(b"?")
         scope = {
             "type": "http",
+            "http_version": "1.1",
             "method": request.method,
             "client": ("127.0.0.1", 1),
             "path": unquote(path),

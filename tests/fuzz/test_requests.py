@@ -322,6 +322,7 @@ class Client:
         headers = {name: value.encode() for name, value in HEADERS.items()} | dict(request.headers)
         scope = {
             "type": "http",
+            "http_version": "1.1",
             "method": request.method,
             "path": path,
             "query_string": request.query,
